@@ -1,0 +1,10 @@
+//! Small pieces that every layer uses.
+
+pub mod error;
+pub mod measure;
+pub mod mounts;
+pub mod notices;
+pub mod ranges;
+pub mod size;
+pub mod task;
+pub mod text;

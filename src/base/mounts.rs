@@ -1,0 +1,71 @@
+//! The mount table, read without touching any mount, since a stuck one would hang us.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// Major and minor number.
+    pub device: (u32, u32),
+    pub point: PathBuf,
+    pub kind: String,
+    pub source: String,
+}
+
+impl Mount {
+    pub fn is_spillfs(&self) -> bool {
+        self.kind == "fuse.spillfs" || (self.kind == "fuse" && self.source == "spillfs")
+    }
+}
+
+pub fn all() -> Vec<Mount> {
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    table.split(|&byte| byte == b'\n').filter_map(parse).collect()
+}
+
+/// The mount that `path`, absolute and free of links, lies on.
+pub fn holding(path: &Path) -> Option<Mount> {
+    let candidates = all().into_iter().filter(|mount| path.starts_with(&mount.point));
+    candidates.max_by_key(|mount| mount.point.as_os_str().len())
+}
+
+pub fn spillfs_at(path: &Path) -> Option<Mount> {
+    holding(path).filter(|mount| mount.point == path && mount.is_spillfs())
+}
+
+fn parse(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+    let (major, minor) = str::from_utf8(fields.get(2)?).ok()?.split_once(':')?;
+    let separator = fields.iter().position(|field| field == b"-")?;
+    let after_separator = |n: usize| Some(String::from_utf8_lossy(fields.get(separator + n)?).into_owned());
+    Some(Mount {
+        device: (major.parse().ok()?, minor.parse().ok()?),
+        point: unescape(fields.get(4)?),
+        kind: after_separator(1)?,
+        source: after_separator(2)?,
+    })
+}
+
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut path = Vec::new();
+    while let [first, rest @ ..] = field {
+        let octal = rest.get(..3).filter(|_| *first == b'\\');
+        let byte = octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        path.push(byte.unwrap_or(*first));
+        field = if byte.is_some() { &rest[3..] } else { rest };
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_mountpoint_with_a_space() {
+        let mount = parse(br"36 35 0:52 / /mnt/a\040b rw shared:1 - fuse.spillfs spillfs rw").unwrap();
+        assert_eq!((mount.device, mount.point.to_str()), ((0, 52), Some("/mnt/a b")));
+        assert!(mount.is_spillfs());
+    }
+}

@@ -1,0 +1,82 @@
+//! Tasks that run on whichever thread woke them.
+//!
+//! A completion thus carries its request to the reply with no hand-over. A wake-up only queues the
+//! task, and the queue is drained when the enclosing [`scope`] ends, so waking under a lock is safe.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::Poll;
+
+use async_task::Runnable;
+
+thread_local! {
+    static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
+    static DRIVES_IO: Cell<bool> = const { Cell::new(false) };
+}
+
+fn schedule(task: Runnable) {
+    WOKEN.with_borrow_mut(|woken| match woken {
+        Some(queue) => queue.push_back(task),
+        None => in_background(move || _ = task.run()),
+    });
+}
+
+/// Runs `work`, then every task it woke. The caller must hold no lock.
+pub fn scope<T>(work: impl FnOnce() -> T) -> T {
+    let outer = WOKEN.replace(Some(VecDeque::new()));
+    let result = work();
+    while let Some(task) = WOKEN.with_borrow_mut(|woken| woken.as_mut()?.pop_front()) {
+        task.run();
+    }
+    WOKEN.set(outer);
+    result
+}
+
+/// Runs `work` on a spare thread, where it may block.
+pub fn in_background(work: impl FnOnce() + Send + 'static) {
+    blocking::unblock(|| scope(work)).detach();
+}
+
+/// Queues a task, which is never cancelled.
+pub fn spawn(future: impl Future<Output = ()> + Send + 'static) {
+    let (runnable, task) = async_task::spawn(future, schedule);
+    task.detach();
+    runnable.schedule();
+}
+
+/// Runs a task here until it first waits.
+pub fn start(future: impl Future<Output = ()> + Send + 'static) {
+    scope(|| spawn(future));
+}
+
+/// Blocks this thread. Never call it from a task.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let mut future = std::pin::pin!(future);
+    futures::executor::block_on(poll_fn(|context| scope(|| future.as_mut().poll(context))))
+}
+
+/// Declares that I/O stalls while this thread is blocked.
+pub fn this_thread_drives_io() {
+    DRIVES_IO.set(true);
+}
+
+/// Moves the task off an I/O thread, ahead of system calls that may wait for the drive.
+pub async fn leave_io_thread() {
+    poll_fn(|context| {
+        if !DRIVES_IO.get() {
+            return Poll::Ready(());
+        }
+        let waker = context.waker().clone();
+        in_background(|| waker.wake());
+        Poll::Pending
+    })
+    .await;
+}
+
+/// Runs `work` on a spare thread and continues there.
+pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, result) = futures::channel::oneshot::channel();
+    in_background(|| _ = sender.send(work()));
+    result.await.expect("background work is never cancelled")
+}

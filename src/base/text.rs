@@ -1,0 +1,47 @@
+//! File names may hold any byte; logs, JSON and replies may not.
+
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+
+/// The name on one line of valid UTF-8, with backslash escapes that the control file reads back.
+pub fn escaped(name: impl AsRef<OsStr>) -> String {
+    let mut text = String::new();
+    let hex = |text: &mut String, bytes: &[u8]| bytes.iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
+    for chunk in name.as_ref().as_bytes().utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            match letter {
+                '"' | '\\' => text.extend(['\\', letter]),
+                _ if letter.is_control() => hex(&mut text, letter.encode_utf8(&mut [0; 4]).as_bytes()),
+                _ => text.push(letter),
+            }
+        }
+        hex(&mut text, chunk.invalid());
+    }
+    text
+}
+
+pub fn quoted(name: impl AsRef<OsStr>) -> String {
+    format!("\"{}\"", escaped(name))
+}
+
+/// FNV-1a: a hash that stays the same from one release to the next.
+pub fn stable_hash(name: impl AsRef<OsStr>) -> u64 {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    name.as_ref().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325, step)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_names_stay_on_one_line() {
+        assert_eq!(quoted(OsStr::from_bytes(b"a b\n\"\\\xff\x1b\xc3\xa9")), r#""a b\x0a\"\\\xff\x1bé""#);
+    }
+
+    #[test]
+    fn the_hash_is_fnv_1a() {
+        assert_eq!(stable_hash("a"), 0xaf63_dc4c_8601_ec8c);
+    }
+}
