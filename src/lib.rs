@@ -1,0 +1,4 @@
+//! NVMe swap space for tensors, as a FUSE mountpoint.
+
+mod base;
+mod engine;
