@@ -2,3 +2,4 @@
 
 mod base;
 mod engine;
+mod store;

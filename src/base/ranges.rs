@@ -129,6 +129,12 @@ impl Ranges {
     }
 }
 
+impl From<Span> for Ranges {
+    fn from(span: Span) -> Self {
+        std::iter::once(span).collect()
+    }
+}
+
 impl FromIterator<Span> for Ranges {
     fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
         let mut set = Self::default();

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 pub use mapping::SharedMemory;
-pub use piece::{Operation, Piece};
+pub use piece::{Operation, Piece, write_out_cached_pages};
 pub use pool::{Buffer, PAGE, Pool};
 pub use uring::probe as probe_io_uring;
 

@@ -228,3 +228,10 @@ impl Drop for Piece {
         }
     }
 }
+
+/// Writes a file's dirty pages and waits, without the journal commit and drive flush of `fsync`.
+pub fn write_out_cached_pages(file: &impl AsRawFd) {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) };
+}

@@ -1,0 +1,299 @@
+//! The shape of a file's backing files: reserving space, resizing, and holes.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, Advice, FallocateFlags, OFlags, SeekFrom};
+
+use super::file::{Shape, StoredFile};
+use super::record::Mark;
+use crate::base::error::{Context, Errno, Error, Result, if_exists};
+use crate::base::ranges::{Ranges, Span, length, round_up, widen};
+use crate::base::size::MIB;
+use crate::engine::PAGE;
+
+/// The most space reserved ahead of a growing file.
+const LARGEST_GUESS: u64 = 256 * MIB;
+
+impl StoredFile {
+    /// Learns what is allocated, and counts stripes that should be there and are not as lost.
+    pub(super) fn survey(&self) -> Result<()> {
+        let (layout, mut shape) = (self.layout(), self.shape.lock());
+        let size = shape.length;
+        let mut holes = Ranges::default();
+        for lane in (0..layout.stores).take_while(|&lane| layout.lane_length(size, lane) > 0) {
+            let wanted = layout.lane_length(size, lane);
+            let (found, data) = match if_exists(self.lane(lane, OFlags::empty()))? {
+                Some((_, file)) => data_in(&file, wanted)?,
+                None => (0, Ranges::default()),
+            };
+            data.gaps(&(0..wanted))
+                .iter()
+                .flat_map(|gap| layout.file_spans(gap, lane))
+                .for_each(|gap| holes.insert(gap));
+            let missing: Ranges = layout.file_spans(&(found..wanted), lane).collect();
+            let mut state = self.state.lock();
+            let is_news = missing.iter().any(|span| !state.lost.covers(&span));
+            missing.iter().for_each(|span| state.lost.insert(span));
+            drop(state);
+            shape.ragged |= !missing.is_empty();
+            if is_news {
+                let store = self.store().set.describe(layout.store_of(self.identity().unwrap_or(0), lane));
+                tracing::error!(
+                    "{} lost data: {store}: its stripes there are missing or cut short",
+                    self.entry.describe()
+                );
+            }
+        }
+        shape.reserved = holes.gaps(&(0..size)).iter().map(|span| widen(span, PAGE)).collect();
+        Ok(())
+    }
+
+    /// Runs `action` on the part of each lane that holds bytes of `span`.
+    fn for_each_lane(&self, span: &Span, action: impl Fn(&OwnedFd, Span) -> Result<(), Errno>) -> Result<()> {
+        for lane in 0..self.layout().stores {
+            let part = self.layout().lane_span(span, lane);
+            if !part.is_empty() {
+                let (member, file) = self.lane(lane, OFlags::CREATE)?;
+                action(&file, part).context(|| self.store().set.describe(member))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the backing files exactly those of a file of `size` bytes.
+    pub(super) fn resize(&self, shape: &mut Shape, size: u64) -> Result<()> {
+        let layout = self.layout();
+        let may_have_more = std::mem::replace(&mut shape.ragged, true) || shape.interrupted;
+        let mut shrank = false;
+        for lane in 0..layout.stores {
+            let wanted = layout.lane_length(size, lane);
+            if wanted == 0 && layout.lane_length(shape.length, lane) == 0 && layout.is_striped() && !may_have_more {
+                continue;
+            }
+            let file = match wanted {
+                0 => if_exists(self.lane(lane, OFlags::empty()))?,
+                _ => Some(self.lane(lane, OFlags::CREATE)?),
+            };
+            if let Some((member, file)) = file {
+                shrank |= set_length(&file, wanted).context(|| self.store().set.describe(member))?;
+            }
+        }
+        if layout.is_striped() {
+            set_length(&*self.entry.descriptor()?, size)?;
+        }
+        self.resize_sums(size)?;
+        if shrank {
+            shape.reserved.remove(&(round_up(size, PAGE)..u64::MAX));
+        }
+        (shape.length, shape.ragged) = (size, false);
+        Ok(())
+    }
+
+    /// Makes sure that `span` has space on the drives. The file must be marked.
+    pub(super) fn reserve(&self, shape: &mut Shape, span: &Span, guess_ahead: bool) -> Result<()> {
+        if shape.ragged {
+            self.resize(shape, shape.length)?;
+        }
+        let pages = widen(span, PAGE);
+        if !shape.reserved.covers(&pages) || pages.end > round_up(shape.length, PAGE) {
+            // Extending writes run one at a time, so a file that keeps growing gets room in advance.
+            let keeps_growing = guess_ahead && shape.length > 0 && pages.contains(&round_up(shape.length, PAGE));
+            let ahead = if keeps_growing { self.affordable_guess(pages.end) } else { 0 };
+            if ahead == 0 || self.allocate(shape, pages.start..pages.end + ahead, true).is_err() {
+                self.allocate(shape, span.clone(), true)?;
+            }
+        }
+        shape.claimed = shape.claimed.max(span.end);
+        Ok(())
+    }
+
+    fn affordable_guess(&self, end: u64) -> u64 {
+        let available = self.store().usage().map_or(0, |usage| usage.available);
+        round_up(end.min(LARGEST_GUESS).min(available / 16), PAGE).min((i64::MAX as u64).saturating_sub(end))
+    }
+
+    fn allocate(&self, shape: &mut Shape, span: Span, grow: bool) -> Result<()> {
+        let gaps = shape.reserved.gaps(&widen(&span, PAGE));
+        self.entry.charge(gaps.iter().map(length).sum())?;
+        let old_length = shape.length;
+        let new_length = if grow { old_length.max(span.end) } else { old_length };
+        // A file that ends on a sector boundary then needs no trim at commit.
+        let limit = if grow { round_up(new_length, self.store().set.alignment()) } else { u64::MAX };
+        let flags = if grow { FallocateFlags::empty() } else { FallocateFlags::KEEP_SIZE };
+        let mut steps = || {
+            for gap in &gaps {
+                self.for_each_lane(&(gap.start..gap.end.min(limit)), |file, part| {
+                    match rustix::io::retry_on_intr(|| fs::fallocate(file, flags, part.start, length(&part))) {
+                        Err(Errno::OPNOTSUPP) => Ok(()),
+                        other => other,
+                    }
+                })?;
+                self.reserve_sums(gap)?;
+            }
+            if new_length > old_length {
+                self.grow(new_length.max(limit))?;
+                shape.length = new_length.max(limit);
+            }
+            Ok(())
+        };
+        let outcome: Result<()> = steps();
+        match outcome {
+            Ok(()) => gaps.into_iter().for_each(|gap| shape.reserved.insert(gap)),
+            Err(_) => {
+                // What a failed attempt took goes back, but not a page that a write in flight needs.
+                shape.ragged = true;
+                _ = self.shrink_to_claim(shape);
+            }
+        }
+        outcome
+    }
+
+    /// Lengthens the lanes that are too short for a file of `size` bytes.
+    fn grow(&self, size: u64) -> Result<()> {
+        let lengthen = |file: &OwnedFd, wanted: u64| match fs::fstat(file)?.st_size as u64 {
+            actual if actual < wanted => fs::ftruncate(file, wanted),
+            _ => Ok(()),
+        };
+        if self.layout().is_striped() {
+            // So that a size the namespace cannot hold is refused now, and not at close.
+            lengthen(&*self.entry.descriptor()?, size)?;
+        }
+        self.for_each_lane(&(0..size), |file, part| lengthen(file, part.end))
+    }
+
+    fn shrink_to_claim(&self, shape: &mut Shape) -> Result<()> {
+        self.resize(shape, round_up(shape.claimed, PAGE))?;
+        self.entry.settle_charge()
+    }
+
+    pub(super) fn guessed_bytes(&self) -> u64 {
+        let shape = self.shape.lock();
+        shape.length.saturating_sub(round_up(shape.claimed, PAGE))
+    }
+
+    /// Gives back space reserved on a guess. Safe while writes are under way.
+    pub fn release_guess(&self) -> Result<()> {
+        let mut shape = self.shape.lock();
+        if shape.length > round_up(shape.claimed, PAGE) { self.shrink_to_claim(&mut shape) } else { Ok(()) }
+    }
+
+    /// `fallocate`. Without `grow`, the size stays as it is.
+    pub fn preallocate(&self, span: &Span, grow: bool) -> Result<()> {
+        let mut shape = self.shape.lock();
+        let size = self.size();
+        self.mark_unchanged(&mut shape)?;
+        if shape.ragged {
+            self.resize(&mut shape, size)?;
+        }
+        if grow {
+            self.reserve(&mut shape, span, false)?;
+        } else {
+            self.allocate(&mut shape, span.clone(), false)?;
+        }
+        let mut state = self.state.lock();
+        if grow && span.end > size {
+            state.size = span.end;
+            state.touch();
+        }
+        Ok(())
+    }
+
+    /// Marks the file so that a crash undoes any growth, and harms nothing else.
+    fn mark_unchanged(&self, shape: &mut Shape) -> Result<()> {
+        let size = self.size();
+        self.set_mark(shape, shape.mark.unwrap_or(Mark { keep: size, size }))
+    }
+
+    /// Marks the file so that a crash completes its truncation to `size`.
+    pub fn prepare_truncate(&self, size: u64) -> Result<()> {
+        let mut shape = self.shape.lock();
+        let old = self.size();
+        let mark = shape.mark.unwrap_or(Mark { keep: old, size: old });
+        self.set_mark(&mut shape, Mark { keep: mark.keep.min(size), size: mark.size.min(size) })
+    }
+
+    /// The caller has zeroed the rest of the last page, and dropped what it had cached beyond it.
+    pub fn truncate(&self, size: u64) -> Result<()> {
+        let mut shape = self.shape.lock();
+        let old = self.size();
+        if size > old {
+            self.grow(size).inspect_err(|_| shape.ragged = true)?;
+            shape.length = shape.length.max(size);
+        }
+        let mut state = self.state.lock();
+        (state.size, state.data_end) = (size, state.data_end.min(size));
+        state.lost.remove(&(size..u64::MAX));
+        state.touch();
+        drop(state);
+        shape.claimed = size;
+        if size < old {
+            self.resize(&mut shape, size).inspect_err(|_| shape.length = size)?;
+            self.entry.settle_charge()?;
+        }
+        Ok(())
+    }
+
+    /// After `O_TRUNC`: a crash before the first write is a crash in an overwrite too.
+    pub fn expect_rewrite(&self) -> Result<()> {
+        self.set_mark(&mut self.shape.lock(), Mark { keep: 0, size: 1 })
+    }
+
+    /// Frees whole pages. Nothing of them may be dirty in the cache.
+    pub fn punch(&self, pages: &Span) -> Result<()> {
+        let mut shape = self.shape.lock();
+        self.mark_for(&mut shape, &(pages.start..pages.end.min(self.size())))?;
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
+        let punched = punched.and_then(|()| self.clear_sums(pages));
+        match &punched {
+            Ok(()) => {
+                let mut state = self.state.lock();
+                state.lost.remove(pages);
+                state.touch();
+            }
+            Err(Error { errno: Errno::OPNOTSUPP, .. }) => return punched,
+            Err(error) => self.lose(&pages.clone().into(), error),
+        }
+        shape.reserved.remove(pages);
+        self.entry.settle_charge().and(punched)
+    }
+
+    /// The parts of `span` that are not holes.
+    pub fn occupied(&self, span: &Span) -> Ranges {
+        let mut parts: Ranges = self.shape.lock().reserved.within(span).collect();
+        // A copier that skips holes must still meet the error.
+        self.state.lock().lost.within(span).for_each(|lost| parts.insert(lost));
+        parts
+    }
+}
+
+/// How much of its first `wanted` bytes a backing file has, and which of those are not holes.
+fn data_in(file: &OwnedFd, wanted: u64) -> Result<(u64, Ranges)> {
+    let status = fs::fstat(file)?;
+    let end = wanted.min(status.st_size as u64);
+    let mut at = if status.st_blocks * 512 >= status.st_size { end } else { 0 };
+    let mut data = Ranges::from(0..at);
+    while at < end {
+        let start = match fs::seek(file, SeekFrom::Data(at)) {
+            Err(Errno::NXIO) => break,
+            other => other?,
+        };
+        at = fs::seek(file, SeekFrom::Hole(start))?.max(start + 1);
+        data.insert(start..at.min(end));
+    }
+    Ok((end, data))
+}
+
+/// True if the file shrank.
+fn set_length(file: &OwnedFd, wanted: u64) -> Result<bool> {
+    let actual = fs::fstat(file)?.st_size as u64;
+    if actual != wanted {
+        fs::ftruncate(file, wanted)?;
+        if !wanted.is_multiple_of(PAGE) {
+            // The filesystem zeroes the rest of the last block through the page cache.
+            crate::engine::write_out_cached_pages(file);
+            _ = fs::fadvise(file, 0, None, Advice::DontNeed);
+        }
+    }
+    Ok(actual > wanted)
+}

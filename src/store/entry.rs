@@ -1,0 +1,310 @@
+//! An inode of the backing namespace, found again by parent and name.
+//!
+//! Every path is resolved one name at a time from a directory descriptor, never following a link.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
+
+use super::Store;
+use super::descriptors::Part;
+use super::member::open_directory;
+use super::record::Record;
+use crate::base::error::{Errno, Result, if_exists};
+use crate::base::text::quoted;
+use crate::engine::descriptor_path;
+
+pub const ROOT_ID: u64 = 1;
+/// Ids from here up are left to the layers above.
+const FIRST_RESERVED_ID: u64 = u64::MAX - 255;
+/// An id is the backing inode number, plus as many of these as make it unique among live entries.
+const ID_STEP: u64 = 1 << 48;
+
+#[derive(Default)]
+pub(super) struct Table {
+    by_inode: HashMap<u64, (u64, Weak<Entry>)>,
+    ids: HashSet<u64>,
+}
+
+impl Table {
+    pub fn id_of(&self, inode: u64) -> u64 {
+        self.by_inode.get(&inode).map_or(inode, |(id, _)| *id)
+    }
+
+    fn claim_id(&mut self, inode: u64) -> u64 {
+        let mut id = inode;
+        while id <= ROOT_ID || id >= FIRST_RESERVED_ID || !self.ids.insert(id) {
+            id = id.wrapping_add(ID_STEP);
+        }
+        id
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Name {
+    pub parent: Arc<Entry>,
+    pub name: OsString,
+}
+
+impl Name {
+    pub fn is(&self, parent: &Entry, name: &OsStr) -> bool {
+        self.parent.id == parent.id && self.name == name
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Whereabouts {
+    /// The names it has been looked up by. A hard link may give it more.
+    pub names: Vec<Name>,
+    /// It has a link in the `unlinked` directory, for want of a known name.
+    pub parked: bool,
+    /// That link is its only one.
+    pub unlinked: bool,
+    /// How it looked when its last known name went.
+    pub last_seen: Option<Box<Stat>>,
+}
+
+pub struct Entry {
+    pub id: u64,
+    pub kind: FileType,
+    pub store: Arc<Store>,
+    pub(super) inode: u64,
+    /// Of a directory: held to read or change its names.
+    pub(super) listing: RwLock<()>,
+    /// Of a directory: its names may have changed since it was last synced.
+    pub(super) unsynced: AtomicBool,
+    pub(super) syncing: async_lock::Mutex<()>,
+    /// Lock order: `listing`, `record`, `whereabouts`.
+    pub(super) record: Mutex<Record>,
+    pub(super) whereabouts: Mutex<Whereabouts>,
+    /// The bytes charged to the volume for it, once measured.
+    pub(super) charged: Mutex<Option<u64>>,
+}
+
+impl Entry {
+    fn new(store: &Arc<Store>, id: u64, status: &Stat, record: Record) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            kind: FileType::from_raw_mode(status.st_mode),
+            store: store.clone(),
+            inode: status.st_ino,
+            listing: RwLock::default(),
+            unsynced: AtomicBool::new(true),
+            syncing: async_lock::Mutex::new(()),
+            record: Mutex::new(record),
+            whereabouts: Mutex::default(),
+            charged: Mutex::default(),
+        })
+    }
+
+    pub(super) fn root(store: &Arc<Store>) -> Result<Arc<Self>> {
+        let status = fs::fstat(&store.set.files)?;
+        let record = store.set.records.load(&descriptor_path(&store.set.files).join("."), status.st_ino)?;
+        let root = Self::new(store, ROOT_ID, &status, record);
+        store.entries.lock().by_inode.insert(status.st_ino, (ROOT_ID, Arc::downgrade(&root)));
+        Ok(root)
+    }
+
+    /// The one entry for whatever `name` in `directory` is. The caller keeps that name from changing.
+    pub(super) fn find(store: &Arc<Store>, directory: BorrowedFd, name: &OsStr) -> Result<Arc<Self>> {
+        let status = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        loop {
+            let mut table = store.entries.lock();
+            if let Some((_, known)) = table.by_inode.get(&status.st_ino) {
+                match known.upgrade() {
+                    Some(entry) => return Ok(entry),
+                    // It is being dropped, and leaves the table once it has cleaned up.
+                    None => drop(table),
+                }
+                std::thread::yield_now();
+                continue;
+            }
+            let entry = Self::new(store, table.claim_id(status.st_ino), &status, Record::default());
+            // Whoever finds it meanwhile waits here for the record.
+            let mut record = entry.record.lock();
+            table.by_inode.insert(status.st_ino, (entry.id, Arc::downgrade(&entry)));
+            drop(table);
+            if entry.has_record() {
+                let loaded = store.set.records.load(&descriptor_path(directory).join(name), status.st_ino);
+                *record = loaded.inspect_err(|_| record.lost.insert(crate::base::ranges::EVERYTHING))?;
+            }
+            drop(record);
+            return Ok(entry);
+        }
+    }
+
+    pub(super) fn has_record(&self) -> bool {
+        matches!(self.kind, FileType::RegularFile | FileType::Directory)
+    }
+
+    /// Changes the record, on the drive first.
+    pub(super) fn update_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = self.record.lock();
+        let mut changed = record.clone();
+        change(&mut changed);
+        if changed != *record {
+            self.store.set.records.save(&*self.descriptor()?, self.inode, &changed)?;
+            *record = changed;
+        }
+        Ok(())
+    }
+
+    pub(super) fn parked_name(&self) -> OsString {
+        self.id.to_string().into()
+    }
+
+    fn first_name(&self) -> Option<Name> {
+        self.whereabouts.lock().names.first().cloned()
+    }
+
+    pub fn parent(&self) -> Option<Arc<Self>> {
+        self.first_name().map(|name| name.parent)
+    }
+
+    /// Runs `action` on a directory and name that stay this entry's until it returns.
+    pub(super) fn at<T>(&self, action: impl FnOnce(BorrowedFd, &OsStr, &Whereabouts) -> Result<T>) -> Result<T> {
+        loop {
+            let name = self.first_name();
+            let directory = name.as_ref().map(|name| name.parent.descriptor());
+            let place = self.whereabouts.lock();
+            return match (place.names.first(), name.as_ref().zip(directory)) {
+                (Some(now), Some((then, directory))) if now.is(&then.parent, &then.name) => {
+                    action(directory?.as_fd(), &now.name, &place)
+                }
+                (Some(_), _) => continue,
+                (None, _) if self.id == ROOT_ID => action(self.store.set.files.as_fd(), ".".as_ref(), &place),
+                (None, _) if place.parked => action(self.store.set.unlinked.as_fd(), &self.parked_name(), &place),
+                // The kernel answers this by looking the path up again.
+                (None, _) => Err(Errno::STALE.into()),
+            };
+        }
+    }
+
+    /// A descriptor of a regular file or directory.
+    pub(super) fn descriptor(&self) -> Result<Arc<OwnedFd>> {
+        let descriptors = &self.store.descriptors;
+        descriptors.get_or_open(self.id, Part::Head, || {
+            // Top down, so that a deep tree does not mean a deep stack.
+            let ancestors = std::iter::successors(self.parent(), |entry| entry.parent());
+            let unopened: Vec<_> = ancestors.take_while(|up| descriptors.get(up.id, Part::Head).is_none()).collect();
+            unopened.iter().rev().for_each(|ancestor| _ = ancestor.descriptor());
+            self.at(|directory, name, _| match self.kind {
+                FileType::RegularFile => self.store.open_data(0, directory, name, OFlags::empty()),
+                _ => open_directory(directory, name),
+            })
+        })
+    }
+
+    /// Where it is in the volume, if it has a known name.
+    pub fn path(&self) -> Option<PathBuf> {
+        let names: Vec<Name> = std::iter::successors(self.first_name(), |name| name.parent.first_name()).collect();
+        (self.id == ROOT_ID || !names.is_empty()).then(|| names.iter().rev().map(|name| &name.name).collect())
+    }
+
+    pub fn describe(&self) -> String {
+        self.path().map_or_else(|| format!("an unlinked file (inode {})", self.id), quoted)
+    }
+
+    pub fn is_unlinked(&self) -> bool {
+        self.whereabouts.lock().unlinked
+    }
+
+    /// Must come before the inode number can be used again.
+    pub(super) fn retire_inode(&self) {
+        let mut table = self.store.entries.lock();
+        if table.by_inode.get(&self.inode).is_some_and(|(id, _)| *id == self.id) {
+            table.by_inode.remove(&self.inode);
+        }
+    }
+
+    /// Deletes an unlinked file's data. Nothing may use it afterwards.
+    pub fn purge(&self) {
+        if let Err(error) = self.try_purge() {
+            tracing::warn!("cannot free the space of {} before the next mount: {error}", self.describe());
+            self.store.needs_scan.store(true, Relaxed);
+        }
+    }
+
+    fn try_purge(&self) -> Result<()> {
+        if !self.is_unlinked() {
+            return Ok(());
+        }
+        let held = self.held_bytes().unwrap_or(0);
+        let identity = self.record.lock().identity;
+        let mut place = self.whereabouts.lock();
+        if !std::mem::take(&mut place.parked) {
+            return Ok(());
+        }
+        self.retire_inode();
+        self.store.set.records.forget(self.inode)?;
+        fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty())?;
+        drop(place);
+        self.delete_data(identity, held)
+    }
+
+    /// Follows the removal of its last link.
+    pub(super) fn delete_data(&self, identity: Option<u64>, held: u64) -> Result<()> {
+        let store = &self.store;
+        let areas = store.set.members.iter().map(|member| &member.stripes).chain([&store.set.sums]);
+        let deleted = identity.map(data_name).iter().try_for_each(|name| {
+            areas.clone().try_for_each(|area| if_exists(fs::unlinkat(area, name, AtFlags::empty())).map(drop))
+        });
+        store.descriptors.close(self.id, store.set.layout.stores);
+        store.space.release(held);
+        store.unlinked.lock().remove(&self.id);
+        deleted
+    }
+}
+
+pub(super) fn data_name(identity: u64) -> String {
+    format!("{identity:016x}")
+}
+
+impl Store {
+    pub(super) fn plain_flags(&self) -> OFlags {
+        let access = if self.set.writable { OFlags::RDWR } else { OFlags::RDONLY };
+        access | OFlags::NOFOLLOW | OFlags::CLOEXEC
+    }
+
+    /// Opens a file that holds data on store number `member`.
+    pub(super) fn open_data(
+        &self,
+        member: usize,
+        directory: BorrowedFd,
+        name: &OsStr,
+        more: OFlags,
+    ) -> Result<OwnedFd> {
+        let mut flags = self.plain_flags() | more;
+        flags.set(OFlags::DIRECT, self.set.members[member].direct.is_some());
+        match fs::openat(directory, name, flags | OFlags::NOATIME, Mode::from(0o600)) {
+            Err(Errno::PERM) => Ok(fs::openat(directory, name, flags, Mode::from(0o600))?),
+            other => Ok(other?),
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.purge();
+        if self.whereabouts.get_mut().parked {
+            // It lives on under a name we never looked up.
+            _ = fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty());
+        }
+        self.store.descriptors.close(self.id, self.store.set.layout.stores);
+        self.retire_inode();
+        self.store.entries.lock().ids.remove(&self.id);
+        // Ancestors go one after another, so that a deep tree does not mean a deep stack.
+        let mut names = std::mem::take(&mut self.whereabouts.get_mut().names);
+        while let Some(name) = names.pop() {
+            if let Some(mut parent) = Arc::into_inner(name.parent) {
+                names.append(&mut parent.whereabouts.get_mut().names);
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The on-disk layout, as docs/format.md states it.
+
+mod allocation;
+mod attributes;
+mod descriptors;
+mod entry;
+mod file;
+mod layout;
+mod lock;
+mod manifest;
+mod member;
+mod namespace;
+mod record;
+mod remembered;
+mod scan;
+mod set;
+mod space;
+mod sums;
+mod transfer;
+mod xattr;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+pub use attributes::{Attributes, Owner};
+pub use entry::{Entry, ROOT_ID};
+pub use file::StoredFile;
+pub use manifest::FORMAT_VERSION;
+pub use member::{DirectIo, probe_direct_io};
+pub use namespace::{Listed, Template};
+pub use scan::Recovery;
+pub use set::{Access, SetOptions, StoreSet};
+pub use space::Usage;
+
+use crate::base::error::Result;
+use crate::base::measure::Counter;
+use crate::engine::Engine;
+
+pub struct Store {
+    pub engine: Engine,
+    pub set: StoreSet,
+    pub lost_bytes: Counter,
+    pub checksum_failures: Counter,
+    entries: Mutex<entry::Table>,
+    /// Files with no name left, which hold space until their last user lets go.
+    unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
+    descriptors: descriptors::Descriptors,
+    /// Transfers in flight, each of which keeps descriptors open outside the cache of them.
+    transfer_slots: async_lock::Semaphore,
+    space: space::Space,
+    next_identity: AtomicU64,
+    /// Some file kept its mark, or some data was not removed, so the next mount must scan.
+    needs_scan: AtomicBool,
+}
+
+impl Store {
+    /// Gives the store and its root directory. Call [`Entry::recover`] on that before any change.
+    pub fn open(set: StoreSet, engine: Engine) -> Result<(Arc<Self>, Arc<Entry>)> {
+        let budget = descriptors::budget();
+        let store = Arc::new(Self {
+            engine,
+            lost_bytes: Counter::default(),
+            checksum_failures: Counter::default(),
+            entries: Mutex::default(),
+            unlinked: Mutex::default(),
+            descriptors: descriptors::Descriptors::new(budget),
+            transfer_slots: async_lock::Semaphore::new((budget / (set.members.len() + 1)).max(4)),
+            space: space::Space::new(set.capacity),
+            next_identity: AtomicU64::new(fastrand::u64(..)),
+            needs_scan: AtomicBool::new(false),
+            set,
+        });
+        let root = Entry::root(&store)?;
+        Ok((store, root))
+    }
+
+    /// Records a clean stop. Every file must have been committed.
+    pub fn close(&self) -> Result<()> {
+        self.set.close(!self.needs_scan.load(Relaxed))
+    }
+}

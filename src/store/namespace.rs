@@ -1,0 +1,260 @@
+//! Making, finding, moving and removing names.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLockWriteGuard;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
+
+use super::Owner;
+use super::descriptors::Part;
+use super::entry::{Entry, Name, Whereabouts};
+use super::member::open_directory;
+use crate::base::error::{Errno, Result, if_exists};
+
+/// What to make.
+#[derive(Clone, Copy)]
+pub enum Template<'a> {
+    File,
+    Directory,
+    Symlink(&'a OsStr),
+    Special(FileType, u64),
+}
+
+pub struct Listed {
+    pub id: u64,
+    pub kind: FileType,
+    pub name: OsString,
+}
+
+/// Only a single, ordinary name keeps a lookup inside its directory.
+fn check_name(name: &OsStr) -> Result<()> {
+    match name.as_bytes() {
+        b"" | b"." | b".." => Err(Errno::INVAL.into()),
+        bytes if bytes.contains(&b'/') => Err(Errno::INVAL.into()),
+        _ => Ok(()),
+    }
+}
+
+impl Entry {
+    fn directory(&self) -> Result<Arc<OwnedFd>> {
+        if self.kind == FileType::Directory { self.descriptor() } else { Err(Errno::NOTDIR.into()) }
+    }
+
+    fn lock_for_change(&self) -> RwLockWriteGuard<'_, ()> {
+        let guard = self.listing.write();
+        self.unsynced.store(true, Relaxed);
+        guard
+    }
+
+    pub fn lookup(self: &Arc<Self>, name: &OsStr) -> Result<Arc<Self>> {
+        let _names_stay = self.listing.read();
+        self.child(&*self.directory()?, name)
+    }
+
+    /// The caller holds `listing`.
+    fn child(self: &Arc<Self>, directory: &OwnedFd, name: &OsStr) -> Result<Arc<Self>> {
+        check_name(name)?;
+        let child = Self::find(&self.store, directory.as_fd(), name)?;
+        let mut place = child.whereabouts.lock();
+        if !place.names.iter().any(|known| known.is(self, name)) {
+            place.names.push(Name { parent: self.clone(), name: name.into() });
+            child.unpark(&mut place)?;
+        }
+        drop(place);
+        Ok(child)
+    }
+
+    fn unpark(&self, place: &mut Whereabouts) -> Result<()> {
+        if place.parked {
+            fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty())?;
+            (place.parked, place.unlinked) = (false, false);
+            self.store.unlinked.lock().remove(&self.id);
+        }
+        Ok(())
+    }
+
+    pub fn make(self: &Arc<Self>, name: &OsStr, template: Template, owner: Owner) -> Result<Arc<Self>> {
+        check_name(name)?;
+        let _changing = self.lock_for_change();
+        let directory = self.directory()?;
+        let private = Mode::from(0o700);
+        let mut opened = None;
+        match template {
+            Template::File => opened = Some(self.create_file(&directory, name)?),
+            Template::Directory => fs::mkdirat(&directory, name, private)?,
+            Template::Symlink(target) => fs::symlinkat(target, &directory, name)?,
+            Template::Special(kind, device) => fs::mknodat(&directory, name, kind, private, device)?,
+        }
+        let finish = || {
+            let made = self.child(&directory, name)?;
+            if let Some(file) = opened {
+                self.store.descriptors.get_or_open(made.id, Part::Head, || Ok(file))?;
+            }
+            made.start_life(owner).map(|()| made.clone()).inspect_err(|_| made.retire_inode())
+        };
+        let removal = if matches!(template, Template::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        finish().inspect_err(|_| _ = fs::unlinkat(&directory, name, removal))
+    }
+
+    fn create_file(&self, directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
+        self.store.open_data(0, directory.as_fd(), name, OFlags::CREATE | OFlags::EXCL)
+    }
+
+    fn start_life(&self, owner: Owner) -> Result<()> {
+        // A record kept by inode number may be a dead predecessor's.
+        self.update_record(|record| *record = Default::default())?;
+        self.adopt(owner)
+    }
+
+    /// Makes a file with no name, as `O_TMPFILE` does.
+    pub fn make_unnamed(&self, owner: Owner) -> Result<Arc<Self>> {
+        let home = &self.store.set.unlinked;
+        let draft = OsString::from(format!("new-{:016x}", fastrand::u64(..)));
+        self.create_file(home, &draft)?;
+        let made = Self::find(&self.store, home.as_fd(), &draft)?;
+        fs::renameat(home, &draft, home, made.parked_name())?;
+        made.note_parked(&mut made.whereabouts.lock(), true);
+        made.start_life(owner)?;
+        Ok(made)
+    }
+
+    fn note_parked(self: &Arc<Self>, place: &mut Whereabouts, unlinked: bool) {
+        (place.parked, place.unlinked) = (true, unlinked);
+        if unlinked {
+            self.store.unlinked.lock().insert(self.id, Arc::downgrade(self));
+        }
+    }
+
+    pub fn link(self: &Arc<Self>, name: &OsStr, target: &Self) -> Result<()> {
+        check_name(name)?;
+        let _changing = self.lock_for_change();
+        let directory = self.directory()?;
+        target.at(|from, old_name, _| Ok(fs::linkat(from, old_name, &directory, name, AtFlags::empty())?))?;
+        self.child(&directory, name).map(drop)
+    }
+
+    pub fn read_link(&self) -> Result<OsString> {
+        self.at(|directory, name, _| Ok(OsString::from_vec(fs::readlinkat(directory, name, Vec::new())?.into_bytes())))
+    }
+
+    /// Removes a name. A regular file keeps its data until it is purged or dropped.
+    pub fn remove(self: &Arc<Self>, name: &OsStr, flags: AtFlags) -> Result<Arc<Self>> {
+        let _changing = self.lock_for_change();
+        let directory = self.directory()?;
+        let victim = self.child(&directory, name)?;
+        victim.lose_name(self, &directory, name, || Ok(fs::unlinkat(&directory, name, flags)?))?;
+        Ok(victim)
+    }
+
+    /// Runs `removal`, which takes one of this entry's names away.
+    fn lose_name(
+        self: &Arc<Self>,
+        parent: &Self,
+        directory: &OwnedFd,
+        name: &OsStr,
+        removal: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // Holding the inode keeps its number from being reused until the table has let it go.
+        let inode = fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let (held, identity) = (self.held_bytes().unwrap_or(0), self.record.lock().identity);
+        let mut place = self.whereabouts.lock();
+        let is_last_link = self.kind == FileType::Directory || fs::fstat(&inode)?.st_nlink == 1;
+        let home = &self.store.set.unlinked;
+        // Even with no room to park it, a file must be deletable. Its users then get ESTALE.
+        let parked = self.kind == FileType::RegularFile
+            && place.names.len() == 1
+            && fs::linkat(directory, name, home, self.parked_name(), AtFlags::empty()).is_ok();
+        if let Err(error) = removal() {
+            if parked {
+                _ = fs::unlinkat(home, self.parked_name(), AtFlags::empty());
+            }
+            return Err(error);
+        }
+        place.names.retain(|known| !known.is(parent, name));
+        if let Ok(mut status) = fs::fstat(&inode) {
+            status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(parked) as libc::nlink_t };
+            place.last_seen = Some(Box::new(status));
+        }
+        if parked {
+            self.note_parked(&mut place, is_last_link);
+        } else if is_last_link {
+            drop(place);
+            self.retire_inode();
+            self.store.set.records.forget(self.inode)?;
+            self.delete_data(identity, held)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the entry that was replaced, if any.
+    pub fn rename(
+        self: &Arc<Self>,
+        name: &OsStr,
+        new_parent: &Arc<Self>,
+        new_name: &OsStr,
+        flags: RenameFlags,
+    ) -> Result<Option<Arc<Self>>> {
+        let (first, second) = if self.id < new_parent.id { (self, new_parent) } else { (new_parent, self) };
+        let _changing = (first.lock_for_change(), (first.id != second.id).then(|| second.lock_for_change()));
+        let (from, to) = (self.directory()?, new_parent.directory()?);
+        let moved = self.child(&from, name)?;
+        let target = if_exists(new_parent.child(&to, new_name))?;
+        let rename = || Ok(fs::renameat_with(&from, name, &to, new_name, flags)?);
+        let forward = |action: &dyn Fn() -> Result<()>| moved.change_name((self, name), (new_parent, new_name), action);
+        match target {
+            None => forward(&rename)?,
+            Some(target) if target.id == moved.id => rename()?,
+            // The kernel holds both inodes, so no other rename takes these two locks the other way round.
+            Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
+                other.change_name((new_parent, new_name), (self, name), &|| forward(&rename))?;
+            }
+            Some(victim) => {
+                return victim.lose_name(new_parent, &to, new_name, || forward(&rename)).map(|()| Some(victim));
+            }
+        }
+        Ok(None)
+    }
+
+    fn change_name(
+        &self,
+        old: (&Self, &OsStr),
+        new: (&Arc<Self>, &OsStr),
+        action: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        let mut place = self.whereabouts.lock();
+        action()?;
+        place.names.retain(|known| !known.is(old.0, old.1));
+        place.names.push(Name { parent: new.0.clone(), name: new.1.into() });
+        Ok(())
+    }
+
+    /// The directory's names at one moment, without `.` and `..`.
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let _names_stay = self.listing.read();
+        let mut listed = list_directory(&*self.directory()?)?;
+        let table = self.store.entries.lock();
+        listed.iter_mut().for_each(|item| item.id = table.id_of(item.id));
+        Ok(listed)
+    }
+}
+
+pub(super) fn list_directory(directory: &OwnedFd) -> Result<Vec<Listed>> {
+    let mut listed = Vec::new();
+    for item in fs::Dir::new(open_directory(directory, ".")?)? {
+        let item = item?;
+        let name = OsStr::from_bytes(item.file_name().to_bytes());
+        let kind = match item.file_type() {
+            _ if name == "." || name == ".." => continue,
+            FileType::Unknown => {
+                FileType::from_raw_mode(fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
+            }
+            kind => kind,
+        };
+        listed.push(Listed { id: item.ino(), kind, name: name.into() });
+    }
+    Ok(listed)
+}

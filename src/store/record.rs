@@ -1,0 +1,151 @@
+//! The few bytes kept beside a file: its identity, its mark and what it has lost.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, XattrFlags};
+
+use super::Owner;
+use super::manifest::{read_small_file, replace_small_file};
+use crate::base::error::{Errno, Result, if_exists};
+use crate::base::ranges::{EVERYTHING, Ranges};
+
+pub const RECORD_XATTR: &str = "user.spillfs";
+const MOST_LOST_RANGES: usize = 32;
+const LONGEST_RECORD: usize = 64 + 16 * MOST_LOST_RANGES;
+
+const HAS_IDENTITY: u8 = 1;
+const HAS_OWNER: u8 = 2;
+const HAS_MARK: u8 = 4;
+
+/// What a crash turns a file into: `size` bytes long, and lost from `keep` on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mark {
+    pub keep: u64,
+    pub size: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    /// Names the file's stripes and sums.
+    pub identity: Option<u64>,
+    /// Set where the backing file cannot carry the true owner and mode.
+    pub owner: Option<Owner>,
+    pub mark: Option<Mark>,
+    pub lost: Ranges,
+}
+
+impl Record {
+    fn encode(&self) -> Vec<u8> {
+        let mut bytes = vec![0];
+        if let Some(identity) = self.identity {
+            bytes[0] |= HAS_IDENTITY;
+            bytes.extend(identity.to_le_bytes());
+        }
+        if let Some(Owner { uid, gid, mode }) = self.owner {
+            bytes[0] |= HAS_OWNER;
+            bytes.extend([uid, gid, mode].iter().flat_map(|field| field.to_le_bytes()));
+        }
+        if let Some(Mark { keep, size }) = self.mark {
+            bytes[0] |= HAS_MARK;
+            bytes.extend([keep, size].iter().flat_map(|field| field.to_le_bytes()));
+        }
+        for span in self.lost.coarsened(MOST_LOST_RANGES).iter() {
+            bytes.extend([span.start, span.end].iter().flat_map(|field| field.to_le_bytes()));
+        }
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+            rest.split_off(..N)?.try_into().ok()
+        }
+        let long = |rest: &mut &[u8]| take(rest).map(u64::from_le_bytes);
+        let short = |rest: &mut &[u8]| take(rest).map(u32::from_le_bytes);
+        let (&flags, mut rest) = bytes.split_first().filter(|(flags, _)| **flags < HAS_MARK << 1)?;
+        let rest = &mut rest;
+        let mut record = Self::default();
+        if flags & HAS_IDENTITY != 0 {
+            record.identity = Some(long(rest)?);
+        }
+        if flags & HAS_OWNER != 0 {
+            record.owner = Some(Owner { uid: short(rest)?, gid: short(rest)?, mode: short(rest)? });
+        }
+        if flags & HAS_MARK != 0 {
+            let mark = Mark { keep: long(rest)?, size: long(rest)? };
+            record.mark = Some((mark.keep <= mark.size && mark.size <= i64::MAX as u64).then_some(mark)?);
+        }
+        while !rest.is_empty() {
+            record.lost.insert(long(rest)?..long(rest)?);
+        }
+        Some(record)
+    }
+
+    /// A record that cannot be read may have held a mark, so its file is not trusted.
+    fn unreadable() -> Self {
+        Self { lost: EVERYTHING.into(), ..Self::default() }
+    }
+}
+
+pub enum Records {
+    InXattrs,
+    /// For filesystems without extended attributes: a directory of files named by inode number.
+    InFiles(OwnedFd),
+}
+
+impl Records {
+    pub fn load(&self, path: &Path, inode: u64) -> Result<Record> {
+        let bytes = match self {
+            Self::InFiles(directory) => read_small_file(directory, &inode.to_string())?,
+            Self::InXattrs => {
+                let mut bytes = [0; LONGEST_RECORD];
+                match fs::lgetxattr(path, RECORD_XATTR, &mut bytes) {
+                    Err(Errno::NODATA) => None,
+                    Err(Errno::RANGE) => Some(Vec::new()),
+                    len => Some(bytes[..len?].to_vec()),
+                }
+            }
+        };
+        Ok(bytes.map_or_else(Record::default, |bytes| Record::decode(&bytes).unwrap_or_else(Record::unreadable)))
+    }
+
+    pub fn save(&self, file: &OwnedFd, inode: u64, record: &Record) -> Result<()> {
+        match (self, *record == Record::default()) {
+            (Self::InXattrs, false) => Ok(fs::fsetxattr(file, RECORD_XATTR, &record.encode(), XattrFlags::empty())?),
+            (Self::InXattrs, true) => match fs::fremovexattr(file, RECORD_XATTR) {
+                Err(Errno::NODATA) => Ok(()),
+                other => Ok(other?),
+            },
+            (Self::InFiles(directory), false) => replace_small_file(directory, &inode.to_string(), &record.encode()),
+            (Self::InFiles(_), true) => self.forget(inode),
+        }
+    }
+
+    /// Called when an inode number is freed or taken anew.
+    pub fn forget(&self, inode: u64) -> Result<()> {
+        match self {
+            Self::InXattrs => Ok(()),
+            Self::InFiles(directory) => {
+                if_exists(fs::unlinkat(directory, inode.to_string(), AtFlags::empty())).map(drop)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn survives_a_round_trip_and_notices_a_cut() {
+        let record = Record {
+            identity: Some(7),
+            owner: Some(Owner { uid: 1, gid: 2, mode: 0o444 }),
+            mark: Some(Mark { keep: 3, size: 9 }),
+            lost: Ranges::from_iter([0..1, 5..6]),
+        };
+        let bytes = record.encode();
+        assert_eq!(Record::decode(&bytes), Some(record));
+        assert_eq!(Record::decode(&bytes[..bytes.len() - 1]), None);
+    }
+}

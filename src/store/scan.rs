@@ -1,0 +1,103 @@
+//! The pass over a whole store that follows a crash, counts used space, or adds checksums.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, FileType};
+
+use super::entry::{Entry, data_name};
+use super::file::StoredFile;
+use super::namespace::list_directory;
+use crate::base::error::{Context, Result};
+
+#[derive(Debug, Default)]
+pub struct Recovery {
+    pub files: u64,
+    /// Files that a crash left marked.
+    pub interrupted: u64,
+    /// Stripes, sums and unlinked files that belonged to no file.
+    pub orphans: u64,
+}
+
+impl Entry {
+    /// Visits everything below this directory, each directory before its contents.
+    pub fn walk(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Self>) -> Result<()>) -> Result<()> {
+        let mut directories = vec![self.clone()];
+        while let Some(directory) = directories.pop() {
+            for item in directory.list().context(|| directory.describe())? {
+                let entry = directory.lookup(&item.name).context(|| directory.describe())?;
+                visit(&entry)?;
+                directories.extend((entry.kind == FileType::Directory).then_some(entry));
+            }
+        }
+        Ok(())
+    }
+
+    /// Of the root. Scans if there is a reason to, or if `always`. A read-only set is only counted.
+    pub fn recover(self: &Arc<Self>, always: bool, mut progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+        let set = &self.store.set;
+        let mut recovery = Recovery::default();
+        let sums_change = set.checksum != set.manifest.checksum;
+        if !(always || set.was_unclean || set.capacity.is_some() || sums_change) {
+            return Ok(recovery);
+        }
+        recovery.orphans += self.sweep(&set.unlinked, &HashSet::new())?;
+        if sums_change && set.checksum {
+            tracing::info!("computing checksums for the files already in the store");
+        }
+        let (mut owned, mut linked) = (HashSet::new(), HashSet::new());
+        let mut every_owner_is_known = true;
+        self.walk(|entry| {
+            if entry.kind != FileType::RegularFile {
+                return Ok(());
+            }
+            let status = entry.status()?;
+            if status.st_nlink > 1 && !linked.insert(status.st_ino) {
+                return Ok(());
+            }
+            recovery.files += 1;
+            self.store.space.count(entry.held_bytes()?);
+            let record = entry.record.lock().clone();
+            recovery.interrupted += u64::from(record.mark.is_some());
+            every_owner_is_known &= record.identity.is_some() || status.st_size == 0 || !set.layout.is_striped();
+            if record.mark.is_some() || (sums_change && set.checksum) {
+                let file = StoredFile::open(entry.clone()).context(|| entry.describe())?;
+                if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| record.mark.is_some()) {
+                    tracing::error!("{}: the daemon stopped in the middle of a write: {error}", set.describe(0));
+                }
+                if sums_change && set.checksum {
+                    file.adopt_sums().context(|| entry.describe())?;
+                }
+            }
+            owned.extend(entry.record.lock().identity.map(|identity| OsString::from(data_name(identity))));
+            progress(&recovery);
+            Ok(())
+        })?;
+        if !every_owner_is_known {
+            tracing::warn!("some files have lost their records, so stripes with no owner are kept");
+        }
+        for member in set.members.iter().filter(|_| every_owner_is_known) {
+            recovery.orphans += self.sweep(&member.stripes, &owned)?;
+        }
+        if !set.checksum {
+            owned.clear();
+        }
+        recovery.orphans += self.sweep(&set.sums, &owned)?;
+        if sums_change {
+            fs::syncfs(&set.sums)?;
+            set.save_settings(set.checksum)?;
+        }
+        Ok(recovery)
+    }
+
+    fn sweep(&self, area: &OwnedFd, keep: &HashSet<OsString>) -> Result<u64> {
+        let mut orphans = list_directory(area)?;
+        orphans.retain(|item| !keep.contains(&item.name));
+        for orphan in orphans.iter().filter(|_| self.store.set.writable) {
+            fs::unlinkat(area, &orphan.name, AtFlags::empty())?;
+        }
+        Ok(orphans.len() as u64)
+    }
+}

@@ -1,0 +1,313 @@
+//! Opens a set of stores, or makes one. Anything doubtful is refused by name.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, Mode, XattrFlags};
+
+use super::layout::Layout;
+use super::lock::{self, Holder, STATE_FILE};
+use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
+use super::member::{DATA, Member, open_area, open_directory};
+use super::record::{RECORD_XATTR, Records};
+use super::remembered;
+use crate::base::error::{Context, Errno, Error, Result, if_exists};
+use crate::base::notices::Notices;
+use crate::base::size::MIB;
+use crate::base::text::{escaped, quoted};
+use crate::engine::Drives;
+
+const MOST_STORES: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    /// Makes the set if every directory is empty.
+    Create,
+    Existing,
+    ReadOnly,
+}
+
+#[derive(Clone, Debug)]
+pub struct SetOptions {
+    /// Absolute and free of links.
+    pub paths: Vec<PathBuf>,
+    pub access: Access,
+    /// Shown to whoever finds the set in use.
+    pub purpose: String,
+    /// For these two, `None` keeps what the set had.
+    pub checksum: Option<bool>,
+    pub capacity: Option<Option<u64>>,
+    /// For a new set.
+    pub stripe_size: u64,
+    /// Where to remember which drives the stores are on.
+    pub memory: Option<PathBuf>,
+    pub new_store: bool,
+}
+
+impl SetOptions {
+    pub fn new(paths: Vec<PathBuf>, access: Access, purpose: &str) -> Self {
+        let purpose = purpose.into();
+        Self {
+            paths,
+            access,
+            purpose,
+            checksum: None,
+            capacity: None,
+            stripe_size: MIB,
+            memory: None,
+            new_store: false,
+        }
+    }
+}
+
+pub struct StoreSet {
+    pub members: Vec<Member>,
+    pub checksum: bool,
+    pub capacity: Option<u64>,
+    pub writable: bool,
+    pub was_unclean: bool,
+    pub(super) layout: Layout,
+    pub(super) manifest: Manifest,
+    pub(super) files: Arc<OwnedFd>,
+    pub(super) unlinked: OwnedFd,
+    pub(super) sums: Arc<OwnedFd>,
+    pub(super) records: Records,
+    purpose: String,
+}
+
+struct Candidate<'a> {
+    path: &'a Path,
+    directory: OwnedFd,
+    manifest: Option<Manifest>,
+}
+
+fn about(path: &Path) -> String {
+    format!("store {}", quoted(path))
+}
+
+fn refusal(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{}: {why}", about(path)))
+}
+
+impl StoreSet {
+    pub fn open(options: &SetOptions, notices: &Notices) -> Result<Self> {
+        let writable = options.access != Access::ReadOnly;
+        let mut candidates = gather(options)?;
+        let exists = candidates.iter().any(|found| found.manifest.as_ref().is_some_and(|manifest| manifest.complete));
+        if !exists {
+            create(&mut candidates, options)?;
+        }
+        let manifests = put_in_order(&mut candidates)?;
+        let mut members = Vec::new();
+        for (Candidate { path, directory, .. }, manifest) in candidates.into_iter().zip(&manifests) {
+            if writable && !manifest.complete {
+                Manifest { complete: true, ..manifest.clone() }.save(&directory).context(|| about(path))?;
+            }
+            members.push(Member::open(path, directory, writable, notices).context(|| about(path))?);
+            options.memory.iter().for_each(|memory| remembered::remember(memory, path));
+        }
+        let first = members[0].path.clone();
+        Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options).context(|| about(&first))
+    }
+
+    fn assemble(members: Vec<Member>, manifest: Manifest, options: &SetOptions) -> Result<Self> {
+        let first = &members[0].directory;
+        let records = match manifest.records {
+            RecordHome::Files => Records::InFiles(open_area(first, "records")?),
+            RecordHome::Xattr if fs::fgetxattr(open_directory(first, DATA)?, RECORD_XATTR, &mut [0; 8]).is_ok() => {
+                Records::InXattrs
+            }
+            RecordHome::Xattr => {
+                return Err(Error::invalid(
+                    "its extended attributes are gone; copy stores with `cp -a`, `rsync -aHX` or `tar --xattrs`",
+                ));
+            }
+        };
+        let set = Self {
+            checksum: options.checksum.unwrap_or(manifest.checksum),
+            capacity: options.capacity.unwrap_or(manifest.capacity),
+            writable: options.access != Access::ReadOnly,
+            was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
+            layout: Layout { stores: members.len() as u64, stripe_size: manifest.stripe_size },
+            files: open_area(first, "files")?.into(),
+            unlinked: open_area(first, "unlinked")?,
+            sums: open_area(first, "sums")?.into(),
+            records,
+            purpose: options.purpose.clone(),
+            manifest,
+            members,
+        };
+        set.announce(false)?;
+        // Sums count as absent before the first change that ignores them, and present once all are made.
+        set.save_settings(set.checksum && set.manifest.checksum)?;
+        Ok(set)
+    }
+
+    pub(super) fn save_settings(&self, checksum: bool) -> Result<()> {
+        let wanted = Manifest { checksum, capacity: self.capacity, ..self.manifest.clone() };
+        if self.writable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
+    }
+
+    /// Tells other processes who holds the set, and whether it is worth waiting for.
+    pub fn announce(&self, closing: bool) -> Result<()> {
+        let holder = Holder { pid: std::process::id(), purpose: self.purpose.clone(), closing };
+        self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
+    }
+
+    pub(super) fn close(&self, clean: bool) -> Result<()> {
+        for member in self.members.iter().rev().filter(|_| self.writable) {
+            fs::syncfs(&member.directory).context(|| about(&member.path))?;
+            if clean {
+                if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What offsets, lengths and addresses of a direct transfer must be multiples of.
+    pub fn alignment(&self) -> u64 {
+        self.members.iter().filter_map(|member| member.direct).map(|direct| direct.alignment).max().unwrap_or(1)
+    }
+
+    pub fn drives(&self) -> Drives<'_> {
+        let locks = self.members.iter().map(|member| member.directory.as_fd()).collect();
+        Drives { locks, sector: self.alignment() as usize }
+    }
+
+    pub fn stripe_size(&self) -> u64 {
+        self.layout.stripe_size
+    }
+
+    pub(super) fn describe(&self, index: usize) -> String {
+        about(&self.members[index].path)
+    }
+}
+
+/// Opens and locks each directory. Missing ones are made only where the whole set is new.
+fn gather(options: &SetOptions) -> Result<Vec<Candidate<'_>>> {
+    let paths = &options.paths;
+    if !(1..=MOST_STORES).contains(&paths.len()) {
+        return Err(Error::invalid(format!("a set has 1 to {MOST_STORES} stores, not {}", paths.len())));
+    }
+    let is_new = options.access == Access::Create && !paths.iter().any(|path| path.join(MANIFEST).exists());
+    for (index, path) in paths.iter().enumerate() {
+        if let Some(other) = paths[..index].iter().find(|other| other.starts_with(path) || path.starts_with(other)) {
+            let why = if other == path { "it is given twice".into() } else { format!("it overlaps {}", about(other)) };
+            return Err(refusal(path, why));
+        }
+        if let Some(memory) = options.memory.as_ref().filter(|_| is_new && !options.new_store) {
+            remembered::refuse_if_drive_is_absent(memory, path).context(|| about(path))?;
+        }
+    }
+    let mut seen = Vec::new();
+    let open = |path| {
+        if is_new && !Path::exists(path) {
+            std::fs::create_dir_all(path)?;
+        }
+        let directory = open_directory(fs::CWD, path)?;
+        let status = fs::fstat(&directory)?;
+        if seen.contains(&(status.st_dev, status.st_ino)) {
+            return Err(Error::invalid("it is given twice, under two names"));
+        }
+        seen.push((status.st_dev, status.st_ino));
+        lock::acquire(&directory)?;
+        Ok(Candidate { path, manifest: Manifest::load(&directory)?, directory })
+    };
+    let mut open = open;
+    paths.iter().map(|path| open(path.as_path()).context(|| about(path))).collect()
+}
+
+/// Lays out a new set. Its manifests say "incomplete", so a crash here leaves nothing in the way.
+fn create(candidates: &mut [Candidate], options: &SetOptions) -> Result<()> {
+    for found in candidates.iter().filter(|found| found.manifest.is_none() || options.access != Access::Create) {
+        if options.access != Access::Create {
+            return Err(refusal(found.path, format!("it is not a spillfs store: it has no finished {MANIFEST}")));
+        }
+        for item in std::fs::read_dir(found.path).context(|| about(found.path))? {
+            let name = item?.file_name();
+            if name != "lost+found" && name != format!("{MANIFEST}{DRAFT_SUFFIX}").as_str() {
+                let why = format!("it is not a spillfs store, and holds {}; give an empty directory", quoted(name));
+                return Err(refusal(found.path, why));
+            }
+        }
+    }
+    let set = format!("{:032x}", fastrand::u128(..));
+    let stores: Vec<String> = candidates.iter().map(|found| escaped(found.path)).collect();
+    for (index, found) in candidates.iter_mut().enumerate() {
+        let mut manifest = Manifest {
+            format: FORMAT_VERSION,
+            set: set.clone(),
+            index,
+            stores: stores.clone(),
+            stripe_size: options.stripe_size,
+            complete: false,
+            records: RecordHome::Xattr,
+            checksum: options.checksum == Some(true),
+            capacity: None,
+        };
+        manifest.save(&found.directory).context(|| about(found.path))?;
+        manifest.records = make_areas(&found.directory, index == 0).context(|| about(found.path))?;
+        found.manifest = Some(manifest);
+    }
+    Ok(())
+}
+
+fn make_areas(store: &OwnedFd, holds_names: bool) -> Result<RecordHome> {
+    let make = |parent: &OwnedFd, name: &str, mode: u32| {
+        match fs::mkdirat(parent, name, Mode::from(mode)) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(errno) => return Err(Error::from(errno)),
+        }
+        let made = open_directory(parent, name)?;
+        // An inherited ACL or setgid bit would leak into every file below.
+        _ = fs::fremovexattr(&made, "system.posix_acl_default");
+        fs::fchmod(&made, Mode::from(mode))?;
+        Ok(made)
+    };
+    let data = make(store, DATA, 0o700)?;
+    let areas = ["stripes", "files", "unlinked", "sums", "records"];
+    for area in &areas[..if holds_names { areas.len() } else { 1 }] {
+        fs::fsync(make(&data, area, 0o755)?)?;
+    }
+    let home = match fs::fsetxattr(&data, RECORD_XATTR, &[0], XattrFlags::empty()) {
+        Err(Errno::OPNOTSUPP) => RecordHome::Files,
+        other => other.map(|()| RecordHome::Xattr)?,
+    };
+    fs::fsync(data)?;
+    Ok(home)
+}
+
+/// Checks that the directories are exactly one set, and sorts them into its order.
+fn put_in_order(candidates: &mut [Candidate]) -> Result<Vec<Manifest>> {
+    let known = || candidates.iter().filter_map(|found| Some((found.path, found.manifest.as_ref()?)));
+    // Where sets are mixed, the one with most of its stores present is taken to be meant.
+    let support = |set: &str| known().filter(|(_, manifest)| manifest.set == set).count();
+    let Some((witness, meant)) = known().rev().max_by_key(|(_, manifest)| support(&manifest.set)) else {
+        return Err(Error::invalid("no store was given"));
+    };
+    let count = meant.stores.len();
+    let mut places: Vec<Option<&Path>> = vec![None; count];
+    for found in candidates.iter() {
+        let Some(manifest) = &found.manifest else {
+            let why = format!(
+                "it is not a spillfs store, but {} belongs to a set of {count}. Did its drive fail to mount? \
+                 (A set cannot grow.)",
+                quoted(witness)
+            );
+            return Err(refusal(found.path, why));
+        };
+        if manifest.set != meant.set || manifest.stores.len() != count {
+            return Err(refusal(found.path, format!("it belongs to another set than {}", quoted(witness))));
+        }
+        if let Some(twin) = places[manifest.index].replace(found.path) {
+            return Err(refusal(found.path, format!("it is a copy of {}", about(twin))));
+        }
+    }
+    if let Some(index) = places.iter().position(Option::is_none) {
+        let made_at = &meant.stores[index];
+        return Err(Error::invalid(format!("store {} of {count}, made at \"{made_at}\", is missing", index + 1)));
+    }
+    candidates.sort_by_key(|found| found.manifest.as_ref().map(|manifest| manifest.index));
+    Ok(candidates.iter().filter_map(|found| found.manifest.clone()).collect())
+}

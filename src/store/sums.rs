@@ -1,0 +1,149 @@
+//! `--checksum`: a CRC-32 for each page, in a file beside the data.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+
+use rustix::fs::{self, Advice, FallocateFlags, Mode, OFlags};
+
+use super::descriptors::Part;
+use super::entry::data_name;
+use super::file::{Shape, StoredFile};
+use crate::base::error::{Context, Errno, Result, if_exists};
+use crate::base::ranges::{Ranges, Span, cut, length, round_down, widen};
+use crate::base::size::MIB;
+use crate::engine::{PAGE, descriptor_path};
+
+const SUM_SIZE: u64 = 4;
+static CRC_OF_ZEROS: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(&[0; PAGE as usize]));
+
+/// Zero for a page of zeros, so that holes in the data match holes in the sums.
+pub fn sum_of(page: &[u8]) -> [u8; SUM_SIZE as usize] {
+    (crc32fast::hash(page) ^ *CRC_OF_ZEROS).to_le_bytes()
+}
+
+/// The page that `offset` lies strictly inside of.
+pub fn page_cut_at(offset: u64) -> Option<u64> {
+    (!offset.is_multiple_of(PAGE)).then(|| round_down(offset, PAGE))
+}
+
+fn place_of(span: &Span) -> Span {
+    span.start / PAGE * SUM_SIZE..span.end.div_ceil(PAGE) * SUM_SIZE
+}
+
+impl StoredFile {
+    /// `None` without `--checksum`, and for a file that has no sums, unless `flags` creates them.
+    pub(super) fn sums_file(&self, flags: OFlags) -> Result<Option<Arc<OwnedFd>>> {
+        let store = self.store();
+        if !store.set.checksum {
+            return Ok(None);
+        }
+        let open = || {
+            let name = data_name(self.identity()?);
+            Ok(fs::openat(&store.set.sums, name, store.plain_flags() | flags, Mode::from(0o600))?)
+        };
+        if_exists(store.descriptors.get_or_open(self.entry.id, Part::Sums, open)).context(|| store.set.describe(0))
+    }
+
+    /// Stores the sums of whole pages, given the sum of the page at each offset.
+    pub(super) fn save_sums(&self, pages: &Span, sum_at: impl FnMut(u64) -> [u8; 4]) -> Result<()> {
+        let Some(file) = self.sums_file(OFlags::CREATE)? else { return Ok(()) };
+        let sums: Vec<u8> = pages.clone().step_by(PAGE as usize).flat_map(sum_at).collect();
+        match rustix::io::pwrite(file, &sums, place_of(pages).start) {
+            Ok(written) if written < sums.len() => Err(Errno::NOSPC),
+            other => other.map(drop),
+        }
+        .context(|| format!("{}: cannot write checksums", self.store().set.describe(0)))
+    }
+
+    /// The pages of `pages` that do not match their sums.
+    pub(super) fn mismatches(&self, pages: &Span, mut sum_at: impl FnMut(u64) -> [u8; 4]) -> Result<Ranges> {
+        if !self.store().set.checksum || pages.is_empty() {
+            return Ok(Ranges::default());
+        }
+        let mut sums = vec![0; length(&place_of(pages)) as usize];
+        if let Some(file) = self.sums_file(OFlags::empty())? {
+            rustix::io::pread(file, &mut sums[..], place_of(pages).start).context(|| "cannot read checksums")?;
+        }
+        let unchecked = self.state.lock().unchecked_page;
+        let pairs = cut(pages, PAGE).zip(sums.chunks(SUM_SIZE as usize));
+        let differing = pairs.filter(|(page, sum)| sum_at(page.start) != *sum && Some(page.start) != unchecked);
+        Ok(differing.map(|(page, _)| page).collect())
+    }
+
+    pub(super) fn reserve_sums(&self, span: &Span) -> Result<()> {
+        let Some(file) = self.sums_file(OFlags::CREATE)? else { return Ok(()) };
+        let place = place_of(span);
+        match fs::fallocate(file, FallocateFlags::empty(), place.start, length(&place)) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            other => Ok(other?),
+        }
+    }
+
+    pub(super) fn resize_sums(&self, size: u64) -> Result<()> {
+        let Some(file) = self.sums_file(OFlags::empty())? else { return Ok(()) };
+        let wanted = place_of(&(0..size)).end;
+        if fs::fstat(&file)?.st_size as u64 > wanted {
+            fs::ftruncate(&file, wanted)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn clear_sums(&self, pages: &Span) -> Result<()> {
+        let Some(file) = self.sums_file(OFlags::empty())? else { return Ok(()) };
+        let place = place_of(pages);
+        Ok(fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, place.start, length(&place))?)
+    }
+
+    /// An append rewrites the page that settled data ends in. Were power lost between that page
+    /// and its sum, synced bytes would raise a false alarm, so the mark is made durable first.
+    pub(super) fn protect_last_page(&self, shape: &mut Shape, settled: u64) -> Result<()> {
+        if self.store().set.checksum && page_cut_at(settled).is_some() && !shape.extends_a_page {
+            fs::fsync(self.entry.descriptor()?)?;
+            shape.extends_a_page = true;
+        }
+        Ok(())
+    }
+
+    /// Before the mark goes: the page that an append rewrote agrees with its sum, durably.
+    pub(super) fn settle_last_page(&self, shape: &mut Shape) -> Result<()> {
+        let unchecked = self.state.lock().unchecked_page;
+        if let Some(page) = unchecked.filter(|_| self.store().set.checksum) {
+            self.compute_sums(&(page..page + PAGE))?;
+        }
+        self.state.lock().unchecked_page = None;
+        if shape.extends_a_page {
+            self.data_files()?.iter().try_for_each(|(_, file)| fs::fdatasync(file))?;
+            shape.extends_a_page = false;
+        }
+        Ok(())
+    }
+
+    /// Gives sums to a file written without `--checksum`.
+    pub(super) fn adopt_sums(&self) -> Result<()> {
+        let fresh = || self.store().next_identity.fetch_add(1, Relaxed);
+        self.entry.update_record(|record| _ = record.identity.get_or_insert_with(fresh))?;
+        self.resize_sums(0)?;
+        let occupied = self.occupied(&(0..self.size()));
+        occupied.iter().flat_map(|span| cut(&widen(&span, PAGE), MIB)).try_for_each(|pages| self.compute_sums(&pages))
+    }
+
+    /// Takes the drive's word for what `pages` hold.
+    fn compute_sums(&self, pages: &Span) -> Result<()> {
+        let mut bytes = vec![0; length(pages) as usize];
+        for (piece, lane, offset) in self.layout().pieces(&(pages.start..pages.end.min(self.size()))) {
+            let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
+            let plain = File::open(descriptor_path(file))?;
+            let into = &mut bytes[(piece.start - pages.start) as usize..][..length(&piece) as usize];
+            match plain.read_exact_at(into, offset) {
+                // What a short lane lacks is already counted as lost.
+                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
+                other => other?,
+            }
+            _ = fs::fadvise(&plain, 0, None, Advice::DontNeed);
+        }
+        self.save_sums(pages, |page| sum_of(&bytes[(page - pages.start) as usize..][..PAGE as usize]))
+    }
+}
