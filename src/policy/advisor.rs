@@ -1,0 +1,299 @@
+//! Watches each client's accesses, and says what will become of each block and what to fetch next.
+
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use lru::LruCache;
+use serde::Serialize;
+
+use super::history::{History, Lookahead, Place};
+use super::pace::Pace;
+use super::plan::{Plan, PlannedAccess};
+use super::rhythm::Rhythm;
+use super::{MOST_PLANNED_BLOCKS, Outlook};
+use crate::base::ranges::{Span, cut, length, round_down};
+use crate::base::text::stable_hash;
+
+const MOST_CLIENTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const MOST_EVENTS: usize = 260_000;
+const MOST_PATH_BYTES: usize = 12 << 20;
+const PATH_OVERHEAD: usize = 100;
+/// A block that a client is part way through is done with after this many other blocks.
+const MOST_OPEN_VISITS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub block_size: u64,
+    /// Bounds on the bytes fetched ahead of one client.
+    pub least_window: u64,
+    pub most_window: u64,
+    pub learns: bool,
+}
+
+pub struct Access<'a> {
+    pub client: u32,
+    pub path: &'a Arc<Path>,
+    pub path_hash: u64,
+    /// Handed back in the advice.
+    pub file: u64,
+    pub file_size: u64,
+    pub span: Span,
+    pub is_write: bool,
+    /// The client can bypass the cache, so a fetch costs it a copy and must hide behind a pause.
+    pub is_direct: bool,
+    pub time: Duration,
+    pub drive_bytes_per_second: f64,
+}
+
+#[derive(Default)]
+pub struct Advice {
+    pub now: u64,
+    /// File, block, and what will become of it.
+    pub outlooks: Vec<(u64, u64, Outlook)>,
+    /// The order is known, so `next_fetch` has something to say and read-ahead is not needed.
+    pub foresees: bool,
+}
+
+pub struct Fetch {
+    pub path: Arc<Path>,
+    pub block: u64,
+    pub distance: u64,
+}
+
+#[derive(Default, Serialize)]
+pub struct AdvisorStats {
+    pub enabled: bool,
+    pub clients: usize,
+    pub predictable_clients: usize,
+    pub plans: usize,
+    pub remembered_accesses: usize,
+    pub accesses: u64,
+    pub foreseen_accesses: u64,
+}
+
+/// Successive small accesses to one block, which count as one event.
+struct Visit {
+    place: Place,
+    is_write: bool,
+    file: u64,
+    bytes: u64,
+    outlook: Outlook,
+}
+
+#[derive(Default)]
+struct Client {
+    history: History,
+    rhythm: Rhythm,
+    pace: Pace,
+    visits: VecDeque<Visit>,
+    guide: Guide,
+    ahead: Lookahead,
+    window: u64,
+    events_this_step: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Guide {
+    #[default]
+    None,
+    Period(u64),
+    Plan(usize),
+}
+
+pub struct Advisor {
+    limits: Limits,
+    clients: LruCache<u32, Client>,
+    /// With their owner and name.
+    plans: Vec<((u32, PathBuf), Plan)>,
+    paths: LruCache<u64, Arc<Path>>,
+    path_bytes: usize,
+    events: usize,
+    tick: u64,
+    foreseen: u64,
+}
+
+impl Advisor {
+    pub fn new(limits: Limits) -> Self {
+        let (clients, paths) = (LruCache::new(MOST_CLIENTS), LruCache::unbounded());
+        Self { limits, clients, plans: Vec::new(), paths, path_bytes: 0, events: 0, tick: 0, foreseen: 0 }
+    }
+
+    /// Every call is followed by one to `finish`.
+    pub fn observe(&mut self, access: &Access) -> Advice {
+        let Limits { block_size, least_window, most_window, .. } = self.limits;
+        self.remember_path(access.path_hash, access.path);
+        self.admit(access.client);
+        let mut advice = Advice::default();
+        let Some(client) = self.clients.get_mut(&access.client) else { return advice };
+        client.pace.begin(access.time, length(&access.span), access.drive_bytes_per_second, most_window);
+        client.window = client.pace.hidden_bytes().max(if access.is_direct { 0 } else { least_window });
+        for piece in cut(&access.span, block_size) {
+            let place = Place { path: access.path_hash, block: piece.start / block_size };
+            let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
+            let held = access.file_size.max(piece.end) - round_down(piece.start, block_size);
+            let block_bytes = if grows { block_size } else { held.min(block_size) };
+            let open = client.visits.iter().position(|visit| (visit.place, visit.is_write) == (place, access.is_write));
+            let mut visit = open.and_then(|index| client.visits.remove(index)).unwrap_or_else(|| {
+                self.tick += 1;
+                self.events += usize::from(self.limits.learns);
+                let learned = self.limits.learns.then(|| client.learn(place, access.is_write, block_bytes, self.tick));
+                let outlook =
+                    client.follow(&mut self.plans, place, access.is_write).or(learned).unwrap_or(Outlook::Unknown);
+                self.foreseen += u64::from(outlook != Outlook::Unknown);
+                Visit { place, is_write: access.is_write, file: access.file, bytes: 0, outlook }
+            });
+            visit.bytes += length(&piece);
+            if visit.bytes >= block_bytes {
+                advice.outlooks.push((access.file, place.block, visit.outlook));
+                continue;
+            }
+            advice.outlooks.push((access.file, place.block, Outlook::Unknown));
+            client.visits.push_back(visit);
+            if client.visits.len() > MOST_OPEN_VISITS {
+                let left = client.visits.pop_front().filter(|visit| visit.outlook != Outlook::Unknown);
+                advice.outlooks.extend(left.map(|visit| (visit.file, visit.place.block, visit.outlook)));
+            }
+        }
+        (advice.now, advice.foresees) = (self.tick, client.guide != Guide::None);
+        self.bound_history();
+        advice
+    }
+
+    fn admit(&mut self, client: u32) {
+        if !self.clients.contains(&client) {
+            self.events -= self.clients.push(client, Client::default()).map_or(0, |(_, old)| old.history.len());
+        }
+    }
+
+    pub fn finish(&mut self, client: u32, time: Duration) {
+        if let Some(client) = self.clients.peek_mut(&client) {
+            client.pace.end(time);
+        }
+    }
+
+    /// The next block to fetch for a client, the same one until `fetch_done` is called.
+    pub fn next_fetch(&mut self, client: u32) -> Option<Fetch> {
+        let window = self.clients.peek(&client)?.window;
+        loop {
+            let (history, ahead) = self.guide_of(client)?;
+            let (place, distance) = history.next_fetch(ahead, window)?;
+            match self.paths.peek(&place.path) {
+                Some(path) => return Some(Fetch { path: path.clone(), block: place.block, distance }),
+                None => self.fetch_done(client),
+            }
+        }
+    }
+
+    pub fn fetch_done(&mut self, client: u32) {
+        if let Some((_, ahead)) = self.guide_of(client) {
+            ahead.frontier += 1;
+        }
+    }
+
+    fn guide_of(&mut self, client: u32) -> Option<(&History, &mut Lookahead)> {
+        let client = self.clients.peek_mut(&client)?;
+        match client.guide {
+            Guide::None => None,
+            Guide::Period(_) => Some((&client.history, &mut client.ahead)),
+            Guide::Plan(index) => self.plans.get_mut(index).map(|(_, plan)| (&plan.history, &mut plan.ahead)),
+        }
+    }
+
+    /// A client says that a step begins.
+    pub fn mark_step(&mut self, client: u32) {
+        self.admit(client);
+        if let Some(client) = self.clients.peek_mut(&client)
+            && let Some(period) = client.events_this_step.replace(0)
+        {
+            client.rhythm.suggest(period);
+        }
+    }
+
+    /// Adds a plan, or replaces the owner's plan of that name. False if plans would cover too many blocks.
+    pub fn load_plan(&mut self, owner: u32, name: &Path, accesses: &[PlannedAccess]) -> bool {
+        let (key, block_size) = ((owner, name.to_owned()), self.limits.block_size);
+        let blocks = |span: &Span| span.end.div_ceil(block_size) - span.start / block_size;
+        let others = self.plans.iter().filter(|(known, _)| *known != key).map(|(_, plan)| plan.period.max(1000));
+        let total = others.chain(accesses.iter().map(|access| blocks(&access.span))).fold(0, u64::saturating_add);
+        if total > MOST_PLANNED_BLOCKS {
+            return false;
+        }
+        self.drop_plans(|known| *known == key);
+        accesses.iter().for_each(|access| self.remember_path(stable_hash(&access.path), &access.path.as_path().into()));
+        self.plans.push((key, Plan::new(accesses, block_size)));
+        true
+    }
+
+    pub fn clear_plans(&mut self, owner: u32) {
+        self.drop_plans(|(known, _)| *known == owner || owner == 0);
+    }
+
+    fn drop_plans(&mut self, unwanted: impl Fn(&(u32, PathBuf)) -> bool) {
+        self.plans.retain(|(key, _)| !unwanted(key));
+        let followers = self.clients.iter_mut().filter(|(_, client)| matches!(client.guide, Guide::Plan(_)));
+        followers.for_each(|(_, client)| client.guide = Guide::None);
+    }
+
+    fn remember_path(&mut self, hash: u64, path: &Arc<Path>) {
+        let cost = |path: &Path| path.as_os_str().len() + PATH_OVERHEAD;
+        if self.paths.get(&hash).is_none() {
+            self.path_bytes += cost(path);
+            self.paths.put(hash, path.clone());
+        }
+        while self.path_bytes > MOST_PATH_BYTES
+            && let Some((_, oldest)) = self.paths.pop_lru()
+        {
+            self.path_bytes -= cost(&oldest);
+        }
+    }
+
+    /// Takes the oldest events from a client that has gone quiet, or else from the longest history.
+    fn bound_history(&mut self) {
+        while self.events > MOST_EVENTS {
+            let quiet_before = self.tick.saturating_sub(MOST_EVENTS as u64);
+            let histories = self.clients.iter_mut().map(|(_, client)| &mut client.history);
+            let claim = |history: &&mut History| (history.ends_before(quiet_before), history.len());
+            let Some(history) = histories.max_by_key(claim) else { return };
+            let count = history.len().min(1024);
+            history.forget_oldest(count);
+            self.events -= count;
+        }
+    }
+
+    pub fn stats(&self) -> AdvisorStats {
+        AdvisorStats {
+            enabled: self.limits.learns,
+            clients: self.clients.len(),
+            predictable_clients: self.clients.iter().filter(|(_, client)| client.guide != Guide::None).count(),
+            plans: self.plans.len(),
+            remembered_accesses: self.events,
+            accesses: self.tick,
+            foreseen_accesses: self.foreseen,
+        }
+    }
+}
+
+impl Client {
+    fn learn(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64) -> Outlook {
+        let now = self.history.push(place, is_write, bytes, tick);
+        self.events_this_step = self.events_this_step.map(|count| count + 1);
+        let beat = self.rhythm.observe(&self.history, now);
+        let guide = beat.as_ref().map_or(Guide::None, |beat| Guide::Period(beat.period));
+        if std::mem::replace(&mut self.guide, guide) != guide {
+            self.ahead.frontier = 0;
+        }
+        let Some(beat) = beat else { return Outlook::Unknown };
+        self.ahead.cursor = now.saturating_sub(beat.period);
+        beat.matched.map_or(Outlook::Unknown, |index| self.history.outlook_after(index))
+    }
+
+    fn follow(&mut self, plans: &mut [((u32, PathBuf), Plan)], place: Place, is_write: bool) -> Option<Outlook> {
+        let mut plans = plans.iter_mut().enumerate().rev();
+        let (index, outlook) = plans.find_map(|(index, (_, plan))| Some((index, plan.follow(place, is_write)?)))?;
+        self.guide = Guide::Plan(index);
+        Some(outlook)
+    }
+}

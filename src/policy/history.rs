@@ -1,0 +1,116 @@
+//! A sequence of block accesses, each linked to the previous and next access of its block.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::Outlook;
+
+/// Files are known by a hash of their path, so one that is made anew each step stays the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub path: u64,
+    pub block: u64,
+}
+
+pub struct Event {
+    pub place: Place,
+    pub is_write: bool,
+    /// The volume-wide count of accesses.
+    pub tick: u64,
+    /// Bytes read up to and including this event.
+    pub bytes_read: u64,
+    /// Distances to the block's neighbouring events; zero for none.
+    back: u32,
+    forward: u32,
+}
+
+/// Events keep their index when older ones are dropped.
+#[derive(Default)]
+pub struct History {
+    events: VecDeque<Event>,
+    first: u64,
+    latest: HashMap<Place, u64>,
+}
+
+/// How far prefetching has run ahead of the event that the client is repeating.
+#[derive(Default)]
+pub struct Lookahead {
+    pub cursor: u64,
+    pub frontier: u64,
+}
+
+impl History {
+    pub fn len(&self) -> usize {
+        self.events.len()
+    }
+
+    pub fn ends_before(&self, tick: u64) -> bool {
+        self.events.back().is_some_and(|last| last.tick < tick)
+    }
+
+    pub fn get(&self, index: u64) -> Option<&Event> {
+        self.events.get(index.checked_sub(self.first)? as usize)
+    }
+
+    pub fn push(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64) -> u64 {
+        let index = self.first + self.events.len() as u64;
+        let back = self.latest.insert(place, index).map_or(0, |previous| {
+            let distance = (index - previous) as u32;
+            self.events[(previous - self.first) as usize].forward = distance;
+            distance
+        });
+        let bytes_read = self.events.back().map_or(0, |last| last.bytes_read) + if is_write { 0 } else { bytes };
+        self.events.push_back(Event { place, is_write, tick, bytes_read, back, forward: 0 });
+        index
+    }
+
+    pub fn forget_oldest(&mut self, count: usize) {
+        for event in self.events.drain(..count) {
+            if event.forward == 0 {
+                self.latest.remove(&event.place);
+            }
+        }
+        self.first += count as u64;
+        if self.events.len() < self.events.capacity() / 2 {
+            self.events.shrink_to_fit();
+            self.latest.shrink_to_fit();
+        }
+    }
+
+    /// The indices of the events at `place`, latest first.
+    pub fn occurrences(&self, place: Place) -> impl Iterator<Item = u64> + '_ {
+        let earlier = |&index: &u64| {
+            let back = u64::from(self.get(index)?.back);
+            (back > 0 && index - back >= self.first).then(|| index - back)
+        };
+        std::iter::successors(self.latest.get(&place).copied(), earlier)
+    }
+
+    pub fn is(&self, index: u64, place: Place, is_write: bool) -> bool {
+        self.get(index).is_some_and(|event| event.place == place && event.is_write == is_write)
+    }
+
+    /// What became of a block after the event at `index`.
+    pub fn outlook_after(&self, index: u64) -> Outlook {
+        let pair = self.get(index).filter(|event| event.forward > 0);
+        match pair.and_then(|event| Some((event, self.get(index + u64::from(event.forward))?))) {
+            None => Outlook::Unknown,
+            Some((_, next)) if next.is_write => Outlook::Dead,
+            Some((event, next)) => Outlook::ReadIn(next.tick - event.tick),
+        }
+    }
+
+    /// Moves the frontier to the next block worth fetching within `window` bytes, and gives it with its distance.
+    pub fn next_fetch(&self, ahead: &mut Lookahead, window: u64) -> Option<(Place, u64)> {
+        let now = self.get(ahead.cursor)?;
+        ahead.frontier = ahead.frontier.max(ahead.cursor + 1);
+        loop {
+            let event = self.get(ahead.frontier).filter(|event| event.bytes_read - now.bytes_read <= window)?;
+            // A block that is touched again before this read is fetched, or overwritten, by that access.
+            let is_next_use = event.back == 0 || ahead.frontier - u64::from(event.back) <= ahead.cursor;
+            if !event.is_write && is_next_use {
+                return Some((event.place, event.tick - now.tick));
+            }
+            ahead.frontier += 1;
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The order in which blocks are given up: whatever is expected to lie idle longest goes first.
+//!
+//! Time is counted in block accesses. A block with no prediction is expected to stay idle as long
+//! as it has been, which is LRU; so is one whose predicted time has passed.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
+
+use lru::LruCache;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outlook {
+    Unknown,
+    /// It will be read after this many accesses.
+    ReadIn(u64),
+    /// It will be overwritten before it is read.
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Priority {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+struct Tier<K: Hash + Eq> {
+    dead: LruCache<K, ()>,
+    last_used: LruCache<K, u64>,
+    due: BTreeSet<(u64, K)>,
+}
+
+pub struct Keeper<K: Hash + Eq> {
+    now: u64,
+    tiers: [Tier<K>; 3],
+    /// Each key's tier, and when it is due if that is known.
+    places: HashMap<K, (Priority, Option<u64>)>,
+}
+
+impl<K: Copy + Hash + Ord> Default for Keeper<K> {
+    fn default() -> Self {
+        let tier = |_| Tier { dead: LruCache::unbounded(), last_used: LruCache::unbounded(), due: BTreeSet::new() };
+        Self { now: 0, tiers: std::array::from_fn(tier), places: HashMap::new() }
+    }
+}
+
+impl<K: Copy + Hash + Ord> Keeper<K> {
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    pub fn len(&self) -> u64 {
+        self.places.len() as u64
+    }
+
+    pub fn advance_to(&mut self, now: u64) {
+        self.now = self.now.max(now);
+    }
+
+    /// Without a priority, the key keeps the one it has.
+    pub fn place(&mut self, key: K, outlook: Outlook, priority: Option<Priority>) {
+        let priority = priority.or(self.places.get(&key).map(|place| place.0)).unwrap_or_default();
+        self.remove(&key);
+        let tier = &mut self.tiers[priority as usize];
+        let mut due = None;
+        match outlook {
+            Outlook::Dead => _ = tier.dead.put(key, ()),
+            Outlook::Unknown => _ = tier.last_used.put(key, self.now),
+            Outlook::ReadIn(distance) => _ = tier.due.insert((*due.insert(self.now + distance), key)),
+        }
+        self.places.insert(key, (priority, due));
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        let Some((priority, due)) = self.places.remove(key) else { return };
+        let tier = &mut self.tiers[priority as usize];
+        match due {
+            Some(due) => _ = tier.due.remove(&(due, *key)),
+            None => _ = tier.last_used.pop(key).map(drop).or_else(|| tier.dead.pop(key)),
+        }
+    }
+
+    /// Every key, the first to give up first, with how long it is expected to lie idle.
+    pub fn victims(&self) -> impl Iterator<Item = (K, u64)> + '_ {
+        let dead = self.tiers.iter().flat_map(|tier| tier.dead.iter().rev()).map(|(key, ())| (*key, u64::MAX));
+        let expendable = self.tiers[0].victims(self.now).map(|(key, _)| (key, u64::MAX));
+        dead.chain(expendable).chain(self.tiers[1..].iter().flat_map(|tier| tier.victims(self.now)))
+    }
+}
+
+impl<K: Copy + Hash + Ord> Tier<K> {
+    fn victims(&self, now: u64) -> impl Iterator<Item = (K, u64)> + '_ {
+        let mut oldest = self.last_used.iter().rev().map(move |(key, used)| (*key, now - used)).peekable();
+        let mut due = self.due.iter().map(move |(due, key)| (*key, now.abs_diff(*due)));
+        std::iter::from_fn(move || {
+            let idle = |victim: Option<(K, u64)>| victim.map(|(_, idle)| idle);
+            let (overdue, farthest) = (idle(due.clone().next()), idle(due.clone().next_back()));
+            if idle(oldest.peek().copied()) >= overdue.max(farthest) {
+                oldest.next()
+            } else if overdue > farthest {
+                due.next()
+            } else {
+                due.next_back()
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gives_up_the_dead_then_the_low_then_the_idlest() {
+        let mut keeper = Keeper::default();
+        keeper.place("precious", Outlook::Unknown, Some(Priority::High));
+        keeper.place("old", Outlook::Unknown, None);
+        keeper.place("overdue", Outlook::ReadIn(30), None);
+        keeper.advance_to(100);
+        keeper.place("soon", Outlook::ReadIn(5), None);
+        keeper.place("late", Outlook::ReadIn(500), None);
+        keeper.place("low", Outlook::ReadIn(1), Some(Priority::Low));
+        keeper.place("dead", Outlook::Dead, None);
+        let order: Vec<_> = keeper.victims().map(|(key, _)| key).collect();
+        assert_eq!(order, ["dead", "low", "late", "old", "overdue", "soon", "precious"]);
+    }
+}

@@ -1,0 +1,95 @@
+//! Finds the period with which a client repeats itself.
+//!
+//! Each candidate period is scored on whether the present access also happened one period ago,
+//! give or take the disorder of parallel requests. The one that has been right longest leads, so
+//! the period of a whole step beats that of the micro-batches inside it.
+
+use super::history::History;
+
+const MOST_CANDIDATES: usize = 32;
+/// How many earlier accesses of a block are tried as one period ago.
+const PROPOSALS: usize = 16;
+const MOST_DISORDER: u64 = 12;
+const TRUSTED_SCORE: u64 = 20;
+
+struct Candidate {
+    period: u64,
+    score: u64,
+    /// One bit for each of the last accesses, set if it was foreseen.
+    recent: u16,
+    /// The index that the latest access repeats.
+    matched: Option<u64>,
+    /// How far off the latest match was, and how many in a row were off by just that.
+    drift: (i64, u32),
+}
+
+impl Candidate {
+    fn new(period: u64, matched: Option<u64>) -> Self {
+        Self { period, score: 1, recent: 1, matched, drift: (0, 0) }
+    }
+
+    fn tolerance(&self) -> u64 {
+        (self.period / 16).min(MOST_DISORDER)
+    }
+
+    fn is_trusted(&self) -> bool {
+        self.score >= TRUSTED_SCORE && self.recent.count_ones() >= 10
+    }
+
+    /// False once it is not worth keeping.
+    fn judge(&mut self, now: u64, repeats: impl Fn(u64) -> bool) -> bool {
+        let expected = now.saturating_sub(self.period);
+        let mut offsets = (0..=self.tolerance() as i64).flat_map(|offset| [offset, -offset]).skip(1);
+        let offset = offsets.find(|&offset| expected.checked_add_signed(offset).is_some_and(&repeats));
+        self.matched = offset.and_then(|offset| expected.checked_add_signed(offset));
+        self.recent = self.recent << 1 | u16::from(offset.is_some());
+        let Some(offset) = offset else {
+            self.score = self.score.saturating_sub(4 + self.score / 4);
+            return self.score > 0;
+        };
+        // Disorder is off by a different amount each time, and so is chance. An extra access is not.
+        self.score += if offset == self.drift.0 { 2 } else { u64::from(offset.abs() <= 2) };
+        self.drift = (offset, if offset == self.drift.0 { self.drift.1.saturating_add(1) } else { 1 });
+        if offset != 0 && self.drift.1 >= 4 {
+            self.period = self.period.saturating_add_signed(-offset);
+            self.drift = (0, 0);
+        }
+        true
+    }
+}
+
+#[derive(Default)]
+pub struct Rhythm {
+    candidates: Vec<Candidate>,
+}
+
+pub struct Beat {
+    pub period: u64,
+    pub matched: Option<u64>,
+}
+
+impl Rhythm {
+    /// Takes in the event at `now`, the newest in `history`.
+    pub fn observe(&mut self, history: &History, now: u64) -> Option<Beat> {
+        let event = history.get(now)?;
+        let repeats = |index| index < now && history.is(index, event.place, event.is_write);
+        self.candidates.retain_mut(|candidate| candidate.judge(now, repeats));
+        for earlier in history.occurrences(event.place).take(PROPOSALS).filter(|&index| repeats(index)) {
+            let is_explained = self.candidates.iter().any(|candidate| candidate.matched == Some(earlier));
+            if !is_explained && self.candidates.len() < MOST_CANDIDATES {
+                self.candidates.push(Candidate::new(now - earlier, Some(earlier)));
+            }
+        }
+        let trusted = self.candidates.iter().filter(|candidate| candidate.is_trusted());
+        let leader = trusted.max_by_key(|candidate| (candidate.score, std::cmp::Reverse(candidate.period)))?;
+        Some(Beat { period: leader.period, matched: leader.matched })
+    }
+
+    /// Takes the client's word for the length of its step, until accesses say otherwise.
+    pub fn suggest(&mut self, period: u64) {
+        if period > 0 && self.candidates.iter().all(|known| known.period != period) {
+            self.candidates.truncate(MOST_CANDIDATES - 1);
+            self.candidates.push(Candidate { score: TRUSTED_SCORE, recent: u16::MAX, ..Candidate::new(period, None) });
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Spots sequential readers, several to a descriptor.
+
+use crate::base::ranges::{Span, length};
+use crate::base::size::KIB;
+
+const MOST_STREAMS: usize = 32;
+/// Parallel requests of one reader arrive up to this many out of order.
+const DISORDER: u64 = 4;
+/// A lone read this large at the start of a file is taken for the first of many.
+const TELLING_READ: u64 = 128 * KIB;
+
+struct Stream {
+    next: u64,
+    bytes: u64,
+    reads: u64,
+    /// Read-ahead has been started up to here.
+    fetched: u64,
+}
+
+/// Most recently read last.
+#[derive(Default)]
+pub struct Streams(Vec<Stream>);
+
+impl Streams {
+    /// Notes a read, and gives what to read ahead, at most `window` bytes past it.
+    pub fn observe(&mut self, read: &Span, window: u64) -> Span {
+        let len = length(read);
+        let continues = |stream: &Stream| {
+            // Until a stream has proved itself, only reads that touch it count.
+            let slack = if stream.reads > 2 || len >= TELLING_READ { DISORDER * len } else { 0 };
+            stream.next.abs_diff(read.start) <= slack && (read.start > 0 || stream.reads < DISORDER)
+        };
+        let mut stream = match self.0.iter().rposition(continues) {
+            Some(index) => self.0.remove(index),
+            None => Stream { next: 0, bytes: 0, reads: 0, fetched: 0 },
+        };
+        stream.next = stream.next.max(read.end);
+        stream.bytes += len;
+        stream.reads += 1;
+        let is_sequential = stream.reads > 2 || (stream.bytes >= stream.next && len >= TELLING_READ);
+        let sharers = 1 + self.0.iter().rev().take(7).filter(|other| other.reads > 2).count() as u64;
+        let reach = if is_sequential { (4 * stream.bytes).min(window / sharers.div_ceil(2)) } else { 0 };
+        let ahead = stream.fetched.max(stream.next)..stream.next.saturating_add(reach);
+        if self.0.len() == MOST_STREAMS {
+            self.0.remove(0);
+        }
+        self.0.push(stream);
+        ahead
+    }
+
+    /// Says how far the read-ahead just asked for was started.
+    pub fn fetched_to(&mut self, end: u64) {
+        if let Some(stream) = self.0.last_mut() {
+            stream.fetched = stream.fetched.max(end);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::size::{GIB, MIB};
+
+    #[test]
+    fn follows_interleaved_readers() {
+        let mut streams = Streams::default();
+        for step in 0..10 {
+            for base in [GIB, 2 * GIB, 3 * GIB] {
+                let read = base + step * MIB..base + (step + 1) * MIB;
+                let ahead = streams.observe(&read, 16 * MIB);
+                assert_eq!((ahead.start, ahead.is_empty()), (read.end, step < 2));
+            }
+        }
+    }
+
+    #[test]
+    fn leaves_random_reads_alone() {
+        let (mut streams, mut rng) = (Streams::default(), fastrand::Rng::with_seed(3));
+        let reads = (0..5000).map(|_| rng.u64(..100_000) * 4096);
+        assert_eq!(reads.filter(|&at| !streams.observe(&(at..at + 4096), 16 * MIB).is_empty()).count(), 0);
+    }
+}
