@@ -1,5 +1,7 @@
 //! NVMe swap space for tensors, as a FUSE mountpoint.
 
 mod base;
+mod cache;
 mod engine;
+mod policy;
 mod store;

@@ -1,0 +1,94 @@
+//! Blocks of files in the pinned pool, with write-behind and prefetching.
+//!
+//! One lock guards the bookkeeping and is never held across a copy or I/O. A block's buffer is
+//! either shared, by readers and write-back, or taken out by the one task that changes it.
+//! Callers hold the file's range lock, which keeps reads and writes of the same bytes apart.
+
+mod block;
+mod file;
+mod prefetch;
+mod range_lock;
+mod read;
+mod reclaim;
+mod residency;
+mod state;
+mod write;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+pub use file::CachedFile;
+pub use prefetch::Prefetch;
+pub use range_lock::{Claim, RangeLock};
+pub use read::LONGEST_READ;
+
+use crate::base::measure::Counter;
+use crate::engine::Pool;
+use crate::policy::{Advice, Outlook, Priority};
+use state::State;
+
+#[derive(Default, Serialize)]
+pub struct CacheStats {
+    /// A hit is a block's share of a read that did not wait for the drive.
+    pub hits: Counter,
+    pub misses: Counter,
+    pub hit_bytes: Counter,
+    pub miss_bytes: Counter,
+    pub evictions: Counter,
+    pub used_bytes: Counter,
+    pub dirty_bytes: Counter,
+    pub pinned_bytes: Counter,
+    pub prefetched_bytes: Counter,
+    pub prefetch_used_bytes: Counter,
+    pub prefetch_wasted_bytes: Counter,
+    /// Deleted while dirty, and so never written.
+    pub discarded_bytes: Counter,
+}
+
+pub struct Cache {
+    pub pool: Arc<Pool>,
+    pub stats: CacheStats,
+    /// Whether a block is written as soon as a writer reaches its end.
+    writes_behind: bool,
+    state: Mutex<State>,
+    files: Arc<file::Registry>,
+    /// Readers that hold several blocks at once are limited, or they could hold them all and starve.
+    wide_reads: async_lock::Semaphore,
+}
+
+impl Cache {
+    pub fn new(pool: Arc<Pool>, writes_behind: bool) -> Arc<Self> {
+        let wide_reads = async_lock::Semaphore::new(read::most_wide_reads(&pool).max(1));
+        let (stats, state, files) = Default::default();
+        Arc::new(Self { pool, stats, writes_behind, state, files, wide_reads })
+    }
+
+    pub fn block_size(&self) -> u64 {
+        self.pool.block_size
+    }
+
+    /// Retries `attempt` under the lock until it succeeds. When it fails it must leave the waker somewhere.
+    async fn when<T>(&self, mut attempt: impl FnMut(&mut State, &Waker) -> Option<T>) -> T {
+        poll_fn(|context| attempt(&mut self.state.lock(), context.waker()).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Ranks the blocks of a finished access to `file`.
+    pub fn take_advice(&self, advice: &Advice, file: u64, priority: Priority) {
+        let state = &mut *self.state.lock();
+        state.keeper.advance_to(advice.now);
+        for &(id, index, outlook) in &advice.outlooks {
+            let Some(block) = state.block((id, index)).filter(|block| block.pin.is_none()) else { continue };
+            // Giving up a dirty block costs a write, which its overwrite or deletion may yet save.
+            let outlook = if outlook == Outlook::Dead && !block.dirty.is_empty() { Outlook::Unknown } else { outlook };
+            state.keeper.place((id, index), outlook, (id == file).then_some(priority));
+        }
+    }
+
+    pub fn drive_bytes_per_second(&self) -> f64 {
+        self.state.lock().bandwidth.bytes_per_second()
+    }
+}

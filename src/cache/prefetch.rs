@@ -1,0 +1,134 @@
+//! Fetching blocks before they are asked for. It never waits, and yields to demand.
+
+use std::sync::Arc;
+
+use lru::LruCache;
+
+use super::reclaim::Purpose;
+use super::state::Key;
+use super::{Cache, CachedFile};
+use crate::base::ranges::{EVERYTHING, Ranges, Span, overlap, widen};
+use crate::base::task;
+use crate::engine::PAGE;
+use crate::policy::Outlook;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Prefetch {
+    /// Started, or not needed.
+    On,
+    /// There is no room now; try again later.
+    Declined,
+}
+
+impl Prefetch {
+    pub fn is_on(self) -> bool {
+        self == Self::On
+    }
+}
+
+/// Prefetched blocks that nobody has read yet: their size and when they were fetched.
+pub struct Unread {
+    blocks: LruCache<Key, (u64, u64)>,
+    bytes: u64,
+}
+
+impl Default for Unread {
+    fn default() -> Self {
+        Self { blocks: LruCache::unbounded(), bytes: 0 }
+    }
+}
+
+impl Unread {
+    pub fn has(&self, key: Key) -> bool {
+        self.blocks.contains(&key)
+    }
+
+    pub fn add(&mut self, key: Key, bytes: u64, now: u64) {
+        let bytes = bytes + self.remove(key);
+        self.blocks.put(key, (bytes, now));
+        self.bytes += bytes;
+    }
+
+    /// Gives the bytes that were unread.
+    pub fn remove(&mut self, key: Key) -> u64 {
+        let bytes = self.blocks.pop(&key).map_or(0, |(bytes, _)| bytes);
+        self.bytes -= bytes;
+        bytes
+    }
+
+    fn remove_older_than(&mut self, tick: u64) -> u64 {
+        let mut bytes = 0;
+        while let Some((&key, _)) = self.blocks.peek_lru().filter(|(_, (_, fetched))| *fetched < tick) {
+            bytes += self.remove(key);
+        }
+        bytes
+    }
+}
+
+impl Cache {
+    pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, outlook: Outlook) -> Prefetch {
+        self.fetch(file, index, &EVERYTHING, outlook, true)
+    }
+
+    /// Starts to read the part of a block inside `limit`. Unless it `is_guess`, the caller holds that range.
+    pub(super) fn fetch(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        index: u64,
+        limit: &Span,
+        outlook: Outlook,
+        is_guess: bool,
+    ) -> Prefetch {
+        let base = index.saturating_mul(self.block_size());
+        let whole = base..base.saturating_add(self.block_size());
+        let claim = is_guess.then(|| file.ranges.claim(whole.clone(), false));
+        // A block that is being written will be in the cache anyway, or is not worth having.
+        if claim.as_ref().is_some_and(|claim| !claim.is_granted()) {
+            return Prefetch::On;
+        }
+        let size = file.stored.size();
+        let wanted = overlap(&overlap(&whole, limit), &(0..size));
+        if wanted.is_empty() || file.stored.lost().touches(&wanted) {
+            return Prefetch::On;
+        }
+        let (key, pages) = ((file.id, index), widen(&wanted, PAGE));
+        let state = &mut *self.state.lock();
+        if let Some(block) = state.block(key) {
+            let is_movable = block.pin.is_none();
+            let needs_nothing = block.buffer.is_none() || block.valid.covers(&pages);
+            if is_movable && outlook != Outlook::Unknown {
+                state.keeper.place(key, outlook, None);
+            }
+            if needs_nothing {
+                return Prefetch::On;
+            }
+        }
+        let now = state.keeper.now();
+        self.stats
+            .prefetch_wasted_bytes
+            .add(state.unread.remove_older_than(now.saturating_sub(4 * self.pool.blocks())));
+        if !state.waiting_for_room.is_empty() || (is_guess && state.unread.bytes >= self.pool.size() / 2) {
+            return Prefetch::Declined;
+        }
+        let purpose = Purpose::Prefetch(if let Outlook::ReadIn(distance) = outlook { distance } else { 0 });
+        let Some(taken) = self.try_take(state, file, self.size_for(index, size), purpose, None) else {
+            return Prefetch::Declined;
+        };
+        let missing: Ranges = taken.valid.gaps(&pages).into_iter().collect();
+        if state.block(key).is_some_and(|block| block.pin.is_none()) {
+            state.keeper.place(key, outlook, None);
+        }
+        if is_guess {
+            state.unread.add(key, missing.total(), now);
+            self.stats.prefetched_bytes.add(missing.total());
+        }
+        let (cache, file) = (self.clone(), file.clone());
+        task::spawn(async move {
+            // A failure shows when the block is asked for.
+            let (taken, _) = cache.fill(&file, taken, &missing).await;
+            cache.put_back(&mut cache.state.lock(), taken, 0..0);
+            drop(claim);
+        });
+        Prefetch::On
+    }
+}

@@ -1,0 +1,141 @@
+//! The cache's bookkeeping.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::block::Block;
+use super::prefetch::Unread;
+use super::{Cache, CachedFile};
+use crate::base::ranges::Span;
+use crate::policy::Keeper;
+
+/// File id and block index.
+pub type Key = (u64, u64);
+
+#[derive(Default)]
+pub struct Waiters(Vec<Waker>);
+
+impl Waiters {
+    /// Gives `None`, as an attempt that must wait does.
+    pub fn add<T>(&mut self, waker: &Waker) -> Option<T> {
+        if !self.0.last().is_some_and(|last| last.will_wake(waker)) {
+            self.0.push(waker.clone());
+        }
+        None
+    }
+
+    pub fn wake(&mut self) {
+        self.0.drain(..).for_each(Waker::wake);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+pub struct Resident {
+    pub file: Arc<CachedFile>,
+    pub blocks: BTreeMap<u64, Box<Block>>,
+    /// Blocks that are dirty or being written.
+    pub unclean: BTreeSet<u64>,
+    pub waiting_until_clean: Waiters,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub files: HashMap<u64, Resident>,
+    pub block_count: u64,
+    /// Every block that is not pinned.
+    pub keeper: Keeper<Key>,
+    pub waiting_for_room: Waiters,
+    /// How many pinned blocks lie in each slot of the pool that has any.
+    pub pinned_slots: HashMap<usize, u32>,
+    pub unread: Unread,
+    pub bandwidth: Bandwidth,
+}
+
+impl State {
+    pub fn block(&self, (id, index): Key) -> Option<&Block> {
+        self.files.get(&id)?.blocks.get(&index).map(|block| &**block)
+    }
+
+    pub fn block_mut(&mut self, (id, index): Key) -> Option<&mut Block> {
+        self.files.get_mut(&id)?.blocks.get_mut(&index).map(|block| &mut **block)
+    }
+
+    /// Follows any change to a block: keeps the index of unclean blocks true, and wakes whoever waits.
+    pub fn changed(&mut self, (id, index): Key) {
+        self.waiting_for_room.wake();
+        let Some(resident) = self.files.get_mut(&id) else { return };
+        let block = resident.blocks.get_mut(&index);
+        let is_unclean = block.as_ref().is_some_and(|block| block.is_unclean());
+        block.into_iter().for_each(|block| block.waiters.wake());
+        if is_unclean {
+            resident.unclean.insert(index);
+        } else if resident.unclean.remove(&index) && resident.unclean.is_empty() {
+            resident.waiting_until_clean.wake();
+        }
+    }
+}
+
+impl Cache {
+    pub(super) fn indices_of(&self, span: &Span) -> Span {
+        span.start / self.block_size()..span.end.max(span.start).div_ceil(self.block_size())
+    }
+
+    /// The indices of the blocks of `span` that are in the cache.
+    pub(super) fn resident_blocks(&self, id: u64, span: &Span) -> Vec<u64> {
+        let state = self.state.lock();
+        let blocks = state.files.get(&id).into_iter().flat_map(|resident| resident.blocks.range(self.indices_of(span)));
+        blocks.map(|(index, _)| *index).collect()
+    }
+
+    /// The block must be neither taken nor being written.
+    pub(super) fn remove_block(&self, state: &mut State, key: Key) {
+        self.unpin_block(state, key);
+        let Some(mut block) = state.files.get_mut(&key.0).and_then(|resident| resident.blocks.remove(&key.1)) else {
+            return;
+        };
+        block.waiters.wake();
+        state.keeper.remove(&key);
+        state.block_count -= 1;
+        self.stats.used_bytes.subtract(block.size);
+        self.stats.prefetch_wasted_bytes.add(state.unread.remove(key));
+        state.changed(key);
+        if state.files.get(&key.0).is_some_and(|resident| resident.blocks.is_empty()) {
+            state.files.remove(&key.0);
+        }
+    }
+}
+
+/// How fast the drives deliver while they have reads to do.
+#[derive(Default)]
+pub struct Bandwidth {
+    in_flight: u32,
+    since: Option<Instant>,
+    bytes: f64,
+    seconds: f64,
+}
+
+impl Bandwidth {
+    pub fn begin(&mut self) {
+        self.in_flight += 1;
+        self.since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn end(&mut self, bytes: u64) {
+        const FADE: f64 = 0.995;
+        self.in_flight -= 1;
+        let now = Instant::now();
+        let since = std::mem::replace(&mut self.since, (self.in_flight > 0).then_some(now));
+        self.seconds = self.seconds * FADE + since.map_or(0.0, |since| (now - since).as_secs_f64());
+        self.bytes = self.bytes * FADE + bytes as f64;
+    }
+
+    /// Starts from a guess of 2 GB/s, worth a millisecond of evidence.
+    pub fn bytes_per_second(&self) -> f64 {
+        (self.bytes + 2e6) / (self.seconds + 1e-3)
+    }
+}
