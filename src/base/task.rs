@@ -80,3 +80,14 @@ pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stati
     in_background(|| _ = sender.send(work()));
     result.await.expect("background work is never cancelled")
 }
+
+/// Runs a task on a spare thread, in parallel with its caller.
+pub async fn in_parallel<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> T {
+    let (sender, result) = futures::channel::oneshot::channel();
+    in_background(|| spawn(async { _ = sender.send(future.await) }));
+    result.await.expect("tasks are never cancelled")
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(2, usize::from)
+}

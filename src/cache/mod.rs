@@ -47,6 +47,9 @@ pub struct CacheStats {
     pub prefetch_wasted_bytes: Counter,
     /// Deleted while dirty, and so never written.
     pub discarded_bytes: Counter,
+    /// Time that writers spent waiting for a buffer.
+    #[serde(skip)]
+    pub write_stall_ns: Counter,
 }
 
 pub struct Cache {
@@ -80,6 +83,7 @@ impl Cache {
     pub fn take_advice(&self, advice: &Advice, file: u64, priority: Priority) {
         let state = &mut *self.state.lock();
         state.keeper.advance_to(advice.now);
+        state.hoping_for_room.wake();
         for &(id, index, outlook) in &advice.outlooks {
             let Some(block) = state.block((id, index)).filter(|block| block.pin.is_none()) else { continue };
             // Giving up a dirty block costs a write, which its overwrite or deletion may yet save.

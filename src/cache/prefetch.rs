@@ -70,8 +70,26 @@ impl Cache {
         self.fetch(file, index, &EVERYTHING, outlook, true)
     }
 
+    pub fn wake_prefetchers(&self) {
+        self.state.lock().hoping_for_room.wake();
+    }
+
+    /// Gets the drives working on all of a range that the caller holds and is about to read.
+    pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span) {
+        _ = self.indices_of(span).all(|index| self.fetch(file, index, span, Outlook::Unknown, false).is_on());
+    }
+
+    /// Waits until a declined prefetch is worth trying again.
+    pub async fn until_changed(&self) {
+        let mut has_waited = false;
+        self.when(|state, waker| {
+            std::mem::replace(&mut has_waited, true).then_some(()).or_else(|| state.hoping_for_room.add(waker))
+        })
+        .await;
+    }
+
     /// Starts to read the part of a block inside `limit`. Unless it `is_guess`, the caller holds that range.
-    pub(super) fn fetch(
+    fn fetch(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         index: u64,

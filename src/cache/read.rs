@@ -11,7 +11,6 @@ use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
 use crate::engine::{PAGE, Pool};
-use crate::policy::Outlook;
 
 /// The longest read that is answered straight from the cache's buffers.
 pub const LONGEST_READ: u64 = MIB;
@@ -101,12 +100,10 @@ impl Cache {
         span: &Span,
         take: impl FnOnce(&[IoSlice]),
     ) -> Result<bool> {
-        let indices = self.indices_of(span);
-        let is_wide = length(&indices) > 1;
+        let is_wide = length(&self.indices_of(span)) > 1;
         let _turn = if is_wide { Some(self.wide_reads.acquire().await) } else { None };
         if is_wide {
-            // So that the drives work on all its blocks together.
-            indices.take_while(|&index| self.fetch(file, index, span, Outlook::Unknown, false).is_on()).for_each(drop);
+            self.start_reading(file, span);
         }
         if is_wide && (most_wide_reads(&self.pool) == 0 || length(span) > LONGEST_READ) {
             let mut copy = Vec::with_capacity(length(span) as usize);

@@ -50,6 +50,8 @@ pub struct State {
     /// Every block that is not pinned.
     pub keeper: Keeper<Key>,
     pub waiting_for_room: Waiters,
+    /// Prefetchers that were declined.
+    pub hoping_for_room: Waiters,
     /// How many pinned blocks lie in each slot of the pool that has any.
     pub pinned_slots: HashMap<usize, u32>,
     pub unread: Unread,
@@ -68,6 +70,7 @@ impl State {
     /// Follows any change to a block: keeps the index of unclean blocks true, and wakes whoever waits.
     pub fn changed(&mut self, (id, index): Key) {
         self.waiting_for_room.wake();
+        self.hoping_for_room.wake();
         let Some(resident) = self.files.get_mut(&id) else { return };
         let block = resident.blocks.get_mut(&index);
         let is_unclean = block.as_ref().is_some_and(|block| block.is_unclean());

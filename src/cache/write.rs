@@ -1,6 +1,7 @@
 //! Writing into the cache, and from there to the drive.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::reclaim::Purpose;
 use super::state::{Key, State};
@@ -33,10 +34,17 @@ impl Cache {
         let (index, size) = (piece.start / self.block_size(), file.stored.size());
         // A file that is growing past its first block will likely fill this one.
         let shape = self.size_for(index, if piece.end > size && index > 0 { u64::MAX } else { size.max(piece.end) });
-        let taken = self.when(|state, waker| self.try_take(state, file, shape, Purpose::Demand, Some(waker))).await;
+        let mut stalled = None;
+        let taking = self.when(|state, waker| {
+            let taken = self.try_take(state, file, shape, Purpose::Demand, Some(waker));
+            stalled = stalled.or_else(|| taken.is_none().then(Instant::now));
+            taken
+        });
+        let mut taken = taking.await;
+        self.stats.write_stall_ns.add(stalled.map_or(0, |since| since.elapsed().as_nanos() as u64));
         let pages = widen(piece, PAGE);
         let edges = [pages.start..piece.start, piece.end..pages.end];
-        let (mut taken, mut failure) = (taken, None);
+        let mut failure = None;
         taken.settle_in();
         for edge in &edges {
             if !taken.valid.covers(edge) && file.stored.may_hold_data(edge) {

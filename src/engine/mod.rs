@@ -42,11 +42,10 @@ pub struct EngineOptions {
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(2, usize::from);
         Self {
             block_size: MIB,
             queue_depth: 32,
-            io_threads: (cores / 4).clamp(2, 8),
+            io_threads: (crate::base::task::cores() / 4).clamp(2, 8),
             single_submit: false,
             sequential: false,
             validate: false,

@@ -233,7 +233,7 @@ impl StoredFile {
         Ok(())
     }
 
-    /// After `O_TRUNC`: a crash before the first write is a crash in an overwrite too.
+    /// Marks the file for `O_TRUNC`: a crash before the first write is a crash in an overwrite too.
     pub fn expect_rewrite(&self) -> Result<()> {
         self.set_mark(&mut self.shape.lock(), Mark { keep: 0, size: 1 })
     }

@@ -17,7 +17,7 @@ use super::layout::Layout;
 use super::record::Mark;
 use super::{Attributes, Store};
 use crate::base::error::{Context, Errno, Error, Result};
-use crate::base::ranges::{Ranges, Span, length};
+use crate::base::ranges::{EVERYTHING, Ranges, Span, length};
 use crate::base::size::MIB;
 
 pub struct StoredFile {
@@ -233,6 +233,12 @@ impl StoredFile {
             self.entry.settle_charge()
         };
         steps().inspect_err(|_| self.store().needs_scan.store(true, Relaxed))
+    }
+
+    /// For an unlinked file about to be purged: there is nothing left to commit.
+    pub fn abandon(&self) {
+        *self.shape.lock() = Shape::default();
+        self.state.lock().lost.insert(EVERYTHING);
     }
 
     pub fn lost(&self) -> Ranges {

@@ -77,8 +77,9 @@ impl Store {
         Ok((store, root))
     }
 
-    /// Records a clean stop. Every file must have been committed.
-    pub fn close(&self) -> Result<()> {
-        self.set.close(!self.needs_scan.load(Relaxed))
+    /// Syncs the stores, and records a clean stop if it is one. Every file must have been committed.
+    pub fn close(&self, has_clients: bool) -> Result<()> {
+        let is_tidy = !has_clients && !self.needs_scan.load(Relaxed);
+        self.set.close(is_tidy && namespace::list_directory(&self.set.unlinked)?.is_empty())
     }
 }

@@ -1,0 +1,171 @@
+//! Shows each access to the policy, and acts on its advice.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rustix::fs::FileType;
+
+use super::{Handle, Volume};
+use crate::base::error::{Error, Result};
+use crate::base::ranges::{Span, length};
+use crate::base::size::MIB;
+use crate::base::task;
+use crate::cache::{Cache, CachedFile};
+use crate::policy::{Access, Advice, Advisor, AdvisorStats, Limits, MOST_PLANNED_BLOCKS, Outlook, PlannedAccess};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    Mount,
+    Transfer,
+}
+
+pub(super) struct Foresight {
+    /// The most that is read ahead of a sequential reader.
+    pub read_ahead: u64,
+    state: Mutex<State>,
+}
+
+struct State {
+    advisor: Advisor,
+    /// The clients that have a task fetching for them.
+    served: HashSet<u32>,
+}
+
+impl Foresight {
+    pub fn new(cache: &Cache, stores: usize, learns: bool) -> Self {
+        let (size, block_size) = (cache.pool.size(), cache.block_size());
+        let enough_for_the_drives = (16 * MIB).max(4 * block_size) * stores as u64;
+        // Whatever is fetched early displaces a block that could have been a hit.
+        let least_window = enough_for_the_drives.min(size / 16).max(block_size);
+        let limits = Limits { block_size, least_window, most_window: size / 2, learns };
+        let state = Mutex::new(State { advisor: Advisor::new(limits), served: HashSet::new() });
+        Self { read_ahead: enough_for_the_drives.min(size / 4), state }
+    }
+
+    pub fn stats(&self) -> AdvisorStats {
+        self.state.lock().advisor.stats()
+    }
+}
+
+/// An access under way. It is ranked, counted and traced when dropped.
+pub(super) struct Watch {
+    pub hit: bool,
+    pub span: Span,
+    pub is_write: bool,
+    pub route: Route,
+    pub client: u32,
+    pub path: Arc<Path>,
+    volume: Arc<Volume>,
+    file: u64,
+    advice: Advice,
+    started: Instant,
+}
+
+impl Handle {
+    pub(super) fn watch(&self, span: &Span, is_write: bool, route: Route) -> Watch {
+        let (volume, client, started) = (self.volume.clone(), self.mode.client, Instant::now());
+        let access = Access {
+            client,
+            path: &self.path,
+            path_hash: self.path_hash,
+            file: self.file.id,
+            file_size: self.size(),
+            span: span.clone(),
+            is_write,
+            is_direct: route == Route::Transfer,
+            time: started - volume.started,
+            drive_bytes_per_second: volume.cache.drive_bytes_per_second(),
+        };
+        let mut state = volume.foresight.state.lock();
+        let advice = state.advisor.observe(&access);
+        volume.serve(&mut state, client);
+        drop(state);
+        let (span, path, file) = (span.clone(), self.path.clone(), self.file.id);
+        Watch { hit: is_write, span, is_write, route, client, path, volume, file, advice, started }
+    }
+}
+
+impl Watch {
+    pub fn foresees(&self) -> bool {
+        self.advice.foresees
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let (volume, wait) = (&self.volume, self.started.elapsed());
+        let label = volume.labels.of(&self.path);
+        volume.cache.take_advice(&self.advice, self.file, label.priority());
+        volume.foresight.state.lock().advisor.finish(self.client, volume.started.elapsed());
+        volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);
+        volume.trace.record(self, &label, wait, volume.started.elapsed());
+    }
+}
+
+impl Volume {
+    fn serve(self: &Arc<Self>, state: &mut State, client: u32) {
+        if !state.served.contains(&client) && state.advisor.next_fetch(client).is_some() {
+            state.served.insert(client);
+            task::spawn(self.clone().fetch_for(client));
+        }
+    }
+
+    /// Fetches what the client is expected to read, until it is far enough ahead.
+    async fn fetch_for(self: Arc<Self>, client: u32) {
+        let mut last: Option<(Arc<Path>, Option<Arc<CachedFile>>)> = None;
+        loop {
+            let fetch = {
+                let state = &mut *self.foresight.state.lock();
+                let Some(fetch) = state.advisor.next_fetch(client).filter(|_| !self.closing.load(SeqCst)) else {
+                    state.served.remove(&client);
+                    return;
+                };
+                fetch
+            };
+            let (_, file) = match last.take().filter(|(path, _)| *path == fetch.path) {
+                Some(same) => last.insert(same),
+                None => last.insert((fetch.path.clone(), self.file_at(&fetch.path))),
+            };
+            if file
+                .as_ref()
+                .is_none_or(|file| self.cache.prefetch(file, fetch.block, Outlook::ReadIn(fetch.distance)).is_on())
+            {
+                self.foresight.state.lock().advisor.fetch_done(client);
+            } else {
+                last = None;
+                self.cache.until_changed().await;
+            }
+        }
+    }
+
+    fn file_at(&self, path: &Path) -> Option<Arc<CachedFile>> {
+        let entry = path.iter().try_fold(self.root.clone(), |parent, name| parent.lookup(name)).ok()?;
+        (entry.kind == FileType::RegularFile).then(|| self.cache.open(&entry).ok())?
+    }
+
+    /// Without a number, the step after the last.
+    pub fn mark_step(&self, client: u32, number: Option<u64>) -> u64 {
+        self.foresight.state.lock().advisor.mark_step(client);
+        self.trace.mark(client, self.started.elapsed(), |marks| {
+            (marks.step, marks.stage) = (number.or(Some(marks.step.map_or(0, |last| last.saturating_add(1)))), None);
+        })
+    }
+
+    pub fn mark_stage(&self, client: u32, name: String) {
+        self.trace.mark(client, self.started.elapsed(), |marks| marks.stage = Some(name));
+    }
+
+    pub fn load_plan(&self, owner: u32, name: &Path, accesses: &[PlannedAccess]) -> Result<()> {
+        let is_loaded = self.foresight.state.lock().advisor.load_plan(owner, name, accesses);
+        let refusal = || Error::invalid(format!("plans may cover at most {MOST_PLANNED_BLOCKS} blocks in all"));
+        is_loaded.then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn clear_plans(&self, owner: u32) {
+        self.foresight.state.lock().advisor.clear_plans(owner);
+    }
+}

@@ -1,0 +1,142 @@
+//! Cache commands: prefetch, evict, flush, pin and unpin.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use rustix::fs::FileType;
+
+use super::paths::{READ, SEARCH, WRITE};
+use super::{Handle, OpenMode, Volume};
+use crate::base::error::{Context, Errno, Result};
+use crate::base::process::Caller;
+use crate::base::ranges::{EVERYTHING, Span, length, overlap, round_up, widen};
+use crate::base::task;
+use crate::engine::PAGE;
+use crate::store::Entry;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hint {
+    Prefetch,
+    Evict,
+    Flush,
+    Pin,
+    Unpin,
+}
+
+impl Hint {
+    fn loads(self) -> bool {
+        matches!(self, Self::Prefetch | Self::Pin)
+    }
+}
+
+#[derive(Default)]
+pub struct Covered {
+    pub files: u64,
+    pub bytes: u64,
+    /// Files and directories that the caller may not read.
+    pub skipped: u64,
+}
+
+impl Handle {
+    /// Refuses at once a pin that can never fit.
+    pub fn check_hint(&self, hint: Hint, span: &Span) -> Result<()> {
+        let cache = &self.volume.cache;
+        let is_too_large = length(&overlap(span, &(0..self.size()))) > cache.holding_limit();
+        if hint == Hint::Pin && is_too_large { Err(cache.pin_refusal()) } else { Ok(()) }
+    }
+
+    /// Gives how many of the file's bytes it covered. A prefetch stops at half the cache.
+    pub async fn hint(&self, hint: Hint, span: &Span) -> Result<u64> {
+        let (cache, file) = (&self.volume.cache, &self.file);
+        if matches!(hint, Hint::Flush | Hint::Evict) {
+            self.drop_kernel_pages(span).await;
+        }
+        let within = || overlap(span, &(0..self.size()));
+        match hint {
+            Hint::Prefetch | Hint::Pin => {
+                self.check_hint(hint, span)?;
+                let _claim = file.ranges.shared(span.clone()).await;
+                let span = overlap(&within(), &(0..span.start.saturating_add(cache.holding_limit())));
+                file.stored.check_intact(&span)?;
+                return cache.load(file, &span, hint == Hint::Pin).await.map(|()| length(&span));
+            }
+            Hint::Unpin => cache.unpin(file.id, span),
+            Hint::Flush if *span == EVERYTHING => drop(self.volume.commit(file).await?),
+            Hint::Flush => cache.flush(file, span).await,
+            Hint::Evict => {
+                let pages = widen(span, PAGE);
+                let _claim = file.ranges.exclusive(pages.clone()).await;
+                cache.flush(file, &pages).await;
+                for unpinned in cache.pinned(file.id, &pages).gaps(&pages) {
+                    cache.discard(file.id, &unpinned).await;
+                }
+            }
+        }
+        if hint == Hint::Flush {
+            file.stored.check_intact(span)?;
+        }
+        Ok(length(&within()))
+    }
+}
+
+impl Volume {
+    /// Loading needs the right to read; the other hints need the right to read or to write.
+    pub fn permit_hint(&self, caller: &Caller, entry: &Entry, hint: Hint) -> Result<()> {
+        match self.permit(caller, entry, if entry.kind == FileType::Directory { READ | SEARCH } else { READ }) {
+            Err(_) if !hint.loads() && entry.kind == FileType::RegularFile => self.permit(caller, entry, WRITE),
+            other => other,
+        }
+    }
+
+    /// Applies a hint to every file below a directory that the caller may use.
+    pub async fn hint_tree(self: Arc<Self>, caller: Caller, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
+        let volume = self.clone();
+        let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
+        let apply = async |(entry, span): (Arc<Entry>, Span)| {
+            let applied = async { self.open_file(&entry, OpenMode::default())?.hint(hint, &span).await };
+            match applied.await {
+                Err(error) if error.errno == Errno::STALE => Ok(0),
+                other => other.context(|| entry.describe()),
+            }
+        };
+        let outcomes: Vec<Result<u64>> = stream::iter(files).map(apply).buffer_unordered(16).collect().await;
+        for bytes in outcomes {
+            covered.bytes += bytes?;
+            covered.files += 1;
+        }
+        Ok(covered)
+    }
+
+    fn files_below(&self, caller: &Caller, top: Arc<Entry>, hint: Hint) -> Result<(Vec<(Arc<Entry>, Span)>, Covered)> {
+        let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
+        let mut room = self.cache.holding_limit();
+        while let Some(directory) = directories.pop() {
+            let mut listed = directory.list().unwrap_or_default();
+            listed.sort_by(|a, b| a.name.cmp(&b.name));
+            // Only a file that the cache knows has anything to evict, flush or unpin.
+            let is_of_use = |kind, id| {
+                kind == FileType::Directory
+                    || (kind == FileType::RegularFile && (hint.loads() || self.cache.find(id).is_some()))
+            };
+            for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
+                let Ok(entry) = directory.lookup(&item.name) else { continue };
+                if self.permit_hint(caller, &entry, hint).is_err() {
+                    covered.skipped += 1;
+                } else if entry.kind == FileType::Directory {
+                    directories.push(entry);
+                } else if hint.loads() {
+                    let size = self.attributes(&entry)?.size;
+                    if size > room {
+                        files.push((entry, 0..room));
+                        return if hint == Hint::Pin { Err(self.cache.pin_refusal()) } else { Ok((files, covered)) };
+                    }
+                    room = room.saturating_sub(round_up(size, PAGE));
+                    files.push((entry, 0..size));
+                } else {
+                    files.push((entry, EVERYTHING));
+                }
+            }
+        }
+        Ok((files, covered))
+    }
+}

@@ -1,0 +1,91 @@
+//! Reads and writes through the cache.
+
+use std::io::IoSlice;
+
+use super::Handle;
+use super::foresight::Route;
+use crate::base::error::{Errno, Result};
+use crate::base::ranges::{Span, cut, length, overlap, widen};
+use crate::base::task;
+use crate::cache::Claim;
+use crate::engine::PAGE;
+use crate::policy::Outlook;
+
+/// Leaves room to round any offset up to a block.
+const LARGEST_FILE: u64 = 1 << 62;
+
+pub(super) fn checked_span(offset: u64, len: u64) -> Result<Span> {
+    Ok(offset..offset.checked_add(len).filter(|&end| end <= LARGEST_FILE).ok_or(Errno::FBIG)?)
+}
+
+/// A write that has its place in the file's queue.
+pub struct QueuedWrite {
+    span: Span,
+    claim: Claim,
+}
+
+impl QueuedWrite {
+    /// Whether another operation, perhaps a slow transfer, has the range.
+    pub fn must_wait(&self) -> bool {
+        !self.claim.is_granted()
+    }
+}
+
+impl Handle {
+    /// Hands the bytes, fewer at the end of the file, to `take`, unless it fails.
+    pub async fn read(&self, offset: u64, len: u64, take: impl FnOnce(&[IoSlice])) -> Result<()> {
+        let wanted = offset..offset.saturating_add(len);
+        let _claim = self.file.ranges.shared(wanted.clone()).await;
+        let span = overlap(&wanted, &(0..self.size()));
+        if span.is_empty() {
+            take(&[]);
+            return Ok(());
+        }
+        self.file.stored.check_intact(&span)?;
+        let mut watch = self.watch(&span, false, Route::Mount);
+        if !watch.foresees() {
+            self.read_ahead(&span);
+        }
+        watch.hit = self.volume.cache.read(&self.file, &span, take).await?;
+        Ok(())
+    }
+
+    fn read_ahead(&self, read: &Span) {
+        let cache = &self.volume.cache;
+        let mut streams = self.streams.lock();
+        let ahead = overlap(&streams.observe(read, self.volume.foresight.read_ahead), &(0..self.size()));
+        let blocks = cut(&ahead, cache.block_size()).map(|piece| widen(&piece, cache.block_size()));
+        for block in blocks {
+            if !cache.prefetch(&self.file, block.start / cache.block_size(), Outlook::Unknown).is_on() {
+                return;
+            }
+            streams.fetched_to(block.end);
+        }
+    }
+
+    pub fn queue_write(&self, offset: u64, len: u64) -> Result<QueuedWrite> {
+        let span = checked_span(offset, len)?;
+        Ok(QueuedWrite { claim: self.file.ranges.claim(widen(&span, PAGE), true), span })
+    }
+
+    /// `data` has the length that was queued.
+    pub async fn write(&self, QueuedWrite { span, claim }: QueuedWrite, data: &[u8]) -> Result<()> {
+        if span.is_empty() {
+            return Ok(());
+        }
+        let _claim = claim.granted().await;
+        self.prepare_write(&span).await?;
+        let _watch = self.watch(&span, true, Route::Mount);
+        let supply = |offset: u64, into: &mut [u8]| {
+            into.copy_from_slice(&data[(offset - span.start) as usize..][..into.len()]);
+        };
+        debug_assert_eq!(length(&span), data.len() as u64);
+        self.volume.cache.write(&self.file, &span, supply).await
+    }
+
+    pub(super) async fn prepare_write(&self, span: &Span) -> Result<()> {
+        self.volume.check_writable()?;
+        task::leave_io_thread().await;
+        self.volume.with_room(|| self.file.stored.prepare_write(span))
+    }
+}

@@ -1,0 +1,226 @@
+//! Lending a range of a file to a transfer that bypasses the kernel.
+//!
+//! The order is: invalidate the kernel's pages, lend, move, return, invalidate again.
+
+use std::ops::AddAssign;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use futures::{StreamExt, future, stream};
+
+use super::foresight::{Route, Watch};
+use super::io::checked_span;
+use super::{FlushMode, Handle};
+use crate::base::error::Result;
+use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
+use crate::base::size::MIB;
+use crate::base::task;
+use crate::cache::Claim;
+use crate::engine::{PAGE, Segment, SharedMemory};
+
+/// A transfer takes turns with others in chunks of this size, several at a time.
+const CHUNK: u64 = 16 * MIB;
+const CHUNKS_IN_FLIGHT: usize = 8;
+/// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
+const SMALL_COPY: u64 = MIB;
+const COPY_SHARE: u64 = 4 * MIB;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Moved {
+    /// Straight between the drive and the client's memory.
+    pub direct: u64,
+    pub through_cache: u64,
+    pub waited_for_drive: bool,
+}
+
+impl AddAssign for Moved {
+    fn add_assign(&mut self, other: Self) {
+        self.direct += other.direct;
+        self.through_cache += other.through_cache;
+        self.waited_for_drive |= other.waited_for_drive;
+    }
+}
+
+pub struct Loan {
+    /// For a read, cut off at the end of the file.
+    pub span: Span,
+    handle: Arc<Handle>,
+    is_write: bool,
+    size_before: u64,
+    has_changed_data: AtomicBool,
+    claim: Claim,
+    watch: Watch,
+}
+
+impl Handle {
+    /// The loan must be ended with [`Loan::finish`].
+    pub async fn lend(self: &Arc<Self>, offset: u64, len: u64, is_write: bool) -> Result<Loan> {
+        let wanted = checked_span(offset, len)?;
+        self.drop_kernel_pages(&wanted).await;
+        let claim = self.file.ranges.claim(widen(&wanted, PAGE), is_write).granted().await;
+        let size_before = self.size();
+        let span = if is_write { wanted } else { offset..wanted.end.min(size_before).max(offset) };
+        if !is_write {
+            self.file.stored.check_intact(&span)?;
+        } else if !span.is_empty() {
+            self.prepare_write(&span).await?;
+        }
+        let watch = self.watch(&span, is_write, Route::Transfer);
+        Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })
+    }
+
+    /// The kernel drops a closed file's pages itself, when it is next opened.
+    pub(super) async fn drop_kernel_pages(&self, span: &Span) {
+        if span.is_empty() || self.volume.nodes.update(self.entry(), |node| node.kernel_handles == 0) {
+            return;
+        }
+        let _turn = self.volume.invalidators.acquire().await;
+        let (volume, id, span) = (self.volume.clone(), self.file.id, span.clone());
+        task::unblock(move || volume.kernel.get().into_iter().for_each(|kernel| kernel.drop_pages(id, &span))).await;
+    }
+
+    /// Copies between the cache and a client's memory. False if a read had to wait for the drive.
+    async fn copy(self: Arc<Self>, memory: Arc<SharedMemory>, at: usize, span: Span, is_write: bool) -> Result<bool> {
+        let (cache, place) = (&self.volume.cache, |offset: u64| at + (offset - span.start) as usize);
+        if is_write {
+            cache.write(&self.file, &span, |offset, bytes| memory.copy_out(place(offset), bytes)).await?;
+            return Ok(true);
+        }
+        cache.read_each(&self.file, &span, |offset, bytes| memory.copy_in(place(offset), bytes)).await
+    }
+}
+
+/// Runs every future to its end, since one that was dropped could leave I/O behind.
+async fn sum_of(parts: impl stream::Stream<Item = Result<Moved>>) -> Result<Moved> {
+    let add = |sum: Result<Moved>, part: Result<Moved>| {
+        future::ready(sum.and_then(|mut sum| part.map(|part| sum += part).map(|()| sum)))
+    };
+    parts.fold(Ok(Moved::default()), add).await
+}
+
+impl Loan {
+    /// Moves part of the loan to or from `memory`, which holds the first byte of `span` at `at`.
+    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span) -> Result<Moved> {
+        self.has_changed_data.fetch_or(self.is_write, Relaxed);
+        let chunks =
+            cut(span, CHUNK).map(|chunk| self.move_chunk(memory, at + (chunk.start - span.start) as usize, chunk));
+        sum_of(stream::iter(chunks.collect::<Vec<_>>()).buffer_unordered(CHUNKS_IN_FLIGHT)).await
+    }
+
+    async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<Moved> {
+        let is_aligned = (at as u64).wrapping_sub(chunk.start).is_multiple_of(self.handle.volume.store.set.alignment());
+        let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
+        let place = |part: &Span| at + (part.start - chunk.start) as usize;
+        let cached = direct.gaps(&chunk).into_iter().flat_map(|gap| cut(&gap, COPY_SHARE));
+        let direct_parts = direct.iter().map(|part| future::Either::Left(self.move_direct(memory, place(&part), part)));
+        let cached_parts = cached.map(|part| future::Either::Right(self.move_cached(memory, place(&part), part)));
+        let parts: stream::FuturesUnordered<_> = direct_parts.chain(cached_parts).collect();
+        sum_of(parts).await
+    }
+
+    /// Whether a write is left in the cache, in the hope that it never has to reach the drive.
+    fn lingers(&self) -> bool {
+        let volume = &self.handle.volume;
+        self.is_write && volume.options.flush == FlushMode::Lazy && length(&self.span) <= volume.cache.holding_limit()
+    }
+
+    /// The whole pages of `span` that can skip the cache.
+    fn bypassable(&self, span: &Span) -> Ranges {
+        let (cache, file) = (&self.handle.volume.cache, &self.handle.file);
+        let (held, reach) = match self.is_write {
+            true if self.lingers() => return Ranges::default(),
+            true => (cache.pinned(file.id, span), span.clone()),
+            false => (cache.cached(file.id, span), overlap(span, &(0..file.stored.data_end()))),
+        };
+        held.gaps(&narrow(&reach, PAGE)).into_iter().collect()
+    }
+
+    async fn move_direct(&self, memory: &Arc<SharedMemory>, at: usize, pages: Span) -> Result<Moved> {
+        let stored = &self.handle.file.stored;
+        if self.is_write {
+            self.write_around(&pages, stored.write_shared(memory, at, &pages)).await?;
+        } else if !stored.read_shared(memory, at, &pages).await? {
+            // Only a read into the daemon's own memory can tell whether the drive is at fault.
+            return self.move_cached(memory, at, pages).await;
+        }
+        Ok(Moved { direct: length(&pages), through_cache: 0, waited_for_drive: true })
+    }
+
+    async fn write_around<T>(&self, pages: &Span, write: impl Future<Output = Result<T>>) -> Result<T> {
+        let file = &self.handle.file;
+        self.handle.volume.cache.discard(file.id, pages).await;
+        file.stored.accept_write(pages);
+        let outcome = write.await;
+        file.stored.note_written(&pages.clone().into(), &outcome.as_ref().map(drop).map_err(Clone::clone));
+        outcome
+    }
+
+    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<Moved> {
+        let (volume, len) = (&self.handle.volume, length(&span));
+        let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write);
+        let hit = if len <= SMALL_COPY {
+            copy.await?
+        } else {
+            if !self.is_write {
+                volume.cache.start_reading(&self.handle.file, &span);
+            }
+            let _turn = volume.copiers.acquire().await;
+            task::in_parallel(copy).await?
+        };
+        if self.is_write && volume.options.flush == FlushMode::Close {
+            volume.cache.start_flush(&self.handle.file, &span);
+        }
+        Ok(Moved { direct: 0, through_cache: len, waited_for_drive: !hit })
+    }
+
+    /// The pages that another process may move straight to or from the backing files.
+    pub fn external_pages(&self) -> Span {
+        let volume = &self.handle.volume;
+        let is_pinned = self.is_write && !volume.cache.pinned(self.handle.file.id, &self.span).is_empty();
+        // Checksums are made and checked in host memory.
+        if volume.store.set.checksum || self.lingers() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
+    }
+
+    /// Has `mover` move some of those pages. If it declines, the caller must move them another way.
+    pub async fn move_external<T, F>(&self, pages: &Span, mover: impl FnOnce(Vec<Segment>) -> F) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<Option<T>>>,
+    {
+        let file = &self.handle.file;
+        let moving = mover(file.stored.segments(pages, 0)?);
+        if self.is_write {
+            self.has_changed_data.store(true, Relaxed);
+            return self.write_around(pages, moving).await;
+        }
+        self.handle.volume.cache.flush(file, pages).await;
+        moving.await
+    }
+
+    /// Returns the range. A write then has the standing of one that was closed.
+    pub async fn finish(self, outcome: Result<Moved>) -> Result<Moved> {
+        let Self { span, handle, is_write, size_before, has_changed_data, claim, mut watch } = self;
+        let stored = &handle.file.stored;
+        if let Some(error) = outcome.as_ref().err().filter(|_| has_changed_data.into_inner()) {
+            // Part of the range may be new and part old.
+            stored.lose(&stored.lost().gaps(&span).into_iter().collect(), error);
+        }
+        let intact = stored.check_intact(&span);
+        drop(claim);
+        let mut closed = Ok(());
+        if is_write {
+            closed = handle.finish_writing(&span).await;
+            handle.drop_kernel_pages(&span).await;
+            if let Some(kernel) = handle.volume.kernel.get()
+                && handle.volume.nodes.update(handle.entry(), |node| node.lookups > 0)
+            {
+                if handle.size() > size_before {
+                    kernel.note_growth(handle.file.id, handle.size());
+                }
+                kernel.drop_attributes(handle.file.id);
+            }
+        }
+        let moved = outcome.and_then(|moved| intact.and(closed).map(|()| moved))?;
+        watch.hit = !moved.waited_for_drive;
+        Ok(moved)
+    }
+}

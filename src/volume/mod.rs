@@ -1,0 +1,130 @@
+//! The filesystem, usable without a mount. Every route to a file's bytes passes here.
+
+mod durability;
+mod foresight;
+mod handle;
+mod hints;
+mod io;
+mod labels;
+mod loan;
+mod names;
+mod nodes;
+mod paths;
+mod resize;
+mod stats;
+mod trace;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use serde::Serialize;
+
+pub use handle::{Handle, OpenMode};
+pub use hints::Hint;
+pub use labels::Label;
+pub use loan::{Loan, Moved};
+pub use names::Changes;
+pub use paths::{READ, WRITE};
+
+use crate::base::error::{Errno, Error, Result};
+use crate::base::notices::Notices;
+use crate::base::ranges::Span;
+use crate::base::task;
+use crate::cache::Cache;
+use crate::engine::{Engine, EngineOptions, Pool};
+use crate::store::{Entry, SetOptions, Store, StoreSet};
+
+/// The name, in the root, that the mount keeps for its control files.
+pub const SPECIAL_DIRECTORY: &str = ".spillfs";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FlushMode {
+    /// `close` returns once the data is with the drive
+    Close,
+    /// Only `fsync`, cache pressure and unmounting write
+    Lazy,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct VolumeOptions {
+    pub cache_size: u64,
+    pub flush: FlushMode,
+    pub learns: bool,
+    pub read_only: bool,
+}
+
+/// The kernel's own caches, which must hear of changes that did not come through it.
+pub trait KernelCache: Send + Sync {
+    /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
+    fn drop_pages(&self, id: u64, span: &Span);
+    fn drop_attributes(&self, id: u64);
+    fn note_growth(&self, id: u64, size: u64);
+}
+
+pub struct Volume {
+    pub options: VolumeOptions,
+    pub store: Arc<Store>,
+    pub root: Arc<Entry>,
+    pub notices: Arc<Notices>,
+    pub kernel: OnceLock<Box<dyn KernelCache>>,
+    pub trace: trace::Trace,
+    pub labels: labels::Labels,
+    cache: Arc<Cache>,
+    nodes: nodes::Nodes,
+    foresight: foresight::Foresight,
+    counters: stats::Counters,
+    /// Bounds the threads that copy for transfers, and those that wait on the kernel's page locks.
+    copiers: async_lock::Semaphore,
+    invalidators: async_lock::Semaphore,
+    closing: AtomicBool,
+    started: Instant,
+}
+
+impl Volume {
+    /// Opens the stores and starts the engine. Call [`Entry::recover`] on the root next.
+    pub fn open(set: &SetOptions, engine: EngineOptions, options: VolumeOptions) -> Result<Arc<Self>> {
+        let notices = Arc::new(Notices::default());
+        let set = StoreSet::open(set, &notices)?;
+        let pool = Pool::new(options.cache_size, engine.block_size, &notices)?;
+        let engine = Engine::start(engine, &pool, &set.drives(), &notices)?;
+        Self::on(set, engine, pool, options, notices)
+    }
+
+    pub fn on(
+        set: StoreSet,
+        engine: Engine,
+        pool: Arc<Pool>,
+        options: VolumeOptions,
+        notices: Arc<Notices>,
+    ) -> Result<Arc<Self>> {
+        let (store, root) = Store::open(set, engine)?;
+        let cache = Cache::new(pool, options.flush == FlushMode::Close);
+        Ok(Arc::new(Self {
+            foresight: foresight::Foresight::new(&cache, store.set.members.len(), options.learns),
+            nodes: nodes::Nodes::new(&root),
+            kernel: OnceLock::new(),
+            trace: Default::default(),
+            labels: Default::default(),
+            counters: Default::default(),
+            copiers: async_lock::Semaphore::new(task::cores().min(16)),
+            invalidators: async_lock::Semaphore::new(16),
+            closing: AtomicBool::new(false),
+            started: Instant::now(),
+            options,
+            store,
+            root,
+            notices,
+            cache,
+        }))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        match (self.options.read_only, self.closing.load(SeqCst)) {
+            (true, _) => Err(Error::new(Errno::ROFS, "the volume is mounted read-only")),
+            (_, true) => Err(Error::new(Errno::NOTCONN, "the volume is being unmounted")),
+            _ => Ok(()),
+        }
+    }
+}

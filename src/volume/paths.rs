@@ -1,0 +1,132 @@
+//! Resolving paths for control commands, with the permission checks that the kernel would make.
+
+use std::ffi::OsString;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use rustix::fs::FileType;
+
+use super::Volume;
+use crate::base::error::{Errno, Error, Result, if_exists};
+use crate::base::process::Caller;
+use crate::store::{Entry, Owner, Template};
+
+pub const READ: u32 = 4;
+pub const WRITE: u32 = 2;
+pub(super) const SEARCH: u32 = 1;
+const MOST_LINKS: usize = 40;
+const STICKY_AND_OPEN: u32 = 0o1002;
+
+/// Where a path leads.
+pub enum Resolved {
+    Found(Arc<Entry>),
+    /// Only the last name is missing from its directory.
+    Absent(Arc<Entry>, OsString),
+}
+
+fn leaves_the_mount() -> Error {
+    Error::new(Errno::XDEV, "the path leads outside the mount")
+}
+
+/// A path's names, last first.
+fn names_of(path: &Path) -> Result<Vec<OsString>> {
+    let name = |component| match component {
+        Component::RootDir => Err(leaves_the_mount()),
+        other => Ok(other.as_os_str().to_owned()),
+    };
+    path.components().rev().map(name).collect()
+}
+
+impl Volume {
+    pub fn permit(&self, caller: &Caller, entry: &Entry, wanted: u32) -> Result<()> {
+        if caller.uid == 0 {
+            return Ok(());
+        }
+        let owner = entry.owner()?;
+        let allows = |shift: u32| owner.mode >> shift & wanted == wanted;
+        let (as_member, as_other) = (allows(3), allows(0));
+        let is_allowed = match owner.uid == caller.uid {
+            true => allows(6),
+            false if as_member == as_other => as_other,
+            false => caller.is_in_group(owner.gid).is_some_and(|is_member| is_member == as_member),
+        };
+        if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
+    }
+
+    /// Follows symbolic links, as long as they stay inside the volume.
+    pub fn resolve(&self, caller: &Caller, path: &Path) -> Result<Resolved> {
+        let (mut above, mut here) = (Vec::new(), self.root.clone());
+        let (mut names, mut links) = (names_of(path)?, 0);
+        while let Some(name) = names.pop() {
+            if here.kind != FileType::Directory {
+                return Err(Errno::NOTDIR.into());
+            }
+            self.permit(caller, &here, SEARCH)?;
+            if name == ".." {
+                here = above.pop().ok_or_else(leaves_the_mount)?;
+            } else if name != "." {
+                match if_exists(here.lookup(&name))? {
+                    None if names.is_empty() => return Ok(Resolved::Absent(here, name)),
+                    None => return Err(Errno::NOENT.into()),
+                    Some(link) if link.kind == FileType::Symlink => {
+                        links += 1;
+                        self.permit_link(caller, &here, &link, links)?;
+                        names.extend(names_of(link.read_link()?.as_ref())?);
+                    }
+                    Some(next) => above.push(std::mem::replace(&mut here, next)),
+                }
+            }
+        }
+        Ok(Resolved::Found(here))
+    }
+
+    /// As `fs.protected_symlinks`: a link that a stranger planted in a shared directory is not followed.
+    fn permit_link(&self, caller: &Caller, directory: &Entry, link: &Entry, followed: usize) -> Result<()> {
+        let (shared, maker) = (directory.owner()?, link.owner()?.uid);
+        if shared.mode & STICKY_AND_OPEN == STICKY_AND_OPEN && maker != caller.uid && maker != shared.uid {
+            return Err(Errno::ACCESS.into());
+        }
+        if followed > MOST_LINKS { Err(Errno::LOOP.into()) } else { Ok(()) }
+    }
+
+    /// The entry at `path`, if the caller has `wanted` access to it.
+    pub fn find(&self, caller: &Caller, path: &Path, wanted: u32) -> Result<Arc<Entry>> {
+        match self.resolve(caller, path)? {
+            Resolved::Found(entry) => self.permit(caller, &entry, wanted).map(|()| entry),
+            Resolved::Absent(..) => Err(Errno::NOENT.into()),
+        }
+    }
+
+    /// As `open` with `O_WRONLY | O_CREAT` and mode 0666.
+    pub fn find_or_create(&self, caller: &Caller, path: &Path) -> Result<Arc<Entry>> {
+        let (parent, name) = match self.resolve(caller, path)? {
+            Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
+            Resolved::Absent(parent, name) => (parent, name),
+        };
+        if parent.id == self.root.id && name == super::SPECIAL_DIRECTORY {
+            return Err(Errno::PERM.into());
+        }
+        self.permit(caller, &parent, WRITE | SEARCH)?;
+        let owner = Owner { uid: caller.uid, gid: caller.gid, mode: 0o666 & !caller.umask() };
+        match self.make(&parent, &name, Template::File, owner) {
+            Err(error) if error.errno == Errno::EXIST => self.find(caller, path, WRITE),
+            made => {
+                self.kernel.get().inspect(|kernel| kernel.drop_attributes(parent.id));
+                made
+            }
+        }
+    }
+
+    /// The path, free of links, of something that need not exist yet. The caller needs `wanted`
+    /// access to it, or to its directory.
+    pub fn canonical(&self, caller: &Caller, path: &Path, wanted: u32) -> Result<std::path::PathBuf> {
+        let (entry, name) = match self.resolve(caller, path)? {
+            Resolved::Found(entry) => (entry, None),
+            Resolved::Absent(parent, name) => (parent, Some(name)),
+        };
+        self.permit(caller, &entry, wanted)?;
+        let mut path = entry.path().ok_or(Errno::NOENT)?;
+        path.extend(name);
+        Ok(path)
+    }
+}

@@ -1,0 +1,107 @@
+//! What the volume reports of itself. docs/stats.md describes each field.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Volume;
+use super::foresight::Route;
+use crate::base::measure::{Counter, Latency};
+use crate::base::text::escaped;
+use crate::store::FORMAT_VERSION;
+
+#[derive(Default, Serialize)]
+struct Traffic {
+    reads: Counter,
+    writes: Counter,
+    read_bytes: Counter,
+    written_bytes: Counter,
+    read_latency: Latency,
+    write_latency: Latency,
+}
+
+#[derive(Default)]
+pub(super) struct Counters {
+    mount: Traffic,
+    transfers: Traffic,
+    read_stall_ns: Counter,
+    pub flush_latency: Latency,
+}
+
+impl Counters {
+    pub fn count(&self, route: Route, is_write: bool, bytes: u64, elapsed: Duration, hit: bool) {
+        let traffic = if route == Route::Mount { &self.mount } else { &self.transfers };
+        let (calls, total, latency) = match is_write {
+            true => (&traffic.writes, &traffic.written_bytes, &traffic.write_latency),
+            false => (&traffic.reads, &traffic.read_bytes, &traffic.read_latency),
+        };
+        calls.add(1);
+        total.add(bytes);
+        latency.record(elapsed);
+        if !hit && !is_write {
+            self.read_stall_ns.add(elapsed.as_nanos() as u64);
+        }
+    }
+}
+
+/// `base` with the fields of `more` added.
+fn merged(mut base: Value, more: impl Serialize) -> Value {
+    if let (Some(fields), Value::Object(more)) = (base.as_object_mut(), json!(more)) {
+        fields.extend(more);
+    }
+    base
+}
+
+impl Volume {
+    pub fn stats(&self) -> Value {
+        let (set, engine, counters) = (&self.store.set, &self.store.engine, &self.counters);
+        let stores = set.members.iter().zip(&engine.stats.drives);
+        let stores = stores.map(|(member, drive)| {
+            merged(json!({"path": escaped(&member.path), "direct_io": member.direct.is_some()}), drive)
+        });
+        let modes = json!({
+            "engine": engine.backend().name(),
+            "direct_io": set.members.iter().all(|member| member.direct.is_some()),
+            "registered_buffers": engine.backend().has_registered_buffers(),
+            "memory_locked": self.cache.pool.locked,
+            "alignment": set.alignment(),
+            "stripe_size": set.stripe_size(),
+            "flush": self.options.flush,
+            "checksum": set.checksum,
+            "read_only": self.options.read_only,
+        });
+        let usage = self.store.usage().ok();
+        let (unlinked_files, unlinked_bytes) = self.store.unlinked_usage();
+        let flush = counters.flush_latency.summary();
+        json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "format": FORMAT_VERSION,
+            "pid": std::process::id(),
+            "uptime_seconds": self.started.elapsed().as_secs_f64(),
+            "modes": merged(modes, engine.options),
+            "notices": self.notices.all(),
+            "mount": counters.mount,
+            "transfers": counters.transfers,
+            "flush_latency": flush,
+            "stall": {
+                "read_seconds": counters.read_stall_ns.get() as f64 / 1e9,
+                "write_seconds": self.cache.stats.write_stall_ns.get() as f64 / 1e9,
+                "flush_seconds": flush.total_seconds,
+            },
+            "cache": merged(json!({"size_bytes": self.cache.pool.size()}), &self.cache.stats),
+            "learner": self.foresight.stats(),
+            "engine": *engine.stats,
+            "stores": stores.collect::<Vec<_>>(),
+            "space": {
+                "capacity_bytes": set.capacity,
+                "total_bytes": usage.map(|usage| usage.total),
+                "used_bytes": usage.map(|usage| usage.used),
+                "available_bytes": usage.map(|usage| usage.available),
+                "unlinked_files": unlinked_files,
+                "unlinked_bytes": unlinked_bytes,
+            },
+            "faults": {"lost_bytes": self.store.lost_bytes, "checksum_failures": self.store.checksum_failures},
+        })
+    }
+}

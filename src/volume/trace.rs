@@ -1,0 +1,111 @@
+//! Accesses as JSON lines. It costs nothing unread, and drops lines rather than wait for a reader.
+
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use lru::LruCache;
+use parking_lot::{Mutex, RwLock};
+use serde_json::{Value, json};
+
+use super::Label;
+use super::foresight::{Route, Watch};
+use crate::base::error::{Errno, Error, Result};
+use crate::base::feed::Feed;
+use crate::base::ranges::length;
+use crate::base::text::escaped;
+
+const MOST_READERS: usize = 8;
+const MOST_UNREAD: usize = 2 << 20;
+const MOST_CLIENTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+#[derive(Clone, Default)]
+pub(super) struct Marks {
+    pub step: Option<u64>,
+    pub stage: Option<String>,
+}
+
+struct Reader {
+    feed: Weak<Feed>,
+    dropped: AtomicU64,
+}
+
+pub struct Trace {
+    readers: RwLock<Vec<Reader>>,
+    /// Each client's marks, and the latest of all, which a process that sets none goes by.
+    marks: Mutex<(LruCache<u32, Marks>, Marks)>,
+}
+
+impl Default for Trace {
+    fn default() -> Self {
+        Self { readers: RwLock::default(), marks: Mutex::new((LruCache::new(MOST_CLIENTS), Marks::default())) }
+    }
+}
+
+impl Trace {
+    pub fn subscribe(&self) -> Result<Arc<Feed>> {
+        let mut readers = self.readers.write();
+        readers.retain(|reader| reader.feed.strong_count() > 0);
+        if readers.len() >= MOST_READERS {
+            return Err(Error::new(Errno::BUSY, format!("the trace has {MOST_READERS} readers already")));
+        }
+        let feed = Arc::default();
+        readers.push(Reader { feed: Arc::downgrade(&feed), dropped: 0.into() });
+        Ok(feed)
+    }
+
+    fn marks_of(&self, client: u32) -> Marks {
+        let (own, latest) = &mut *self.marks.lock();
+        own.get(&client).unwrap_or(latest).clone()
+    }
+
+    /// Gives the client's step.
+    pub(super) fn mark(&self, client: u32, time: Duration, change: impl FnOnce(&mut Marks)) -> u64 {
+        let mut marks = self.marks_of(client);
+        change(&mut marks);
+        {
+            let (own, latest) = &mut *self.marks.lock();
+            own.put(client, marks.clone());
+            latest.clone_from(&marks);
+        }
+        let time = time.as_secs_f64();
+        self.emit(|| json!({"time": time, "pid": client, "op": "mark", "step": marks.step, "stage": marks.stage}));
+        marks.step.unwrap_or(0)
+    }
+
+    pub(super) fn record(&self, access: &Watch, label: &Label, wait: Duration, end: Duration) {
+        self.emit(|| {
+            let marks = self.marks_of(access.client);
+            json!({
+                "time": end.saturating_sub(wait).as_secs_f64(),
+                "pid": access.client,
+                "op": if access.is_write { "write" } else { "read" },
+                "step": marks.step,
+                "stage": marks.stage,
+                "path": escaped(&*access.path),
+                "kind": label.kind.as_deref(),
+                "offset": access.span.start,
+                "size": length(&access.span),
+                "route": if access.route == Route::Mount { "mount" } else { "transfer" },
+                "hit": access.hit,
+                "wait_us": wait.as_micros() as u64,
+            })
+        });
+    }
+
+    fn emit(&self, event: impl Fn() -> Value) {
+        let mut line = None;
+        for reader in self.readers.read().iter() {
+            let Some(feed) = reader.feed.upgrade() else { continue };
+            if feed.unread_bytes() > MOST_UNREAD {
+                reader.dropped.fetch_add(1, Relaxed);
+                continue;
+            }
+            if let dropped @ 1.. = reader.dropped.swap(0, Relaxed) {
+                feed.push(&json!({"op": "dropped", "lines": dropped}).to_string());
+            }
+            feed.push(line.get_or_insert_with(|| event().to_string()));
+        }
+    }
+}
