@@ -1,0 +1,22 @@
+//! Transfers between backing files and another process's GPU memory.
+//!
+//! The daemon never calls CUDA. Each device has a worker process that does, and that can be killed.
+
+mod gpus;
+mod import;
+mod options;
+mod probe;
+mod process;
+mod protocol;
+mod route;
+mod staging;
+mod supervisor;
+mod worker;
+
+pub use gpus::Gpus;
+pub use import::{Extent, Import};
+pub use options::GpuOptions;
+pub use probe::{Probe, probe};
+pub use route::{Direction, Route};
+pub use staging::{STAGING_SIZE, Staging};
+pub use worker::run_worker;

@@ -1,0 +1,34 @@
+//! What this machine offers for GPU transfers, for `spillfs doctor`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::process::Process;
+use super::protocol::{Request, decode_outcome};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Probe {
+    /// Whether `libcuda.so.1` loads with every function needed, or why not.
+    pub cuda: Result<(), String>,
+    /// The same for `libcufile.so.0`, and whether its driver is safe to open.
+    pub cufile: Result<(), String>,
+    /// Whether the kernel module behind GPUDirect Storage is loaded.
+    pub nvidia_fs: bool,
+}
+
+impl Probe {
+    pub(super) fn new(cuda: Result<(), String>, cufile: Result<(), String>) -> Self {
+        Self { cuda, cufile, nvidia_fs: Path::new("/proc/driver/nvidia-fs").exists() }
+    }
+}
+
+/// Blocks. Merely loading a library runs its code, so even this happens in a worker.
+pub fn probe() -> Probe {
+    Process::spawn(TIMEOUT)
+        .and_then(|mut process| decode_outcome(process.exchange(&Request::Probe, &[])?.outcome))
+        .unwrap_or_else(|error| Probe::new(Err(error.to_string()), Err(error.to_string())))
+}

@@ -1,0 +1,85 @@
+//! A worker process as the daemon sees it. Every call here blocks.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::{net::UnixStream, process::CommandExt};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
+use crate::base::error::{Context, Errno, Error, Result};
+
+const CUFILE_LOG_VARIABLE: &str = "CUFILE_LOGFILE_PATH";
+
+/// Killed and reaped on drop.
+pub struct Process {
+    child: Child,
+    socket: UnixStream,
+    timeout: Duration,
+}
+
+impl Process {
+    /// The kernel kills the worker when the calling *thread* ends, so that thread must keep it.
+    pub fn spawn(timeout: Duration) -> Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        let child = Command::new("/proc/self/exe")
+            .arg0("spillfs")
+            .arg("gpu-worker")
+            .env(DAEMON_PID_VARIABLE, std::process::id().to_string())
+            .env(CUFILE_LOG_VARIABLE, std::env::var_os(CUFILE_LOG_VARIABLE).unwrap_or_else(|| "/dev/null".into()))
+            // Not even root can leave a cufile.log here.
+            .current_dir("/proc")
+            // Ctrl-C is for the daemon, which may have transfers to finish.
+            .process_group(0)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .context(|| "cannot start a GPU worker")?;
+        Ok(Self { child, socket, timeout })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// An error means that the process is gone: ETIMEDOUT if it hung, otherwise EIO.
+    pub fn exchange(&mut self, request: &Request, files: &[BorrowedFd]) -> Result<Reply> {
+        let reply = protocol::send(&self.socket, request, files).and_then(|()| protocol::receive(&self.socket));
+        reply.map(|(reply, _)| reply).map_err(|error| self.give_up(&error))
+    }
+
+    pub fn check_running(&mut self) -> Result<()> {
+        match self.child.try_wait() {
+            Ok(None) => Ok(()),
+            _ => Err(self.give_up(&ErrorKind::UnexpectedEof.into())),
+        }
+    }
+
+    fn give_up(&mut self, error: &io::Error) -> Error {
+        let status = self.kill();
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::new(
+                Errno::TIMEDOUT,
+                format!("the GPU worker did not answer within {} s and was killed", self.timeout.as_secs_f64()),
+            ),
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+                Error::io(format!("the GPU worker died ({status})"))
+            }
+            _ => Error::io(format!("the GPU worker was killed after a failed exchange ({error})")),
+        }
+    }
+
+    /// Waits without limit: until the process is gone, it may still write to a file or to staging memory.
+    pub fn kill(&mut self) -> String {
+        _ = self.child.kill();
+        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,53 @@
+//! Which way bytes travel, and by what means.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Direction {
+    ToGpu,
+    FromGpu,
+}
+
+/// A `Compat` route is one on which cuFile may have gone through host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    Bounce,
+    Cufile,
+    CufileDirect,
+    CufileCompat,
+    CufileDirectCompat,
+}
+
+impl Route {
+    /// In the order of `route as usize`.
+    pub const ALL: [Self; 5] =
+        [Self::Bounce, Self::Cufile, Self::CufileDirect, Self::CufileCompat, Self::CufileDirectCompat];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bounce => "bounce",
+            Self::Cufile => "cufile",
+            Self::CufileDirect => "cufile-direct",
+            Self::CufileCompat => "cufile-compat",
+            Self::CufileDirectCompat => "cufile-direct-compat",
+        }
+    }
+}
+
+/// A device's UUID, which unlike its ordinal is the same in every process.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct DeviceId(pub [u8; 16]);
+
+impl fmt::Display for DeviceId {
+    /// As `nvidia-smi -L` prints it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GPU")?;
+        for (index, byte) in self.0.iter().enumerate() {
+            let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+            write!(f, "{dash}{byte:02x}")?;
+        }
+        Ok(())
+    }
+}

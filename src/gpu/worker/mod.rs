@@ -1,0 +1,99 @@
+//! The worker process: the only place where CUDA and cuFile run.
+
+mod cuda;
+mod cufile;
+mod cufile_error;
+mod cufile_properties;
+mod lanes;
+mod library;
+mod session;
+
+#[cfg(test)]
+#[path = "../../../tests/cuda_double/real_cufile.rs"]
+mod real_cufile;
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde_json::{Value, json};
+
+use super::probe::Probe;
+use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
+use crate::base::error::{Error, Result};
+use session::Session;
+
+/// Answers the daemon on the socket that is standard input, until it closes.
+pub fn run_worker() -> ExitCode {
+    match die_with_daemon().and_then(|()| serve()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("spillfs gpu-worker: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A worker stuck in a CUDA call would never notice its socket closing.
+fn die_with_daemon() -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // The daemon may have died before the signal was armed.
+    if std::env::var(DAEMON_PID_VARIABLE) != Ok(std::os::unix::process::parent_id().to_string()) {
+        return Err(Error::invalid("only a running spillfs daemon starts this command"));
+    }
+    Ok(())
+}
+
+fn serve() -> Result<()> {
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut session = None;
+    loop {
+        let (request, files) = match protocol::receive(&socket) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+            received => received?,
+        };
+        let mut notices = Vec::new();
+        let outcome = answer(&mut session, request, files, &mut notices);
+        let reply = Reply {
+            broken: outcome.is_err() && session.as_ref().is_some_and(|session| session.drain().is_err()),
+            outcome: outcome.map_err(|error| (error.errno.raw_os_error(), error.to_string())),
+            imports: session.as_ref().map_or(0, Session::imports),
+            notices,
+        };
+        protocol::send(&socket, &reply, &[])?;
+    }
+}
+
+fn answer(
+    session: &mut Option<Session>,
+    request: Request,
+    files: Vec<OwnedFd>,
+    notices: &mut Vec<String>,
+) -> Result<Value> {
+    Ok(match (request, session.as_mut(), files.as_slice()) {
+        (Request::Probe, ..) => {
+            let [cuda, cufile] = [cuda::probe(), cufile::probe()].map(|found| found.map_err(|why| why.to_string()));
+            json!(Probe::new(cuda, cufile))
+        }
+        (Request::Start { device }, None, [staging]) => {
+            *session = Some(Session::start(device, staging, notices)?);
+            Value::Null
+        }
+        (Request::OpenCufile(options), Some(session), _) => json!(session.open_cufile(&options, notices)?),
+        (Request::Import { import, handle }, Some(session), _) => json!(session.import(import, &handle, notices)?),
+        (Request::Close { import }, Some(session), _) => {
+            session.close(import);
+            Value::Null
+        }
+        (Request::Copy { import, direction, staging_offset, gpu_offset, len }, Some(session), _) => {
+            session.copy(import, direction, staging_offset as u64, gpu_offset, len as u64)?;
+            Value::Null
+        }
+        (Request::Transfer { import, direction, spans }, Some(session), files) => {
+            json!(session.transfer(import, direction, files, &spans, notices)?)
+        }
+        _ => return Err(Error::io("the GPU worker got a request out of turn")),
+    })
+}

@@ -1,0 +1,113 @@
+//! The production cuFile bindings against NVIDIA's own library, which without a GPU works on host buffers.
+//!
+//! Run as root, with `SPILLFS_TEST_CUFILE_DIR` naming the directory that holds `libcufile.so.0`.
+
+use std::cell::Cell;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::{env, fs, io};
+
+use rustix::fs::{Mode, OFlags};
+
+use super::cufile::Cufile;
+use crate::base::size::MIB;
+use crate::engine::SharedMemory;
+use crate::gpu::{Direction, GpuOptions};
+
+const LIBRARY_DIR: &str = "SPILLFS_TEST_CUFILE_DIR";
+/// Set only in the copy of the test that runs inside the namespace.
+const SCRATCH_DIR: &str = "SPILLFS_TEST_CUFILE_SCRATCH";
+const LEN: usize = 3 << 20;
+
+/// cuFile registers a file only if udev describes its device.
+const WITH_UDEV_DATA: &str = r#"
+    mount -t tmpfs tmpfs /run
+    mkdir -p /run/udev/data
+    printf 'E:ID_FS_USAGE=filesystem\nE:ID_FS_TYPE=ext4\n' > "/run/udev/data/b$0"
+    exec "$@"
+"#;
+
+#[test]
+fn the_bindings_work_with_the_real_library() {
+    if let Some(scratch) = env::var_os(SCRATCH_DIR) {
+        return exercise_bindings(Path::new(&scratch));
+    }
+    // Written directly, because the test runner hides what a passing test prints.
+    let skip = |why: &str| writeln!(io::stderr(), "skipped the test against the real cuFile: {why}").unwrap();
+    let Some(library_dir) = env::var_os(LIBRARY_DIR) else { return skip(&format!("{LIBRARY_DIR} is not set")) };
+    if !rustix::process::geteuid().is_root() {
+        return skip("its mount namespace needs root");
+    }
+    let program = env::current_exe().unwrap();
+    let scratch = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
+    let device = fs::metadata(&scratch).unwrap().dev();
+    if rustix::fs::major(device) == 0 {
+        return skip("the build directory is not on a block device");
+    }
+    let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda_double/build.sh");
+    assert!(Command::new("timeout").args(["120", build]).arg(scratch.path()).status().unwrap().success());
+
+    let (_, module) = module_path!().split_once("::").unwrap();
+    let output = Command::new("timeout")
+        .args(["--signal=KILL", "60", "unshare", "--mount", "--propagation=private", "sh", "-ec", WITH_UDEV_DATA])
+        .arg(format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)))
+        .arg(program)
+        .args(["--exact", &format!("{module}::the_bindings_work_with_the_real_library")])
+        .current_dir(&scratch)
+        .env(SCRATCH_DIR, scratch.path())
+        .env("LD_LIBRARY_PATH", fs::canonicalize(library_dir).unwrap())
+        .env("LD_PRELOAD", scratch.path().join("proc_modules.so"))
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && said.contains("1 passed"), "{}\n{said}", output.status);
+}
+
+fn exercise_bindings(scratch: &Path) {
+    let options = GpuOptions { cufile_poll: true, cufile_direct_io_size: Some(2 * MIB), ..GpuOptions::default() };
+    let mut notices = Vec::new();
+    let cufile = Cufile::open(&options, &mut notices).unwrap();
+    assert_eq!(notices, [""; 0]);
+    let properties = cufile.properties().unwrap();
+    let described = properties.describe();
+    assert_eq!((&described["poll"], &described["direct_io_size"]), (&true.into(), &(2 * MIB).into()));
+    if !Path::new("/proc/driver/nvidia").exists() {
+        assert!(!properties.supports_gpudirect() && !properties.guarantees_gpudirect());
+    }
+
+    let memory = Arc::new(SharedMemory::create(2 * LEN).unwrap().0);
+    let buffer = cufile.register_buffer(memory.clone()).unwrap();
+    let second = cufile.register_buffer(memory.clone()).err().unwrap();
+    assert!(second.to_string().contains("5023"), "{second}");
+
+    // The store's own flags, which cuFile would refuse.
+    let flags = OFlags::CREATE | OFlags::RDWR | OFlags::DIRECT | OFlags::NOFOLLOW | OFlags::NOATIME;
+    let path = scratch.join("tensor");
+    let backing = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR).unwrap();
+    let data: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(LEN).collect();
+    memory.copy_in(4096, &data);
+    let writer = cufile.register_file(&backing, Direction::FromGpu).unwrap();
+    writer.transfer(8192, (&buffer, 4096), LEN as u64, None, || ()).unwrap();
+    drop(writer);
+    assert!(fs::read(&path).unwrap()[8192..] == data);
+
+    let reader = cufile.register_file(&backing, Direction::ToGpu).unwrap();
+    let mut read = vec![0; LEN];
+    memory.copy_in(LEN, &read);
+    reader.transfer(8192, (&buffer, LEN as u64), LEN as u64, None, || ()).unwrap();
+    memory.copy_out(LEN, &mut read);
+    assert!(read == data);
+
+    let calls = Cell::new(0);
+    let early_end = reader.transfer(LEN as u64, (&buffer, 0), MIB, None, || calls.set(calls.get() + 1)).unwrap_err();
+    assert!(early_end.to_string().contains(&format!("past byte {}", LEN + 8192)), "{early_end}");
+    assert_eq!(calls.get(), 1);
+    let negative_offset = reader.transfer(1 << 63, (&buffer, 0), 4096, None, || ()).unwrap_err();
+    assert!(negative_offset.to_string().contains("5022"), "{negative_offset}");
+
+    drop(buffer);
+    cufile.register_buffer(memory).unwrap();
+}
