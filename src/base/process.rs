@@ -34,6 +34,12 @@ impl Caller {
     }
 }
 
+/// False for one that has exited, even if nobody has reaped it.
+pub fn is_running(pid: u32) -> bool {
+    let status = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    String::from_utf8_lossy(&status).rsplit_once(") ").is_some_and(|(_, fields)| !fields.starts_with(['Z', 'X']))
+}
+
 /// The machine's memory, or the limit of our control group if that is lower.
 pub fn memory_limit() -> u64 {
     let system = rustix::system::sysinfo();

@@ -1,8 +1,10 @@
 //! File names may hold any byte; logs, JSON and replies may not.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use super::error::{Error, Result};
 
 /// The name on one line of valid UTF-8, with backslash escapes that the control file reads back.
 pub fn escaped(name: impl AsRef<OsStr>) -> String {
@@ -23,6 +25,38 @@ pub fn escaped(name: impl AsRef<OsStr>) -> String {
 
 pub fn quoted(name: impl AsRef<OsStr>) -> String {
     format!("\"{}\"", escaped(name))
+}
+
+/// Undoes [`escaped`].
+pub fn unescaped(text: &str) -> Result<OsString> {
+    Ok(OsString::from_vec(unquote(format!("{text}\"").as_bytes())?.0))
+}
+
+/// Reads up to the closing quote, and gives what follows it too.
+pub fn unquote(mut text: &[u8]) -> Result<(Vec<u8>, &[u8])> {
+    let bad_escape = || Error::invalid(r#"inside quotes, a backslash starts \\, \", \n, \r, \t or \xHH"#);
+    let mut bytes = Vec::new();
+    loop {
+        let (byte, rest) = match text {
+            [] => return Err(Error::invalid("a quote is not closed")),
+            [b'"', rest @ ..] => return Ok((bytes, rest)),
+            [b'\\', byte @ (b'\\' | b'"'), rest @ ..] => (*byte, rest),
+            [b'\\', b'n', rest @ ..] => (b'\n', rest),
+            [b'\\', b'r', rest @ ..] => (b'\r', rest),
+            [b'\\', b't', rest @ ..] => (b'\t', rest),
+            [b'\\', b'x', high, low, rest @ ..] => (from_hex::<1>(&[*high, *low]).ok_or_else(bad_escape)?[0], rest),
+            [b'\\', ..] => return Err(bad_escape()),
+            [byte, rest @ ..] => (*byte, rest),
+        };
+        bytes.push(byte);
+        text = rest;
+    }
+}
+
+pub fn from_hex<const N: usize>(digits: &[u8]) -> Option<[u8; N]> {
+    let digit = |digit: u8| char::from(digit).to_digit(16);
+    let byte = |pair: &[u8]| Some((digit(pair[0])? << 4 | digit(*pair.get(1)?)?) as u8);
+    digits.chunks(2).map(byte).collect::<Option<Vec<u8>>>()?.try_into().ok()
 }
 
 /// FNV-1a: a hash that stays the same from one release to the next.

@@ -96,6 +96,11 @@ impl Import {
         self.call(Request::Copy { import: self.id, direction, staging_offset, gpu_offset, len }, Vec::new()).await
     }
 
+    /// Closes it now, where dropping only queues that: its owner must not free it any sooner.
+    pub async fn close(&self) {
+        _ = self.call::<()>(Request::Close { import: self.id }, Vec::new()).await;
+    }
+
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {
         if offset.saturating_add(len) > self.size {
             let size = self.size;

@@ -18,5 +18,5 @@ pub use import::{Extent, Import};
 pub use options::GpuOptions;
 pub use probe::{Probe, probe};
 pub use route::{Direction, Route};
-pub use staging::{STAGING_SIZE, Staging};
+pub use staging::STAGING_SIZE;
 pub use worker::run_worker;

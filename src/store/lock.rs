@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::read_small_file;
 use crate::base::error::{Errno, Error, Result};
+use crate::base::process::is_running;
 
 /// Exists from mount to clean unmount.
 pub const STATE_FILE: &str = "data/state";
@@ -39,11 +40,6 @@ impl Holder {
         _ = file.write_all_at(format!("{text:1023}\n").as_bytes(), 0);
         Ok(file.sync_all()?)
     }
-
-    fn is_running(&self) -> bool {
-        let status = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
-        status.rsplit_once(") ").is_some_and(|(_, fields)| !fields.starts_with(['Z', 'X']))
-    }
 }
 
 pub fn acquire(store: &OwnedFd) -> Result<()> {
@@ -55,9 +51,9 @@ pub fn acquire(store: &OwnedFd) -> Result<()> {
             other => return Ok(other?),
         }
         let holder = Holder::read(store);
-        let patience = if holder.as_ref().is_some_and(|holder| !holder.is_running()) { TEARDOWN } else { GRACE };
+        let patience = if holder.as_ref().is_some_and(|holder| !is_running(holder.pid)) { TEARDOWN } else { GRACE };
         match holder {
-            Some(holder) if holder.closing && holder.is_running() => {
+            Some(holder) if holder.closing && is_running(holder.pid) => {
                 if !std::mem::replace(&mut announced, true) {
                     tracing::info!("waiting for process {} to finish writing", holder.pid);
                 }

@@ -31,9 +31,7 @@ pub use file::StoredFile;
 pub use manifest::FORMAT_VERSION;
 pub use member::{DirectIo, probe_direct_io};
 pub use namespace::{Listed, Template};
-pub use scan::Recovery;
 pub use set::{Access, SetOptions, StoreSet};
-pub use space::Usage;
 
 use crate::base::error::Result;
 use crate::base::measure::Counter;

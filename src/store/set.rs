@@ -155,12 +155,16 @@ impl StoreSet {
         self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
     }
 
-    pub(super) fn close(&self, clean: bool) -> Result<()> {
-        for member in self.members.iter().rev().filter(|_| self.writable) {
-            fs::syncfs(&member.directory).context(|| about(&member.path))?;
-            if clean {
-                if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
-            }
+    pub fn sync(&self) -> Result<()> {
+        self.members.iter().try_for_each(|member| fs::syncfs(&member.directory).context(|| about(&member.path)))
+    }
+
+    pub(super) fn close(&self, is_clean: bool) -> Result<()> {
+        self.sync()?;
+        for member in self.members.iter().rev().filter(|_| self.writable && is_clean) {
+            if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
+            // The rings would hold it until the kernel has torn them down.
+            fs::flock(&member.directory, fs::FlockOperation::Unlock)?;
         }
         Ok(())
     }

@@ -1,12 +1,10 @@
 //! `--checksum`: a CRC-32 for each page, in a file beside the data.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
-use rustix::fs::{self, Advice, FallocateFlags, Mode, OFlags};
+use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 
 use super::descriptors::Part;
 use super::entry::data_name;
@@ -14,7 +12,7 @@ use super::file::{Shape, StoredFile};
 use crate::base::error::{Context, Errno, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, cut, length, round_down, widen};
 use crate::base::size::MIB;
-use crate::engine::{PAGE, descriptor_path};
+use crate::engine::PAGE;
 
 const SUM_SIZE: u64 = 4;
 static CRC_OF_ZEROS: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(&[0; PAGE as usize]));
@@ -133,17 +131,7 @@ impl StoredFile {
     /// Takes the drive's word for what `pages` hold.
     fn compute_sums(&self, pages: &Span) -> Result<()> {
         let mut bytes = vec![0; length(pages) as usize];
-        for (piece, lane, offset) in self.layout().pieces(&(pages.start..pages.end.min(self.size()))) {
-            let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
-            let plain = File::open(descriptor_path(file))?;
-            let into = &mut bytes[(piece.start - pages.start) as usize..][..length(&piece) as usize];
-            match plain.read_exact_at(into, offset) {
-                // What a short lane lacks is already counted as lost.
-                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
-                other => other?,
-            }
-            _ = fs::fadvise(&plain, 0, None, Advice::DontNeed);
-        }
+        self.read_unchecked(pages.start, &mut bytes)?;
         self.save_sums(pages, |page| sum_of(&bytes[(page - pages.start) as usize..][..PAGE as usize]))
     }
 }

@@ -1,6 +1,8 @@
 //! Moving a file's bytes to and from its lanes, and making them durable.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +14,7 @@ use super::file::StoredFile;
 use super::sums::sum_of;
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up};
-use crate::engine::{Buffer, DriveError, PAGE, Segment, SharedMemory};
+use crate::engine::{Buffer, DriveError, PAGE, Segment, SharedMemory, descriptor_path};
 
 /// The most ranges of unsynced data that are told apart.
 const MOST_UNSYNCED_RANGES: usize = 64;
@@ -141,6 +143,20 @@ impl StoredFile {
         self.save_sums(pages, shared_sums(memory, at, pages.start))?;
         let result = self.store().engine.write_shared(memory.clone(), self.segments(pages, at)?).await;
         result.map_err(|failure| self.store().blame(failure))
+    }
+
+    /// A blocking read that heeds neither checksums nor loss. What the lanes lack is left as it is.
+    pub fn read_unchecked(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
+        for (piece, lane, offset) in self.layout().pieces(&(start..self.size().min(start + bytes.len() as u64))) {
+            let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
+            let plain = File::open(descriptor_path(file))?;
+            match plain.read_exact_at(&mut bytes[(piece.start - start) as usize..][..length(&piece) as usize], offset) {
+                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {}
+                other => other?,
+            }
+            _ = rustix::fs::fadvise(&plain, 0, None, rustix::fs::Advice::DontNeed);
+        }
+        Ok(())
     }
 
     /// Every lane that exists, and the sums.

@@ -107,6 +107,13 @@ impl Volume {
         outcomes.into_iter().collect()
     }
 
+    /// What `syncfs` does.
+    pub async fn sync_all(&self) -> Result<()> {
+        let flushed = self.flush_all().await;
+        task::leave_io_thread().await;
+        self.store.set.sync().and(flushed)
+    }
+
     /// Writes everything out, and refuses changes from then on. `has_clients` if the mount is still served.
     pub fn shut_down(&self, has_clients: bool) -> Result<()> {
         _ = self.store.set.announce(true);

@@ -143,7 +143,7 @@ impl Volume {
     }
 
     fn file_at(&self, path: &Path) -> Option<Arc<CachedFile>> {
-        let entry = path.iter().try_fold(self.root.clone(), |parent, name| parent.lookup(name)).ok()?;
+        let entry = self.entry_at(path).ok()?;
         (entry.kind == FileType::RegularFile).then(|| self.cache.open(&entry).ok())?
     }
 

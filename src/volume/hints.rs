@@ -24,7 +24,7 @@ pub enum Hint {
 }
 
 impl Hint {
-    fn loads(self) -> bool {
+    pub fn loads(self) -> bool {
         matches!(self, Self::Prefetch | Self::Pin)
     }
 }

@@ -10,6 +10,7 @@ mod loan;
 mod names;
 mod nodes;
 mod paths;
+mod read_out;
 mod resize;
 mod stats;
 mod trace;

@@ -51,6 +51,10 @@ impl Volume {
         parent.make_unnamed(inherit(parent, owner, false)?)
     }
 
+    pub fn link(&self, parent: &Arc<Entry>, name: &OsStr, entry: &Entry) -> Result<()> {
+        self.with_room(|| parent.link(name, entry))
+    }
+
     /// Returns once the space is free, unless the file is still open.
     pub async fn remove(&self, parent: &Arc<Entry>, name: &OsStr, flags: AtFlags) -> Result<()> {
         self.reap(&parent.remove(name, flags)?, true).await;

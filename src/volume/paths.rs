@@ -53,6 +53,11 @@ impl Volume {
         if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
     }
 
+    /// For the daemon's own use: it checks no permission and follows no link.
+    pub fn entry_at(&self, path: &Path) -> Result<Arc<Entry>> {
+        path.iter().try_fold(self.root.clone(), |parent, name| parent.lookup(name))
+    }
+
     /// Follows symbolic links, as long as they stay inside the volume.
     pub fn resolve(&self, caller: &Caller, path: &Path) -> Result<Resolved> {
         let (mut above, mut here) = (Vec::new(), self.root.clone());

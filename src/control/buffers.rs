@@ -1,0 +1,75 @@
+//! The memory that a session has registered.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::quota::Share;
+use crate::base::error::{Errno, Error, Result};
+use crate::cache::RangeLock;
+use crate::engine::SharedMemory;
+use crate::gpu::Import;
+
+pub const MOST_BUFFERS: usize = 1024;
+
+pub enum Memory {
+    Host(Arc<SharedMemory>),
+    Gpu(Import),
+}
+
+/// Released when the session and every transfer have let go of it.
+pub struct Registered {
+    pub memory: Memory,
+    /// Each transfer holds a shared claim on it.
+    pub in_use: RangeLock,
+    _shares: Vec<Share>,
+}
+
+impl Registered {
+    pub fn new(memory: Memory, shares: Vec<Share>) -> Self {
+        Self { memory, in_use: RangeLock::default(), _shares: shares }
+    }
+
+    /// Returns once the transfers are over and the client may free the memory.
+    pub async fn release(self: Arc<Self>) {
+        drop(self.in_use.exclusive(0..1).await);
+        if let Memory::Gpu(import) = &self.memory {
+            import.close().await;
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        match &self.memory {
+            Memory::Host(memory) => memory.len() as u64,
+            Memory::Gpu(import) => import.size(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Buffers {
+    registered: HashMap<u64, Arc<Registered>>,
+    last_number: u64,
+}
+
+fn unknown(number: u64) -> Error {
+    Error::new(Errno::BADF, format!("buffer {number} is not registered in this session"))
+}
+
+impl Buffers {
+    pub fn add(&mut self, buffer: Registered) -> Result<u64> {
+        if self.registered.len() >= MOST_BUFFERS {
+            return Err(Error::new(Errno::NOBUFS, format!("a session may register at most {MOST_BUFFERS} buffers")));
+        }
+        self.last_number += 1;
+        self.registered.insert(self.last_number, Arc::new(buffer));
+        Ok(self.last_number)
+    }
+
+    pub fn get(&self, number: u64) -> Result<Arc<Registered>> {
+        self.registered.get(&number).cloned().ok_or_else(|| unknown(number))
+    }
+
+    pub fn remove(&mut self, number: u64) -> Result<Arc<Registered>> {
+        self.registered.remove(&number).ok_or_else(|| unknown(number))
+    }
+}

@@ -1,0 +1,168 @@
+//! The commands of docs/control.md.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use super::words::{Words, shown};
+use crate::base::error::{Errno, Error, Result};
+use crate::base::ranges::Span;
+use crate::base::text::from_hex;
+use crate::policy::Priority;
+use crate::volume::{Hint, Label};
+
+pub const PROTOCOL_VERSION: u32 = 1;
+const LONGEST_PATH: usize = 4096;
+const LONGEST_NAME: usize = 64;
+const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-gpu, unregister, \
+                     gpu-info, step, stage, label, plan, unplan and hello";
+
+#[derive(Debug, PartialEq)]
+pub enum Target {
+    Path(PathBuf),
+    /// One of the caller's own descriptors.
+    Descriptor(u32),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Transfer {
+    pub is_write: bool,
+    pub target: Target,
+    pub buffer: u64,
+    pub at: u64,
+    pub offset: u64,
+    pub length: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Command {
+    Hello,
+    Register { descriptor: u32 },
+    RegisterGpu { device: [u8; 16], handle: [u8; 64] },
+    Unregister { buffer: u64 },
+    GpuInfo { device: [u8; 16] },
+    Transfer(Transfer),
+    Hint { hint: Hint, target: Target, span: Span },
+    Step(Option<u64>),
+    Stage(String),
+    Label { path: PathBuf, label: Label },
+    Plan(PathBuf),
+    Unplan,
+    Sync,
+}
+
+/// Gives the ticket that the line asks for, if any, beside the command.
+pub fn parse(line: &[u8]) -> (Option<u64>, Result<Command>) {
+    let (mut words, split) = Words::split(line);
+    let ticket = words.number("ticket");
+    let command = ticket.clone().and(split).and_then(|()| command(&mut words));
+    (ticket.ok().flatten(), command.and_then(|command| words.finish().map(|()| command)))
+}
+
+fn command(words: &mut Words) -> Result<Command> {
+    let hint = |words: &mut Words, hint| {
+        let (offset, length) = (words.size("offset")?.unwrap_or(0), words.size("length")?);
+        Ok(Command::Hint {
+            hint,
+            target: target(words)?,
+            span: offset..length.map_or(u64::MAX, |length| offset + length),
+        })
+    };
+    match words.verb.as_str() {
+        "hello" => match words.number("version")? {
+            None | Some(PROTOCOL_VERSION) => Ok(Command::Hello),
+            Some(other) => Err(Error::new(
+                Errno::PROTONOSUPPORT,
+                format!("this daemon speaks version {PROTOCOL_VERSION}, not {other}"),
+            )),
+        },
+        "register" => Ok(Command::Register { descriptor: required_number(words, "fd")? }),
+        "register-gpu" => {
+            let handle = words
+                .option("handle", |text| from_hex(text.as_bytes()).ok_or("an IPC handle is 128 hex digits".into()))?;
+            Ok(Command::RegisterGpu { device: device(words)?, handle: words.needs("handle=", handle)? })
+        }
+        "unregister" => Ok(Command::Unregister { buffer: required_number(words, "buffer")? }),
+        "gpu-info" => Ok(Command::GpuInfo { device: device(words)? }),
+        "read" | "write" => Ok(Command::Transfer(Transfer {
+            is_write: words.verb == "write",
+            buffer: required_number(words, "buffer")?,
+            target: target(words)?,
+            at: words.size("at")?.unwrap_or(0),
+            offset: words.size("offset")?.unwrap_or(0),
+            length: words.size("length")?,
+        })),
+        "prefetch" => hint(words, Hint::Prefetch),
+        "evict" => hint(words, Hint::Evict),
+        "flush" => hint(words, Hint::Flush),
+        "pin" => hint(words, Hint::Pin),
+        "unpin" => hint(words, Hint::Unpin),
+        "step" => {
+            let number = |text: Vec<u8>| {
+                let number = str::from_utf8(&text).ok().and_then(|text| text.parse().ok());
+                number.ok_or_else(|| Error::invalid(format!("{} is not a step number", shown(&text))))
+            };
+            Ok(Command::Step(words.operand().map(number).transpose()?))
+        }
+        "stage" => {
+            let given = words.operand();
+            Ok(Command::Stage(name(&String::from_utf8_lossy(&words.needs("a name", given)?)).map_err(Error::invalid)?))
+        }
+        "label" => {
+            let kind = words.option("kind", |text| name(&text.to_lowercase()))?.map(Into::into);
+            Ok(Command::Label {
+                label: Label { kind, priority: words.option("priority", priority)? },
+                path: path(words)?,
+            })
+        }
+        "plan" => Ok(Command::Plan(path(words)?)),
+        "sync" => Ok(Command::Sync),
+        "unplan" => Ok(Command::Unplan),
+        other => Err(Error::invalid(format!("{} is not a command; there are {VERBS}", shown(other.as_bytes())))),
+    }
+}
+
+fn required_number<T: std::str::FromStr>(words: &mut Words, key: &str) -> Result<T> {
+    let number = words.number(key)?;
+    words.needs(&format!("{key}="), number)
+}
+
+fn device(words: &mut Words) -> Result<[u8; 16]> {
+    let uuid = words.option("device", |text| {
+        let digits = text.to_lowercase().replace('-', "");
+        let digits = digits.strip_prefix("gpu").or(digits.strip_prefix("mig")).unwrap_or(&digits);
+        from_hex(digits.as_bytes()).ok_or("a device is named by its UUID, as `nvidia-smi -L` prints it".into())
+    })?;
+    words.needs("device=", uuid)
+}
+
+fn name(text: &str) -> Result<String, String> {
+    let fits = (1..=LONGEST_NAME).contains(&text.len());
+    fits.then(|| text.into()).ok_or_else(|| format!("a name has 1 to {LONGEST_NAME} bytes"))
+}
+
+fn priority(text: &str) -> Result<Priority, String> {
+    match text.to_lowercase().as_str() {
+        "low" => Ok(Priority::Low),
+        "normal" => Ok(Priority::Normal),
+        "high" => Ok(Priority::High),
+        _ => Err(format!("{text:?} is not low, normal or high")),
+    }
+}
+
+pub fn path(words: &mut Words) -> Result<PathBuf> {
+    let operand = words.operand().filter(|path| !path.is_empty());
+    match words.needs("a path", operand)? {
+        path if path.len() >= LONGEST_PATH => Err(Error::new(Errno::NAMETOOLONG, "a path has at most 4095 bytes")),
+        path if path.contains(&0) => Err(Error::invalid("a path cannot hold a zero byte")),
+        path => Ok(OsString::from_vec(path).into()),
+    }
+}
+
+fn target(words: &mut Words) -> Result<Target> {
+    words.number("fd")?.map_or_else(|| path(words).map(Target::Path), |number| Ok(Target::Descriptor(number)))
+}
+
+#[cfg(test)]
+#[path = "../../tests/unit/parser.rs"]
+mod tests;

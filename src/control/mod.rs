@@ -1,0 +1,101 @@
+//! The control file: a line protocol of sessions, registered buffers and tickets.
+
+mod buffers;
+mod client;
+mod command;
+mod execute;
+mod lines;
+mod metrics;
+mod plan;
+mod quota;
+mod reply;
+mod session;
+mod transfer;
+mod words;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+pub use lines::LONGEST_LINE;
+pub use session::Session;
+pub use words::significant;
+
+use crate::base::error::Errno;
+use crate::base::measure::Counter;
+use crate::base::process::memory_limit;
+use crate::base::text::escaped;
+use crate::gpu::{GpuOptions, Gpus};
+use crate::volume::Volume;
+use quota::Quota;
+
+/// What all sessions share.
+pub struct Control {
+    pub volume: Arc<Volume>,
+    pub mountpoint: PathBuf,
+    /// The mount's device number, known once it is mounted.
+    pub device: OnceLock<(u32, u32)>,
+    /// Whether buffered reads pass through the kernel's page cache.
+    pub page_cache: AtomicBool,
+    gpus: Gpus,
+    sessions: Arc<Quota>,
+    tickets: Arc<Quota>,
+    buffers: Arc<Quota>,
+    registered_bytes: Arc<Quota>,
+    /// Transfers under way, apart for each kind so that a stuck GPU cannot hold up the host's.
+    host_turns: async_lock::Semaphore,
+    gpu_turns: async_lock::Semaphore,
+    commands: Counter,
+    failures: Counter,
+    route_bytes: Mutex<BTreeMap<&'static str, u64>>,
+}
+
+impl Control {
+    pub fn new(volume: Arc<Volume>, mountpoint: PathBuf, gpu: GpuOptions) -> Arc<Self> {
+        Arc::new(Self {
+            gpus: Gpus::new(gpu, volume.notices.clone()),
+            volume,
+            mountpoint,
+            device: OnceLock::new(),
+            page_cache: AtomicBool::new(false),
+            sessions: Quota::new(1024, "sessions may be open", Errno::MFILE),
+            tickets: Quota::new(32_768, "tickets may be pending on the mount; wait for some", Errno::AGAIN),
+            buffers: Quota::new(16_384, "buffers may be registered on the mount", Errno::NOBUFS),
+            registered_bytes: Quota::new(
+                2 * memory_limit(),
+                "bytes of host memory may be registered on the mount",
+                Errno::NOMEM,
+            ),
+            host_turns: async_lock::Semaphore::new(128),
+            gpu_turns: async_lock::Semaphore::new(16),
+            commands: Counter::default(),
+            failures: Counter::default(),
+            route_bytes: Mutex::new(transfer::route_names().map(|name| (name, 0)).collect()),
+        })
+    }
+
+    pub fn stats(&self) -> Value {
+        let mut stats = self.volume.stats();
+        stats["mountpoint"] = escaped(&self.mountpoint).into();
+        stats["modes"]["page_cache"] = json!(self.page_cache);
+        stats["route_bytes"] = json!(*self.route_bytes.lock());
+        stats["control"] = json!({
+            "sessions": self.sessions.used(),
+            "pending_tickets": self.tickets.used(),
+            "registered_buffers": self.buffers.used(),
+            "registered_bytes": self.registered_bytes.used(),
+            "commands": self.commands,
+            "failures": self.failures,
+        });
+        stats["gpu"] = self.gpus.stats();
+        stats
+    }
+
+    pub fn metrics(&self) -> String {
+        metrics::render(&self.stats())
+    }
+}

@@ -1,0 +1,28 @@
+//! The one line that answers each command.
+
+use std::fmt::{Display, Write};
+
+use crate::base::error::Result;
+use crate::base::text::quoted;
+
+#[derive(Default)]
+pub struct Fields(String);
+
+impl Fields {
+    pub fn with(mut self, key: &str, value: impl Display) -> Self {
+        let value = value.to_string();
+        let is_plain =
+            !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,".contains(&byte));
+        _ = write!(self.0, " {key}={}", if is_plain { value } else { quoted(value) });
+        self
+    }
+}
+
+pub fn line(ticket: u64, outcome: &Result<Fields>) -> String {
+    match outcome {
+        Ok(fields) => format!("ok {ticket}{}", fields.0),
+        Err(error) => {
+            format!("error {ticket} errno={} message={}", error.errno.raw_os_error(), quoted(error.to_string()))
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Reading a whole file past any damage, for `check` and `export`.
+
+use std::sync::Arc;
+
+use super::Volume;
+use crate::base::error::Result;
+use crate::base::ranges::{Ranges, Span, cut, length};
+use crate::base::task;
+use crate::cache::CachedFile;
+use crate::engine::PAGE;
+use crate::store::Entry;
+
+impl Volume {
+    /// Hands `take` each piece of a file that is neither a hole nor lost, and gives the ranges that
+    /// are lost or unreadable. With `salvage` it also hands over what the drive holds for those.
+    pub fn read_out(
+        &self,
+        entry: &Arc<Entry>,
+        salvage: bool,
+        mut take: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<Ranges> {
+        let file = self.cache.open(entry)?;
+        let (whole, block, reach) = (0..file.stored.size(), self.cache.block_size(), self.cache.holding_limit());
+        let mut bad = file.stored.lost();
+        for part in file.stored.occupied(&whole).iter() {
+            for piece in bad.gaps(&part).iter().flat_map(|gap| cut(gap, block)) {
+                task::scope(|| self.cache.start_reading(&file, &(piece.start..part.end.min(piece.start + reach))));
+                if self.read_piece(&file, &piece, &mut take)? {
+                    continue;
+                }
+                for page in cut(&piece, PAGE) {
+                    if !self.read_piece(&file, &page, &mut take)? {
+                        bad.insert(page);
+                    }
+                }
+            }
+        }
+        for piece in bad.iter().filter(|_| salvage).flat_map(|span| cut(&span, block)) {
+            let mut bytes = vec![0; length(&piece) as usize];
+            if file.stored.read_unchecked(piece.start, &mut bytes).is_ok() {
+                take(piece.start, &bytes)?;
+            }
+        }
+        Ok(bad)
+    }
+
+    /// False if it cannot be read. Only `take` can make it fail.
+    fn read_piece(
+        &self,
+        file: &Arc<CachedFile>,
+        piece: &Span,
+        take: &mut impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let mut taken = Ok(());
+        let is_read = file.stored.check_intact(piece).is_ok()
+            && task::block_on(self.cache.read_each(file, piece, |offset, bytes| taken = take(offset, bytes))).is_ok();
+        taken.map(|()| is_read)
+    }
+}
