@@ -22,7 +22,6 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use file::CachedFile;
-pub use prefetch::Prefetch;
 pub use range_lock::{Claim, RangeLock};
 pub use read::LONGEST_READ;
 

@@ -1,0 +1,59 @@
+//! The command line: one file to a subcommand.
+
+mod check;
+mod client;
+mod ctl;
+mod daemon;
+mod export;
+mod mount;
+mod mountpoint;
+mod offline;
+mod options;
+mod output;
+mod unmount;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// NVMe swap space for tensors, as a mountpoint
+#[derive(Parser)]
+#[command(name = "spillfs", version, max_term_width = 110)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Mount a set of stores, and return once the mount is ready
+    Mount(mount::Arguments),
+    /// Write everything out, unmount, and wait for the daemon to exit
+    Unmount(unmount::Arguments),
+    /// Send control commands to a mount, and print their results
+    Ctl(ctl::Arguments),
+    /// Verify and repair an unmounted set of stores
+    Check(check::Arguments),
+    /// Copy files out of an unmounted set of stores, without FUSE
+    Export(export::Arguments),
+    #[command(hide = true)]
+    GpuWorker,
+}
+
+/// Runs the `spillfs` command with this process's arguments.
+pub fn run() -> ExitCode {
+    let command = Arguments::parse().command;
+    output::start_logging();
+    let outcome = match command {
+        Command::Mount(arguments) => mount::run(&arguments),
+        Command::Unmount(arguments) => unmount::run(&arguments),
+        Command::Ctl(arguments) => ctl::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::GpuWorker => return crate::gpu::run_worker(),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::complain(error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,68 @@
+//! Finding and removing mounts, including dead ones.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::mount::UnmountFlags;
+
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::mounts;
+use crate::base::text::quoted;
+
+/// Absolute and free of links, even if it does not exist yet or is a dead mount.
+pub fn resolved(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(path).context(|| quoted(path))?;
+    path.canonicalize().or_else(|error| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => Ok(resolved(parent)?.join(name)),
+        _ => Err(error).context(|| quoted(&path)),
+    })
+}
+
+#[derive(PartialEq)]
+pub enum State {
+    NotMounted,
+    Served,
+    /// Its daemon was killed.
+    Dead,
+}
+
+pub fn state(mountpoint: &Path) -> State {
+    if mounts::spillfs_at(mountpoint).is_none() {
+        return State::NotMounted;
+    }
+    // Unlike `stat`, this is never answered from the kernel's cache.
+    match rustix::fs::statfs(mountpoint) {
+        Err(Errno::NOTCONN | Errno::CONNABORTED) => State::Dead,
+        _ => State::Served,
+    }
+}
+
+/// The live mount that `path` is, or lies in.
+pub fn served(path: &Path) -> Result<PathBuf> {
+    let mount = mounts::holding(&resolved(path)?).filter(|mount| mount.is_spillfs());
+    match mount.map(|mount| (state(&mount.point), mount.point)) {
+        Some((State::Served, mountpoint)) => Ok(mountpoint),
+        Some((_, mountpoint)) => {
+            Err(Error::new(Errno::NOTCONN, format!("the daemon of {} is gone; mount it again", quoted(mountpoint))))
+        }
+        None => Err(Error::invalid(format!("{} is not a spillfs mount", quoted(path)))),
+    }
+}
+
+/// With `even_if_busy` it leaves the tree at once, and lasts until its last file is closed.
+pub fn detach(mountpoint: &Path, even_if_busy: bool) -> Result<()> {
+    let busy = || Error::new(Errno::BUSY, "it is busy: a process has a file or its working directory there");
+    match rustix::mount::unmount(mountpoint, if even_if_busy { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {
+        Err(Errno::PERM) => {}
+        Err(Errno::BUSY) => return Err(busy()),
+        other => return Ok(other?),
+    }
+    let mut helper = Command::new("fusermount3");
+    helper.env("LC_ALL", "C").arg(if even_if_busy { "-uz" } else { "-u" }).arg("--").arg(mountpoint);
+    let output = helper.output().context(|| "cannot run fusermount3; install the fuse3 package")?;
+    match String::from_utf8_lossy(&output.stderr).trim() {
+        _ if output.status.success() => Ok(()),
+        message if message.ends_with("busy") => Err(busy()),
+        message => Err(Error::io(message)),
+    }
+}

@@ -1,0 +1,63 @@
+//! Opening a set of stores with no mount, for `check` and `export`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustix::fs::FileType;
+
+use super::daemon::raise_limits;
+use super::mountpoint::resolved;
+use super::output::Progress;
+use crate::base::error::Result;
+use crate::base::size::{MIB, format_size};
+use crate::engine::EngineOptions;
+use crate::store::{Access, Entry, SetOptions};
+use crate::volume::{FlushMode, Volume, VolumeOptions};
+
+pub fn open(paths: &[PathBuf], access: Access, purpose: &str) -> Result<Arc<Volume>> {
+    raise_limits();
+    let paths = paths.iter().map(|path| resolved(path)).collect::<Result<_>>()?;
+    // Small enough to lock under the usual limit of 8 MiB.
+    let engine = EngineOptions { block_size: MIB / 4, io_threads: 1, ..EngineOptions::default() };
+    let options = VolumeOptions { cache_size: 6 * MIB, flush: FlushMode::Close, learns: false, read_only: true };
+    Volume::open(&SetOptions::new(paths, access, purpose), engine, options)
+}
+
+/// Progress through a known amount of data.
+pub struct Tally {
+    verb: &'static str,
+    total: (u64, u64),
+    pub files: u64,
+    pub bytes: u64,
+    pub progress: Progress,
+}
+
+impl Tally {
+    pub fn of(verb: &'static str, volume: &Volume, tops: &[Arc<Entry>]) -> Result<Self> {
+        let mut tally = Self { verb, total: (0, 0), files: 0, bytes: 0, progress: Progress::new() };
+        for top in tops {
+            visit(top, |entry| {
+                if entry.kind == FileType::RegularFile {
+                    tally.total = (tally.total.0 + 1, tally.total.1 + volume.attributes(entry)?.size);
+                }
+                Ok(())
+            })?;
+        }
+        tally.advance(0, 0);
+        Ok(tally)
+    }
+
+    pub fn advance(&mut self, files: u64, bytes: u64) {
+        (self.files, self.bytes) = (self.files + files, self.bytes + bytes);
+        let Self { verb, total, files, bytes, .. } = *self;
+        self.progress.show(|| {
+            format!("{verb}: {files} of {} files, {} of {}", total.0, format_size(bytes), format_size(total.1))
+        });
+    }
+}
+
+/// Visits `top` and everything below it.
+fn visit(top: &Arc<Entry>, mut action: impl FnMut(&Arc<Entry>) -> Result<()>) -> Result<()> {
+    action(top)?;
+    if top.kind == FileType::Directory { top.walk(action) } else { Ok(()) }
+}

@@ -1,0 +1,63 @@
+//! Printing, logging and progress. None of it may fail because a pipe closed or a drive filled.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write, stderr, stdout};
+use std::time::{Duration, Instant};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub fn say(line: impl Display) {
+    _ = writeln!(stdout(), "{line}");
+}
+
+pub fn complain(line: impl Display) {
+    _ = writeln!(stderr(), "spillfs: {line}");
+}
+
+pub fn start_logging() {
+    let level =
+        std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(LevelFilter::INFO);
+    let of_fuser = if level == LevelFilter::TRACE { level } else { level.min(LevelFilter::ERROR) };
+    let targets = Targets::new().with_default(level).with_target("fuser", of_fuser);
+    let format = tracing_subscriber::fmt().with_writer(stderr).with_target(false).log_internal_errors(false);
+    _ = format.with_max_level(level).finish().with(targets).try_init();
+}
+
+/// A status on standard error: one line that is rewritten on a terminal, and a line now and then in a log.
+pub struct Progress {
+    is_terminal: bool,
+    shown: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        Self { is_terminal: stderr().is_terminal(), shown: None }
+    }
+
+    pub fn show(&mut self, status: impl FnOnce() -> String) {
+        let interval = Duration::from_millis(if self.is_terminal { 100 } else { 2000 });
+        if self.shown.is_none_or(|shown| shown.elapsed() >= interval) {
+            self.shown = Some(Instant::now());
+            _ = if self.is_terminal {
+                write!(stderr(), "\r{}\x1b[K", status())
+            } else {
+                writeln!(stderr(), "{}", status())
+            };
+        }
+    }
+
+    /// Makes way for other output.
+    pub fn clear(&self) {
+        if self.is_terminal && self.shown.is_some() {
+            _ = write!(stderr(), "\r\x1b[K");
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}

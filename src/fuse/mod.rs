@@ -1,0 +1,135 @@
+//! The fuser adapter. It translates, and decides nothing.
+
+mod convert;
+mod opened;
+mod operations;
+mod special;
+mod stream;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fuser::{Config, INodeNo, InitFlags, KernelConfig, MountOption, Notifier, Session, SessionACL};
+
+use crate::base::error::{Errno, Error, Result};
+use crate::base::measure::Counter;
+use crate::base::ranges::{Span, length};
+use crate::base::{mounts, task};
+use crate::cache::LONGEST_READ;
+use crate::control::Control;
+use crate::volume::{KernelCache, Volume};
+
+pub const FUSE_DEVICE: &str = "/dev/fuse";
+/// The kernel's read-ahead, which only mapped files use.
+pub const MAPPED_READ_AHEAD_KB: u32 = 8192;
+
+#[derive(Clone, Debug, Default)]
+pub struct MountOptions {
+    pub allow_other: bool,
+    pub no_exec: bool,
+    /// Let the kernel cache what buffered readers read, as it must before Linux 6.6.
+    pub page_cache: bool,
+}
+
+pub struct Adapter {
+    volume: Arc<Volume>,
+    control: Arc<Control>,
+    opened: Arc<opened::Table>,
+    waiting: Arc<stream::Waiting>,
+    /// Bytes of writes that were copied aside to wait for their range.
+    parked_bytes: Arc<Counter>,
+}
+
+impl Adapter {
+    fn negotiate(&self, config: &mut KernelConfig) {
+        let wanted = [
+            InitFlags::FUSE_ASYNC_DIO,
+            InitFlags::FUSE_ATOMIC_O_TRUNC,
+            InitFlags::FUSE_PARALLEL_DIROPS,
+            InitFlags::FUSE_CACHE_SYMLINKS,
+            InitFlags::FUSE_HANDLE_KILLPRIV_V2,
+        ];
+        wanted.into_iter().for_each(|flag| _ = config.add_capabilities(flag));
+        if config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_err() {
+            self.control.page_cache.store(true, Relaxed);
+            self.volume.notices.add(
+                "this kernel cannot map files that bypass its page cache, so reads without O_DIRECT pass through it; \
+                 Linux 6.6 lifts that"
+                    .into(),
+            );
+        }
+        _ = config.set_max_write(LONGEST_READ as u32);
+        _ = config.set_max_background(128);
+    }
+}
+
+struct Kernel(Notifier);
+
+impl KernelCache for Kernel {
+    fn drop_pages(&self, id: u64, span: &Span) {
+        let start = span.start.min(i64::MAX as u64 / 2);
+        // A length of zero means "to the end".
+        let len = if span.end > i64::MAX as u64 { 0 } else { length(span) };
+        _ = self.0.inval_inode(INodeNo(id), start as i64, len as i64);
+    }
+
+    fn drop_attributes(&self, id: u64) {
+        _ = self.0.inval_inode(INodeNo(id), -1, 0);
+    }
+
+    fn note_growth(&self, id: u64, size: u64) {
+        // Appends and asynchronous reads trust the cached size even when it is marked stale.
+        // Storing no bytes at the new end is the one notification that sets it.
+        _ = self.0.store(INodeNo(id), size, &[]);
+    }
+}
+
+pub fn check_device() -> Result<()> {
+    let advice = match std::fs::File::options().read(true).write(true).open(FUSE_DEVICE).map_err(Error::from) {
+        Ok(_) => return Ok(()),
+        Err(error) if matches!(error.errno, Errno::NOENT | Errno::NODEV | Errno::NXIO) => {
+            (error, "run `modprobe fuse`, or start the container with `--device /dev/fuse --cap-add SYS_ADMIN`")
+        }
+        Err(error) => (error, "it must be open to all, as after `chmod 666 /dev/fuse`, and allowed in the container"),
+    };
+    Err(Error::new(advice.0.errno, format!("cannot open {FUSE_DEVICE}: {}; {}", advice.0, advice.1)))
+}
+
+pub fn read_ahead_setting(device: (u32, u32)) -> String {
+    format!("/sys/class/bdi/{}:{}/read_ahead_kb", device.0, device.1)
+}
+
+/// Mounts. Requests queue up until the session runs.
+pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) -> Result<Session<Adapter>> {
+    let volume = &control.volume;
+    let mut config = Config::default();
+    config.mount_options = vec![
+        MountOption::FSName("spillfs".into()),
+        MountOption::Subtype("spillfs".into()),
+        MountOption::DefaultPermissions,
+        MountOption::NoAtime,
+    ];
+    config.mount_options.extend(volume.options.read_only.then_some(MountOption::RO));
+    config.mount_options.extend(options.no_exec.then_some(MountOption::NoExec));
+    config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
+    // A writer may block its thread while it waits for a buffer, so even two cores get four.
+    config.n_threads = Some(task::cores().clamp(4, 16));
+    config.clone_fd = true;
+    control.page_cache.store(options.page_cache, Relaxed);
+    let adapter = Adapter {
+        volume: volume.clone(),
+        control: control.clone(),
+        opened: Arc::default(),
+        waiting: Arc::default(),
+        parked_bytes: Arc::default(),
+    };
+    let session = Session::new(adapter, mountpoint, &config).map_err(|error| Error::io(error.to_string().trim()))?;
+    _ = volume.kernel.set(Box::new(Kernel(session.notifier())));
+    if let Some(mount) = mounts::spillfs_at(mountpoint) {
+        _ = control.device.set(mount.device);
+        // Only root may; `spillfs doctor` tells others.
+        _ = std::fs::write(read_ahead_setting(mount.device), MAPPED_READ_AHEAD_KB.to_string());
+    }
+    Ok(session)
+}

@@ -1,0 +1,106 @@
+//! `.spillfs` and the files in it.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::{FopenFlags, INodeNo};
+use rustix::fs::FileType;
+
+use super::Adapter;
+use super::opened::Opened;
+use super::stream::Stream;
+use crate::base::error::{Errno, Result};
+use crate::base::process::Caller;
+use crate::control::Session;
+use crate::store::{Attributes, Listed, Owner, ROOT_ID};
+use crate::volume::{OpenMode, SPECIAL_DIRECTORY};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Special {
+    Directory,
+    Control,
+    Stats,
+    Metrics,
+    Trace,
+}
+
+/// The trace names every user's files, so only the mounting user reads it.
+const FILES: [(Special, &str, u32); 4] = [
+    (Special::Control, "control", 0o666),
+    (Special::Stats, "stats", 0o444),
+    (Special::Metrics, "metrics", 0o444),
+    (Special::Trace, "trace", 0o400),
+];
+
+impl Special {
+    fn id(self) -> u64 {
+        u64::MAX - 16 + self as u64
+    }
+
+    pub fn of(inode: INodeNo) -> Option<Self> {
+        FILES.iter().map(|file| file.0).chain([Self::Directory]).find(|special| special.id() == inode.0)
+    }
+
+    pub fn named(parent: INodeNo, name: &OsStr) -> Option<Self> {
+        match parent.0 {
+            ROOT_ID => (name == SPECIAL_DIRECTORY).then_some(Self::Directory),
+            id if id == Self::Directory.id() => FILES.iter().find(|file| file.1 == name).map(|file| file.0),
+            _ => None,
+        }
+    }
+
+    pub fn attributes(self) -> Attributes {
+        let file = FILES.iter().find(|file| file.0 == self);
+        let (kind, mode) = file.map_or((FileType::Directory, 0o555), |file| (FileType::RegularFile, file.2));
+        let owner = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode };
+        let now = SystemTime::now();
+        let id = self.id();
+        Attributes {
+            id,
+            kind,
+            owner,
+            links: 1,
+            size: 0,
+            held_bytes: 0,
+            device: 0,
+            accessed: now,
+            modified: now,
+            changed: now,
+        }
+    }
+
+    pub fn listing() -> Vec<Listed> {
+        FILES.iter().map(|file| Listed { id: file.0.id(), kind: FileType::RegularFile, name: file.1.into() }).collect()
+    }
+}
+
+impl Adapter {
+    pub(super) fn open_special(
+        &self,
+        special: Special,
+        caller: &Caller,
+        mode: OpenMode,
+    ) -> Result<(Opened, FopenFlags)> {
+        let streaming = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_STREAM;
+        match special {
+            Special::Control => {
+                let session = Session::open(&self.control, caller, mode.reads)?;
+                let stream = session.replies.clone().map(|feed| Stream::new(feed, &self.waiting));
+                Ok((Opened::Control(session, stream), streaming))
+            }
+            _ if mode.writes => Err(Errno::ACCESS.into()),
+            Special::Trace => {
+                Ok((Opened::Trace(Stream::new(self.volume.trace.subscribe()?, &self.waiting)), streaming))
+            }
+            _ => Ok((Opened::Report(Arc::default()), FopenFlags::FOPEN_DIRECT_IO)),
+        }
+    }
+
+    pub(super) fn report(&self, inode: INodeNo) -> Vec<u8> {
+        match Special::of(inode) {
+            Some(Special::Metrics) => self.control.metrics().into(),
+            _ => format!("{:#}\n", self.control.stats()).into(),
+        }
+    }
+}
