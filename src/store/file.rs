@@ -223,7 +223,8 @@ impl StoredFile {
             }
             self.resize(shape, self.size())?;
             self.settle_last_page(shape)?;
-            let (times, lost) = (self.state.lock().times, self.lost());
+            let lost = self.lost();
+            let times = self.state.lock().times;
             if let Some((modified, _)) = times {
                 self.entry.set_times(None, Some(modified))?;
             }

@@ -1,0 +1,120 @@
+import itertools
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from support.mounts import Mount
+from support.system import LIBC, REPOSITORY, run
+
+CLONE_NEWNS = 0x20000
+
+
+def pytest_configure():
+    """As root, work in a mount namespace of our own, which takes every test mount with it."""
+    if os.geteuid() == 0:
+        assert LIBC.unshare(CLONE_NEWNS) == 0, "cannot make a mount namespace"
+        run("mount", "--make-rprivate", "/")
+    os.umask(0o022)
+
+
+@pytest.fixture(scope="session")
+def workspace():
+    """A directory on a real filesystem that other users can reach."""
+    path = Path(tempfile.mkdtemp(prefix="spill", dir=os.environ.get("TMPDIR", "/var/tmp")))
+    path.chmod(0o755)
+    if os.geteuid() == 0:
+        # Inside our namespace only: FUSE for ordinary users, as most distributions set it up.
+        devices = path / "devices"
+        devices.mkdir()
+        run("mount", "-t", "tmpfs", "tmpfs", devices)
+        os.mknod(devices / "fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
+        (devices / "fuse").chmod(0o666)
+        (devices / "fuse.conf").write_text("user_allow_other\n")
+        run("mount", "--bind", devices / "fuse", "/dev/fuse")
+        run("mount", "--bind", devices / "fuse.conf", "/etc/fuse.conf")
+        run("umount", devices)
+    yield path
+    run("rm", "-rf", "--one-file-system", path, check=False)
+
+
+@pytest.fixture(scope="session")
+def binary(workspace):
+    """The program under test, also first on PATH."""
+    (workspace / "bin").mkdir()
+    os.environ["PATH"] = f"{workspace / 'bin'}:{os.environ['PATH']}"
+    return Path(shutil.copy(os.environ.get("SPILLFS_BINARY", REPOSITORY / "target/release/spillfs"), workspace / "bin"))
+
+
+@pytest.fixture
+def scratch(workspace):
+    # Short, since the path of a socket has at most 107 bytes.
+    path = Path(tempfile.mkdtemp(prefix="", dir=workspace))
+    path.chmod(0o755)
+    yield path
+    run("rm", "-rf", "--one-file-system", path, check=False)
+
+
+@pytest.fixture
+def drive(scratch):
+    """Mounts a small filesystem: ext4 on a loop device, or one that needs no device."""
+    mounted = []
+
+    def make(size="32M", kind="ext4"):
+        path = scratch / f"drive{len(mounted)}"
+        path.mkdir()
+        if kind == "ext4":
+            run("mkfs.ext4", "-q", "-b", "4096", "-I", "256", "-m", "0", f"{path}.img", size)
+            run("mount", "-o", "loop", f"{path}.img", path)
+        else:
+            run("mount", "-t", kind, kind, path)
+        mounted.append(path)
+        return path
+
+    yield make
+    for path in mounted:
+        run("umount", "-l", path, check=False)
+
+
+@pytest.fixture
+def volume(request, binary, scratch):
+    """Makes `Mount` objects that are not started yet."""
+    made, numbers = [], itertools.count()
+
+    def make(stores=1, user=None):
+        made.append(Mount(binary, scratch / f"v{next(numbers)}", stores, user))
+        return made[-1]
+
+    def unblock():
+        # A call into a stuck mount ignores the time-out's signal, and returns only when the daemon dies.
+        for mount in made:
+            if mount.pid:
+                os.kill(mount.pid, 9)
+
+    marker = request.node.get_closest_marker("timeout")
+    watchdog = threading.Timer(5 + (marker.args[0] if marker else int(request.config.getini("timeout"))), unblock)
+    watchdog.start()
+    yield make
+    watchdog.cancel()
+    for mount in made:
+        mount.discard()
+
+
+@pytest.fixture
+def mount(volume):
+    """A running mount on one store."""
+    return volume().start()
+
+
+@pytest.fixture(params=[1, 3], ids=["plain", "striped"])
+def stores(request):
+    return request.param
+
+
+@pytest.fixture
+def any_mount(volume, stores):
+    """A running mount of each layout."""
+    return volume(stores).start()
