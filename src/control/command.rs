@@ -8,8 +8,9 @@ use super::words::{Words, shown};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::Span;
 use crate::base::text::from_hex;
+use crate::engine::PAGE;
 use crate::policy::Priority;
-use crate::volume::{Hint, Label};
+use crate::volume::{Hint, Label, Pacing};
 
 pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
@@ -32,6 +33,7 @@ pub struct Transfer {
     pub at: u64,
     pub offset: u64,
     pub length: Option<u64>,
+    pub pacing: Pacing,
 }
 
 #[derive(Debug, PartialEq)]
@@ -91,6 +93,7 @@ fn command(words: &mut Words) -> Result<Command> {
             at: words.size("at")?.unwrap_or(0),
             offset: words.size("offset")?.unwrap_or(0),
             length: words.size("length")?,
+            pacing: pacing(words)?,
         })),
         "prefetch" => hint(words, Hint::Prefetch),
         "evict" => hint(words, Hint::Evict),
@@ -125,6 +128,24 @@ fn command(words: &mut Words) -> Result<Command> {
 fn required_number<T: std::str::FromStr>(words: &mut Words, key: &str) -> Result<T> {
     let number = words.number(key)?;
     words.needs(&format!("{key}="), number)
+}
+
+fn pacing(words: &mut Words) -> Result<Pacing> {
+    let usual = Pacing::default();
+    let refill = |text: &str| match text.to_lowercase().as_str() {
+        "block" => Ok(false),
+        "batch" => Ok(true),
+        _ => Err(format!("{text:?} is neither block nor batch")),
+    };
+    let pacing = Pacing {
+        block: words.size("block")?.unwrap_or(usual.block),
+        depth: words.number("depth")?.unwrap_or(usual.depth),
+        in_batches: words.option("refill", refill)?.unwrap_or(usual.in_batches),
+    };
+    if pacing.block == 0 || !pacing.block.is_multiple_of(PAGE) || !(1..=4096).contains(&pacing.depth) {
+        return Err(Error::invalid("block= is a multiple of 4K, and depth= is from 1 to 4096"));
+    }
+    Ok(pacing)
 }
 
 fn device(words: &mut Words) -> Result<[u8; 16]> {

@@ -16,7 +16,7 @@ use crate::base::size::MIB;
 use crate::base::text::quoted;
 use crate::engine::{PAGE, Segment};
 use crate::gpu::{Direction, Extent, Import, Route, STAGING_SIZE};
-use crate::volume::{Handle, Loan, Moved, OpenMode, READ};
+use crate::volume::{Handle, Loan, Moved, OpenMode, Pacing, READ};
 
 const ZERO_COPY: &str = "zero-copy";
 const CACHE: &str = "cache";
@@ -33,7 +33,7 @@ type Tally = Vec<(&'static str, u64)>;
 
 impl Session {
     pub(super) fn start_transfer(&self, caller: &Caller, transfer: Transfer) -> Result<Started> {
-        let Transfer { is_write, target, buffer: number, at, offset, length } = transfer;
+        let Transfer { is_write, target, buffer: number, at, offset, length, pacing } = transfer;
         let (control, buffer) = (self.control.clone(), self.buffers.lock().get(number)?);
         let size = buffer.size();
         let len = length.unwrap_or(size.saturating_sub(at));
@@ -60,7 +60,7 @@ impl Session {
         let using = buffer.in_use.claim(0..1, false);
         later(async move {
             let (_turn, _using) = (turn.granted().await, using);
-            let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write).await;
+            let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write, pacing).await;
             moved
                 .context(|| format!("cannot {} {}", if is_write { "write" } else { "read" }, handle.entry().describe()))
         })
@@ -75,6 +75,7 @@ impl Control {
         at: u64,
         span: Span,
         is_write: bool,
+        pacing: Pacing,
     ) -> Result<Fields> {
         let turns = if matches!(buffer.memory, Memory::Host(_)) { &self.host_turns } else { &self.gpu_turns };
         let _turn = turns.acquire().await;
@@ -82,7 +83,7 @@ impl Control {
         let (bytes, mut tally) = (length(&loan.span), Tally::new());
         let outcome = match &buffer.memory {
             Memory::Host(memory) => {
-                let moved = loan.move_host(memory, at as usize, &loan.span).await;
+                let moved = loan.move_host(memory, at as usize, &loan.span, pacing).await;
                 moved.inspect(|moved| tally = vec![(CACHE, moved.through_cache), (ZERO_COPY, moved.direct)])
             }
             Memory::Gpu(import) => GpuMove { loan: &loan, import, at, is_write }.run(&mut tally).await,
@@ -151,7 +152,7 @@ impl GpuMove<'_> {
         if self.is_write {
             copy().await?;
         }
-        let moved = self.loan.move_host(&staging.memory, staging.at + skip, &chunk).await?;
+        let moved = self.loan.move_host(&staging.memory, staging.at + skip, &chunk, Pacing::default()).await?;
         if !self.is_write {
             copy().await?;
         }

@@ -9,8 +9,10 @@ use crate::base::size::parse_size;
 use crate::base::text::{escaped, unquote};
 
 /// Words that start with one of these and `=` are options. Anything else belongs to the operand.
-const KEYS: [&str; 11] =
-    ["ticket", "buffer", "at", "offset", "length", "fd", "device", "handle", "kind", "priority", "version"];
+const KEYS: [&str; 14] = [
+    "ticket", "buffer", "at", "offset", "length", "fd", "device", "handle", "kind", "priority", "version", "block",
+    "depth", "refill",
+];
 
 #[derive(Debug, Default)]
 pub struct Words {

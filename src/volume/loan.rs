@@ -18,12 +18,24 @@ use crate::base::task;
 use crate::cache::Claim;
 use crate::engine::{PAGE, Segment, SharedMemory};
 
-/// A transfer takes turns with others in chunks of this size, several at a time.
-const CHUNK: u64 = 16 * MIB;
-const CHUNKS_IN_FLIGHT: usize = 8;
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
 const SMALL_COPY: u64 = MIB;
 const COPY_SHARE: u64 = 4 * MIB;
+
+/// How a transfer shares the drives: it is cut into blocks, of which only so many are in flight.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pacing {
+    pub block: u64,
+    pub depth: usize,
+    /// All blocks in flight must finish before more start.
+    pub in_batches: bool,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self { block: 16 * MIB, depth: 8, in_batches: false }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moved {
@@ -100,11 +112,15 @@ async fn sum_of(parts: impl stream::Stream<Item = Result<Moved>>) -> Result<Move
 
 impl Loan {
     /// Moves part of the loan to or from `memory`, which holds the first byte of `span` at `at`.
-    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span) -> Result<Moved> {
+    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span, pacing: Pacing) -> Result<Moved> {
         self.has_changed_data.fetch_or(self.is_write, Relaxed);
-        let chunks =
-            cut(span, CHUNK).map(|chunk| self.move_chunk(memory, at + (chunk.start - span.start) as usize, chunk));
-        sum_of(stream::iter(chunks.collect::<Vec<_>>()).buffer_unordered(CHUNKS_IN_FLIGHT)).await
+        let batch_size = if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
+        let mut moved = Moved::default();
+        for batch in cut(span, batch_size) {
+            let start = |chunk: Span| self.move_chunk(memory, at + (chunk.start - span.start) as usize, chunk);
+            moved += sum_of(stream::iter(cut(&batch, pacing.block)).map(start).buffer_unordered(pacing.depth)).await?;
+        }
+        Ok(moved)
     }
 
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<Moved> {

@@ -24,7 +24,7 @@ use serde::Serialize;
 pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
 pub use labels::Label;
-pub use loan::{Loan, Moved};
+pub use loan::{Loan, Moved, Pacing};
 pub use names::Changes;
 pub use paths::{READ, WRITE};
 
