@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+
 from support.mounts import Mount
 from support.system import LIBC, REPOSITORY, run
 

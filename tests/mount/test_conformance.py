@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from support.system import CACHE, NOBODY, needs_root, run
 
 PJDFSTEST_SETTINGS = """

@@ -5,11 +5,15 @@ import mmap
 import os
 import re
 
+from support.system import LIBC
+
+MFD_ALLOW_SEALING, F_ADD_SEALS, F_SEAL_SHRINK = 2, 1033, 2
+
 
 def sealed_memory(size):
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+    descriptor = LIBC.memfd_create(b"test", MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK)
     return descriptor, mmap.mmap(descriptor, size)
 
 

@@ -1,0 +1,97 @@
+"""Cache hints, step marks and stats."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from ._connection import Connection, connection_to, quote
+from ._errors import about, failure
+from ._location import Location, Path, locate
+
+
+def _find(path: Path, *, may_be_new: bool = False) -> tuple[Connection, Location]:
+    try:
+        location = locate(path, may_be_new=may_be_new)
+        if location.mount is not None:
+            return connection_to(location.mount), location
+    except OSError as error:
+        raise about(os.fsdecode(path), error) from None
+    raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(path))
+
+
+def _hint(verb: bytes, path: Path, offset: int, length: int | None) -> Future[int]:
+    connection, location = _find(path)
+    command = b"%b %b" % (verb, quote(location.inside))
+    command += (b" offset=%d" % offset if offset else b"") + (b"" if length is None else b" length=%d" % length)
+    return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"])).future()
+
+
+def prefetch(path: Path, offset: int = 0, length: int | None = None) -> Future[int]:
+    """Starts to load a range, file or directory into the cache. The future gives the bytes covered."""
+    return _hint(b"prefetch", path, offset, length)
+
+
+def evict(path: Path, offset: int = 0, length: int | None = None) -> int:
+    """Writes it out and drops it from the cache, unless it is pinned."""
+    return _hint(b"evict", path, offset, length).result()
+
+
+def flush(path: Path, offset: int = 0, length: int | None = None) -> int:
+    """Returns once it is with the drive."""
+    return _hint(b"flush", path, offset, length).result()
+
+
+def pin(path: Path, offset: int = 0, length: int | None = None) -> int:
+    """Loads it and keeps it in the cache."""
+    return _hint(b"pin", path, offset, length).result()
+
+
+def unpin(path: Path, offset: int = 0, length: int | None = None) -> int:
+    return _hint(b"unpin", path, offset, length).result()
+
+
+def step(mount: Path, number: int | None = None) -> int:
+    """Says that this process begins a step, by default the next. `mount` is any path on the mount."""
+    return int(_find(mount)[0].call(b"step" if number is None else b"step %d" % number)[b"step"])
+
+
+def stage(mount: Path, name: str) -> None:
+    """Names the part of the step that this process is in, for the trace."""
+    _find(mount)[0].call(b"stage " + quote(name.encode()))
+
+
+def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
+    """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
+    connection, location = _find(path, may_be_new=True)
+    command = b"label " + quote(location.inside)
+    for key, value in (("kind", kind), ("priority", priority)):
+        if value is not None:
+            if value.split() != [value]:
+                raise ValueError(f"a {key} is one word, not {value!r}")
+            command += f" {key}={value}".encode()
+    connection.call(command, os.fsdecode(path))
+
+
+def plan(path: Path) -> int:
+    """Loads a plan file that lies on the mount, and gives its number of accesses."""
+    connection, location = _find(path)
+    return int(connection.call(b"plan " + quote(location.inside), os.fsdecode(path))[b"accesses"])
+
+
+def unplan(mount: Path) -> None:
+    """Drops this user's plans."""
+    _find(mount)[0].call(b"unplan")
+
+
+def stats(mount: Path) -> dict[str, Any]:
+    """The stats of the mount that a path lies on."""
+    found = locate(mount).mount
+    if found is None:
+        raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(mount))
+    with open(found.point + b"/.spillfs/stats", "rb") as file:
+        parsed: dict[str, Any] = json.load(file)
+    return parsed

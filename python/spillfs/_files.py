@@ -1,0 +1,111 @@
+"""The route that works everywhere: parallel positioned reads and writes."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from ._errors import failure
+from ._memory import Memory
+from ._operation import Result, workers
+from ._request import Request, Tuning
+
+_PAGE = 4096
+_DEFAULT_TUNING = Tuning(block_size=4 << 20, depth=4)
+_MOST_THREADS = 16
+_COMPARED_AT_ONCE = 8 << 20
+
+_Piece = tuple[int, int, int]
+
+
+def move(request: Request, descriptor: int, memory: Memory, *, try_direct: bool) -> Result:
+    tuning = request.tuning or _DEFAULT_TUNING
+    threads = min(tuning.depth, _MOST_THREADS)
+    call_size = tuning.block_size * (-(-tuning.depth // min(threads, 4)) if tuning.batch_submit else 1)
+    threads = min(threads, 4) if tuning.batch_submit else threads
+    view = memory.view()
+
+    def move_pieces(pieces: Iterable[_Piece]) -> None:
+        for through, start, end in pieces:
+            _move_piece(request, through, view[start:end], request.offset + start)
+
+    with contextlib.ExitStack() as stack:
+        body, direct = 0, descriptor
+        if try_direct and memory.address and (memory.address | request.offset | call_size) % _PAGE == 0:
+            # Swap data should not fill the page cache, where the filesystem can avoid that.
+            with contextlib.suppress(OSError):
+                direct = stack.enter_context(_reopened(descriptor, request.is_write, os.O_DIRECT))
+                body = request.nbytes // _PAGE * _PAGE
+        pieces = [(direct, start, min(start + call_size, body)) for start in range(0, body, call_size)]
+        pieces += [(descriptor, start, start + call_size) for start in range(body, request.nbytes, call_size)]
+        batch_size = max(len(pieces), 1) if tuning.overlap else threads
+        for first in range(0, len(pieces), batch_size):
+            batch = pieces[first : first + batch_size]
+            shared = iter(batch)
+            helpers = _start_helpers(min(threads, len(batch)) - 1, functools.partial(move_pieces, shared))
+            try:
+                move_pieces(shared)
+            finally:
+                concurrent.futures.wait(helpers)
+            for helper in helpers:
+                helper.result()
+    return Result(request.nbytes, "file")
+
+
+def _start_helpers(count: int, work: Callable[[], None]) -> list[concurrent.futures.Future[None]]:
+    helpers = []
+    # Once the interpreter is shutting down no thread can be had, and the caller does it all.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(count):
+            helpers.append(workers("blocks").submit(work))
+    return helpers
+
+
+@contextlib.contextmanager
+def _reopened(descriptor: int, for_writing: bool, flags: int = 0) -> Iterator[int]:
+    again = os.open(f"/proc/self/fd/{descriptor}", (os.O_WRONLY if for_writing else os.O_RDONLY) | flags)
+    try:
+        yield again
+    finally:
+        os.close(again)
+
+
+def _move_piece(request: Request, descriptor: int, view: memoryview, offset: int) -> None:
+    while view.nbytes:
+        moved = os.pwrite(descriptor, view, offset) if request.is_write else os.preadv(descriptor, [view], offset)
+        if not request.is_write and moved < view.nbytes and os.fstat(descriptor).st_size < offset + view.nbytes:
+            raise request.too_short()
+        if moved == 0:
+            raise failure(errno.EIO, f"no progress at byte {offset}", request.name)
+        view, offset = view[moved:], offset + moved
+
+
+def compare(request: Request, descriptor: int, memory: Memory) -> None:
+    """Checks a finished transfer against an ordinary read."""
+    view = memory.view()
+    with _reopened(descriptor, for_writing=False) as plain:
+        for start in range(0, request.nbytes, _COMPARED_AT_ONCE):
+            expected = view[start : start + _COMPARED_AT_ONCE]
+            stored = bytearray(expected.nbytes)
+            _move_piece(request._replace(is_write=False), plain, memoryview(stored), request.offset + start)
+            if stored != expected:
+                cause = f"validation failed: an ordinary read differs after byte {request.offset + start}"
+                raise failure(errno.EIO, cause, request.name)
+
+
+@contextlib.contextmanager
+def positioned(descriptor: int, request: Request) -> Iterator[int]:
+    """The file without the flags that would ignore an offset or demand alignment."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    if flags & os.O_ACCMODE == (os.O_RDONLY if request.is_write else os.O_WRONLY):
+        raise failure(errno.EBADF, "the descriptor is not open for that kind of access", request.name)
+    if flags & (os.O_APPEND | os.O_DIRECT):
+        with _reopened(descriptor, request.is_write) as plain:
+            yield plain
+    else:
+        yield descriptor

@@ -1,0 +1,46 @@
+"""What a transfer is to do."""
+
+from __future__ import annotations
+
+import errno
+from typing import NamedTuple
+
+from ._connection import Fields
+from ._errors import TransferError, failure
+from ._operation import Result
+
+
+class Tuning(NamedTuple):
+    block_size: int
+    #: Blocks in flight.
+    depth: int
+    #: Whether a finished block makes way for the next at once, or only a whole batch does.
+    overlap: bool = True
+    #: For file I/O: whether neighbouring blocks share a system call.
+    batch_submit: bool = False
+
+
+class Request(NamedTuple):
+    is_write: bool
+    #: For messages.
+    name: str
+    offset: int
+    nbytes: int
+    #: None leaves it to the route.
+    tuning: Tuning | None
+
+    def command(self, target: bytes, buffer: int, at: int) -> bytes:
+        verb = b"write" if self.is_write else b"read"
+        line = b"%b %b buffer=%d at=%d offset=%d length=%d" % (verb, target, buffer, at, self.offset, self.nbytes)
+        if self.tuning is None:
+            return line
+        refill = b"block" if self.tuning.overlap else b"batch"
+        return b"%b block=%d depth=%d refill=%b" % (line, self.tuning.block_size, self.tuning.depth, refill)
+
+    def conclude(self, fields: Fields) -> Result:
+        if int(fields[b"bytes"]) != self.nbytes:
+            raise self.too_short()
+        return Result(self.nbytes, fields[b"route"].decode())
+
+    def too_short(self) -> TransferError:
+        return failure(errno.ENODATA, f"the file ends before byte {self.offset + self.nbytes}", self.name)

@@ -1,0 +1,114 @@
+"""A sealed memfd, mapped and pinned, that the daemon can map too."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import fcntl
+import itertools
+import mmap
+import os
+from collections.abc import Callable
+
+from . import _cuda
+
+HUGE_PAGE = 2 << 20
+# Python builds made against an old C library, such as conda's, lack these.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_serials = itertools.count()
+
+
+def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
+    start: int = _libc.mmap(*_range(address, size), protection, flags, descriptor, ctypes.c_long(0))
+    if start == -1:
+        raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    return start
+
+
+def _range(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    return ctypes.c_void_p(address), ctypes.c_size_t(size)
+
+
+class Segment:
+    def __init__(self, size: int) -> None:
+        self.serial, self.size = next(_serials), size
+        #: Sorted (offset, length) of what is not allocated.
+        self.free = [(0, size)]
+        self.on_close: list[Callable[[Segment], None]] = []
+        self.cuda_context: int | None = None
+        self._reservation = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        self.address = -(-self._reservation // HUGE_PAGE) * HUGE_PAGE
+        self.descriptor = -1
+        try:
+            self.descriptor = _libc.memfd_create(b"spillfs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+            if self.descriptor < 0:
+                raise OSError(ctypes.get_errno(), f"cannot make a memfd: {os.strerror(ctypes.get_errno())}")
+            os.ftruncate(self.descriptor, size)
+            fcntl.fcntl(self.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
+            _map(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, self.descriptor)
+        except BaseException:
+            self.close()
+            raise
+        # Huge pages make each transfer cheaper. The kernel only collapses ranges that have a page.
+        for offset in range(0, size, HUGE_PAGE):
+            ctypes.memset(self.address + offset, 0, 1)
+        _libc.madvise(*_range(self.address, size), _MADV_COLLAPSE)
+        self.is_locked: bool = _libc.mlock(*_range(self.address, size)) == 0
+        _live[:] = sorted([*_live, self], key=_address)
+
+    def lock_for_cuda(self) -> None:
+        if self.cuda_context is None and (context := _cuda.context_in_use()):
+            with contextlib.suppress(_cuda.CudaError), _cuda.using(context):
+                _cuda.call("cuMemHostRegister_v2", *_range(self.address, self.size), _cuda.PORTABLE)
+                self.cuda_context = context
+
+    @property
+    def is_unused(self) -> bool:
+        return self.free == [(0, self.size)]
+
+    def take(self, index: int, length: int) -> int:
+        offset, available = self.free[index]
+        self.free[index : index + 1] = [(offset + length, available - length)] if available > length else []
+        return offset
+
+    def give_back(self, offset: int, length: int) -> None:
+        index = bisect.bisect(self.free, (offset, 0))
+        if index < len(self.free) and self.free[index][0] == offset + length:
+            length += self.free.pop(index)[1]
+        if index > 0 and sum(self.free[index - 1]) == offset:
+            index -= 1
+            offset, before = self.free.pop(index)
+            length += before
+        self.free.insert(index, (offset, length))
+
+    def close(self) -> None:
+        _live[:] = [segment for segment in _live if segment is not self]
+        for callback in self.on_close:
+            callback(self)
+        if self.cuda_context is not None:
+            with contextlib.suppress(_cuda.CudaError), _cuda.using(self.cuda_context):
+                _cuda.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
+        _libc.munmap(*_range(self._reservation, self.size + HUGE_PAGE))
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+
+def _address(segment: Segment) -> int:
+    return segment.address
+
+
+#: Every pool's segments, by address. Changed only under the pools' lock.
+_live: list[Segment] = []
+
+
+def segment_holding(address: int, size: int) -> Segment | None:
+    segments = _live[:]
+    index = bisect.bisect(segments, address, key=_address) - 1
+    if index >= 0 and address + max(size, 1) <= segments[index].address + segments[index].size:
+        return segments[index]
+    return None

@@ -1,0 +1,160 @@
+"""Chooses each transfer's route, and keeps the transfers on one file in order."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from . import _files
+from ._connection import Connection, connection_to, quote
+from ._errors import TransferError, about
+from ._gpu import GpuTransfer
+from ._location import File, Location, descriptor_of, locate, locate_descriptor
+from ._memory import Memory, memory_of
+from ._operation import ForkSafeLock, InThread, Operation, Result
+from ._request import Request, Tuning
+from ._segment import segment_holding
+
+
+def read(file: File, into: object, offset: int = 0) -> Result:
+    """Fills a buffer, array or tensor from a path, descriptor or open file. A file that ends too soon is an error."""
+    return submit(False, file, into, offset).wait()
+
+
+def write(file: File, data: object, offset: int = 0) -> Result:
+    """Writes a buffer, array or tensor. A missing file is made; an existing one is never truncated."""
+    return submit(True, file, data, offset).wait()
+
+
+def read_async(file: File, into: object, offset: int = 0) -> Future[Result]:
+    """As `read`. Leave the memory alone until the future is done."""
+    return submit(False, file, into, offset).future()
+
+
+def write_async(file: File, data: object, offset: int = 0) -> Future[Result]:
+    """As `write`. Leave the memory unchanged until the future is done."""
+    return submit(True, file, data, offset).future()
+
+
+class _Started(NamedTuple):
+    request: Request
+    operation: Operation[Result]
+
+    def conflicts_with(self, other: Request) -> bool:
+        ours = self.request
+        overlaps = ours.offset < other.offset + other.nbytes and other.offset < ours.offset + ours.nbytes
+        # A write may be what makes the file long enough for a later read.
+        lengthens = ours.is_write and not other.is_write and ours.offset >= other.offset
+        return lengthens or (overlaps and (ours.is_write or other.is_write))
+
+
+_started: dict[bytes, list[_Started]] = {}
+_guard = ForkSafeLock()
+os.register_at_fork(after_in_child=_started.clear)
+
+
+def _unfinished_on(path: bytes) -> list[_Started]:
+    # Sweeping all paths only when their number has doubled keeps the cost constant.
+    global _sweep_at
+    if len(_started) >= _sweep_at:
+        for known in [known for known, all_ in _started.items() if all(s.operation.outcome for s in all_)]:
+            del _started[known]
+        _sweep_at = 2 * len(_started) + 64
+    unfinished = _started[path] = [started for started in _started.get(path, ()) if started.operation.outcome is None]
+    return unfinished
+
+
+_sweep_at = 64
+
+
+def submit(
+    is_write: bool, file: File, data: object, offset: int, tuning: Tuning | None = None, validate: bool = False
+) -> Operation[Result]:
+    """Raises at once if the file cannot be found; later failures come from the operation."""
+    if (offset := operator.index(offset)) < 0:
+        raise ValueError(f"the offset must not be negative, and is {offset}")
+    memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
+    path: Any = file
+    name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
+    try:
+        location = locate(path, may_be_new=is_write) if descriptor is None else locate_descriptor(descriptor)
+        name = name if descriptor is None else os.fsdecode(location.path)
+        request = Request(is_write, name, offset, memory.nbytes, tuning)
+        connection = connection_to(location.mount) if location.mount else None
+        place = _place_in(connection, memory) if memory.stream is None else None
+        with _guard.lock:
+            unfinished = _unfinished_on(location.path)
+            earlier = [started.operation for started in unfinished if started.conflicts_with(request)]
+            operation: Operation[Result]
+            if connection and place and not earlier and not validate and memory.copy_back is None:
+                target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
+                operation = connection.send(request.command(target, *place), name, request.conclude, keep=memory)
+            else:
+                operation = InThread(_Indirect(request, location, descriptor, memory, earlier, validate).run)
+            unfinished.append(_Started(request, operation))
+        return operation
+    except OSError as error:
+        raise about(name, error) from None
+
+
+def _place_in(connection: Connection | None, memory: Memory) -> tuple[int, int] | None:
+    """The registered buffer that holds the memory, and where in it."""
+    segment = segment_holding(memory.address, memory.nbytes) if connection else None
+    buffer = connection.buffer_for(segment) if connection and segment else None
+    return None if segment is None or buffer is None else (buffer, memory.address - segment.address)
+
+
+class _Indirect:
+    """A transfer that needs a thread: it must wait its turn, copy, check, or do the I/O itself."""
+
+    def __init__(
+        self,
+        request: Request,
+        location: Location,
+        descriptor: int | None,
+        memory: Memory,
+        earlier: list[Operation[Result]],
+        validate: bool,
+    ) -> None:
+        self.request, self.memory, self.earlier, self.validate = request, memory, earlier, validate
+        self.connection = connection_to(location.mount) if location.mount else None
+        self.gpu = GpuTransfer(request, memory) if memory.stream is not None and memory.nbytes else None
+        # Opened now, so that the caller may close, rename or remove the file meanwhile.
+        flags = os.O_WRONLY | os.O_CREAT if request.is_write else os.O_RDONLY
+        self.descriptor = os.open(location.path, flags, 0o666) if descriptor is None else os.dup(descriptor)
+
+    def run(self) -> Result:
+        try:
+            try:
+                return self._move()
+            finally:
+                # On a mount, this is where a lost write is reported.
+                os.close(self.descriptor)
+        except TransferError:
+            raise
+        except OSError as error:
+            raise about(self.request.name, error) from None
+
+    def _move(self) -> Result:
+        for operation in self.earlier:
+            with contextlib.suppress(Exception):
+                operation.wait()
+        if self.gpu:
+            result = self.gpu.run(self.connection, self.descriptor, self._move_on_host)
+        else:
+            result = self._move_on_host(self.request, self.memory)
+        if self.validate and self.request.nbytes:
+            _files.compare(self.request, self.descriptor, self.gpu.on_host() if self.gpu else self.memory)
+        if self.memory.copy_back:
+            self.memory.copy_back()
+        return result
+
+    def _move_on_host(self, request: Request, memory: Memory) -> Result:
+        if self.connection and (place := _place_in(self.connection, memory)):
+            command = request.command(b"fd=%d" % self.descriptor, *place)
+            return self.connection.send(command, request.name, request.conclude).wait()
+        with _files.positioned(self.descriptor, request) as descriptor:
+            return _files.move(request, descriptor, memory, try_direct=self.connection is None)

@@ -1,0 +1,245 @@
+"""A drop-in for DeepSpeed's `async_io` and `gds` modules.
+
+Arguments and return counts are theirs. Unlike them it takes any size, alignment or kind of path,
+and raises `spillfs.TransferError` where they abort the process.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from . import _gpu
+from ._errors import MissingFileError
+from ._location import File
+from ._memory import address_of, memory_of
+from ._operation import Operation, Result
+from ._pool import default_pool
+from ._request import Tuning
+from ._transfer import submit
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy", "gds_handle"]
+
+_MISSING = -1
+_SECTOR, _PAGE = 512, 4096
+_LARGEST_BLOCK, _DEEPEST_QUEUE = 1 << 30, 4096
+
+#: The storage of each locked tensor that has not been freed, by address.
+_locked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class aio_handle:
+    def __init__(
+        self,
+        block_size: int = 1 << 20,
+        queue_depth: int = 128,
+        single_submit: bool = False,
+        overlap_events: bool = False,
+        intra_op_parallelism: int = 1,
+    ) -> None:
+        self._pending: list[Operation[Result]] = []
+        self._process = os.getpid()
+        #: The route of the last transfer to be waited for.
+        self.last_route: str | None = None
+        if min(block_size, queue_depth, intra_op_parallelism) < 1:
+            raise ValueError("block_size, queue_depth and intra_op_parallelism must be positive")
+        self._block_size, self._queue_depth, self._parallelism = block_size, queue_depth, intra_op_parallelism
+        self._single_submit, self._overlap_events = single_submit, overlap_events
+        self._tuning = Tuning(
+            block_size=min(-(-block_size // _PAGE) * _PAGE, _LARGEST_BLOCK),
+            depth=min(queue_depth * intra_op_parallelism, _DEEPEST_QUEUE),
+            overlap=overlap_events,
+            batch_submit=not single_submit,
+        )
+
+    def get_block_size(self) -> int:
+        return self._block_size
+
+    def get_queue_depth(self) -> int:
+        return self._queue_depth
+
+    def get_single_submit(self) -> bool:
+        return self._single_submit
+
+    def get_overlap_events(self) -> bool:
+        return self._overlap_events
+
+    def get_intra_op_parallelism(self) -> int:
+        return self._parallelism
+
+    def get_alignment(self) -> int:
+        return _SECTOR * self._parallelism
+
+    def _own_pending(self) -> list[Operation[Result]]:
+        if self._process != os.getpid():
+            self._process, self._pending = os.getpid(), []
+        return self._pending
+
+    def _start(
+        self, is_write: bool, buffer: object, file: File, validate: bool, offset: int
+    ) -> Operation[Result] | None:
+        try:
+            return submit(is_write, file, buffer, offset, self._tuning, validate)
+        except MissingFileError:
+            return None
+
+    def _run(self, is_write: bool, buffer: object, file: File, validate: bool, offset: int) -> int:
+        operation = self._start(is_write, buffer, file, validate, offset)
+        if operation is None:
+            return _MISSING
+        self.last_route = operation.wait().route
+        return 0
+
+    def _queue(self, is_write: bool, buffer: object, file: File, validate: bool, is_async: bool, offset: int) -> int:
+        operation = self._start(is_write, buffer, file, validate, offset)
+        if operation is None:
+            return _MISSING
+        self._own_pending().append(operation)
+        return 0 if is_async else self.wait()
+
+    def read(self, buffer: object, filename: File, validate: bool, file_offset: int = 0) -> int:
+        return self._run(False, buffer, filename, validate, file_offset)
+
+    def write(self, buffer: object, filename: File, validate: bool, file_offset: int = 0) -> int:
+        return self._run(True, buffer, filename, validate, file_offset)
+
+    def pread(
+        self,
+        buffer: object,
+        filename: File,
+        validate: bool,
+        async_: bool | None = None,
+        file_offset: int = 0,
+        **named: bool,
+    ) -> int:
+        return self._queue(False, buffer, filename, validate, _is_async(async_, named), file_offset)
+
+    def pwrite(
+        self,
+        buffer: object,
+        filename: File,
+        validate: bool,
+        async_: bool | None = None,
+        file_offset: int = 0,
+        **named: bool,
+    ) -> int:
+        return self._queue(True, buffer, filename, validate, _is_async(async_, named), file_offset)
+
+    def sync_pread(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+        return self._queue(False, buffer, filename, False, False, file_offset)
+
+    def sync_pwrite(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+        return self._queue(True, buffer, filename, False, False, file_offset)
+
+    def async_pread(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+        return self._queue(False, buffer, filename, False, True, file_offset)
+
+    def async_pwrite(
+        self, buffer: object, filename: File | None = None, file_offset: int = 0, *, fd: int | None = None
+    ) -> int:
+        file = fd if filename is None else filename
+        if file is None:
+            raise TypeError("async_pwrite needs a filename or an fd")
+        return self._queue(True, buffer, file, False, True, file_offset)
+
+    def wait(self) -> int:
+        """Gives how many operations completed. If any failed, raises the first failure once all are over."""
+        pending = self._own_pending()
+        waited, first_failure = pending[:], None
+        for operation in waited:
+            try:
+                self.last_route = operation.wait().route
+            except Exception as error:
+                # A signal handler's error is not the operation's, which stays pending.
+                if error is not operation.outcome:
+                    raise
+                first_failure = first_failure or error
+        del pending[: len(waited)]
+        if first_failure is not None:
+            raise first_failure
+        return len(waited)
+
+    def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
+        tensor = default_pool().tensor(int(num_elem), example_tensor.dtype)
+        storage = tensor.untyped_storage()
+        _locked[storage.data_ptr()] = storage
+        return tensor
+
+    def free_cpu_locked_tensor(self, tensor: torch.Tensor) -> bool:
+        """The memory is reused only once the last view of it is gone, so a late access does no harm."""
+        return tensor.storage_offset() == 0 and _locked.pop(tensor.untyped_storage().data_ptr(), None) is not None
+
+    def is_pinned(self, buffer: torch.Tensor) -> bool:
+        if not buffer.is_cpu:
+            return _gpu.is_pinned(buffer.data_ptr())
+        return buffer.untyped_storage().data_ptr() in _locked or buffer.is_pinned()
+
+
+def _is_async(positional: bool | None, named: dict[str, bool]) -> bool:
+    """DeepSpeed calls the argument `async`, which Python reserves."""
+    is_async = named.pop("async", positional)
+    if named or is_async is None:
+        raise TypeError(f"unexpected arguments {list(named)}" if named else "the argument 'async' is missing")
+    return is_async
+
+
+class gds_handle(aio_handle):
+    """Any handle moves CUDA tensors. Pinning one keeps it registered with the daemon between transfers."""
+
+    def new_pinned_device_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
+        tensor = example_tensor.new_empty(int(num_elem))
+        self.pin_device_tensor(tensor)
+        return tensor
+
+    def free_pinned_device_tensor(self, tensor: object) -> bool:
+        return self.unpin_device_tensor(tensor)
+
+    def pin_device_tensor(self, tensor: object) -> bool:
+        memory = memory_of(tensor, writable=True)
+        if memory.stream is None or memory.copy_back is not None:
+            raise TypeError("only a contiguous CUDA tensor can be pinned")
+        _gpu.pin(memory)
+        return True
+
+    def unpin_device_tensor(self, tensor: object) -> bool:
+        return _gpu.unpin(address_of(tensor))
+
+
+def aio_read(
+    buffer: object,
+    filename: File,
+    block_size: int,
+    queue_depth: int,
+    single_submit: bool,
+    overlap_events: bool,
+    validate: bool,
+) -> int:
+    return aio_handle(block_size, queue_depth, single_submit, overlap_events).read(buffer, filename, validate)
+
+
+def aio_write(
+    buffer: object,
+    filename: File,
+    block_size: int,
+    queue_depth: int,
+    single_submit: bool,
+    overlap_events: bool,
+    validate: bool,
+) -> int:
+    return aio_handle(block_size, queue_depth, single_submit, overlap_events).write(buffer, filename, validate)
+
+
+def deepspeed_memcpy(dest: object, src: object) -> int:
+    to, source = memory_of(dest, writable=True), memory_of(src, writable=False)
+    if to.stream is not None or source.stream is not None:
+        raise TypeError("deepspeed_memcpy copies host memory only")
+    if to.nbytes > source.nbytes:
+        raise ValueError(f"cannot fill {to.nbytes} bytes from {source.nbytes}")
+    to.view()[:] = source.view()[: to.nbytes]
+    if to.copy_back:
+        to.copy_back()
+    return 0
