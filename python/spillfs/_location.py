@@ -59,7 +59,8 @@ class _MountTable:
         for row in rows:
             point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), row[4])
             # A bind mount of a subdirectory has no control file.
-            is_ours = row[row.index(b"-") + 1] == b"fuse.spillfs" and row[3] == b"/"
+            kind, source = row[row.index(b"-") + 1 :][:2]
+            is_ours = kind.startswith(b"fuse") and source == b"spillfs" and row[3] == b"/"
             mounts[point + b"/"] = MountId(point, row[2]) if is_ours else None
         ours = tuple(prefix for prefix, mount in mounts.items() if mount)
         self._mounts = sorted((item for item in mounts.items() if item[0].startswith(ours)), key=lambda m: -len(m[0]))
