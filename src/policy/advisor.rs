@@ -128,8 +128,7 @@ impl Advisor {
         self.admit(access.client);
         let mut advice = Advice::default();
         let Some(client) = self.clients.get_mut(&access.client) else { return advice };
-        client.pace.begin(access.time, length(&access.span), access.drive_bytes_per_second, most_window);
-        client.window = client.pace.hidden_bytes().max(if access.is_direct { 0 } else { least_window });
+        let mut pause = client.pace.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
             let place = Place { path: access.path_hash, block: piece.start / block_size };
             let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
@@ -139,9 +138,13 @@ impl Advisor {
             let mut visit = open.and_then(|index| client.visits.remove(index)).unwrap_or_else(|| {
                 self.tick += 1;
                 self.events += usize::from(self.limits.learns);
-                let learned = self.limits.learns.then(|| client.learn(place, access.is_write, block_bytes, self.tick));
-                let outlook =
-                    client.follow(&mut self.plans, place, access.is_write).or(learned).unwrap_or(Outlook::Unknown);
+                let pause = std::mem::take(&mut pause);
+                let learned =
+                    self.limits.learns.then(|| client.learn(place, access.is_write, block_bytes, self.tick, pause));
+                let outlook = client
+                    .follow(&mut self.plans, place, access.is_write, pause)
+                    .or(learned)
+                    .unwrap_or(Outlook::Unknown);
                 self.foreseen += u64::from(outlook != Outlook::Unknown);
                 Visit { place, is_write: access.is_write, file: access.file, bytes: 0, outlook }
             });
@@ -158,6 +161,19 @@ impl Advisor {
             }
         }
         (advice.now, advice.foresees) = (self.tick, client.guide != Guide::None);
+        let hidden = self.guide_of(access.client).map_or(0, |(history, ahead)| {
+            history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, most_window)
+        });
+        if let Some(client) = self.clients.peek_mut(&access.client) {
+            let is_worth_a_copy = hidden >= 4 * block_size;
+            client.window = if !access.is_direct {
+                hidden.max(least_window)
+            } else if is_worth_a_copy {
+                hidden
+            } else {
+                0
+            };
+        }
         self.bound_history();
         advice
     }
@@ -277,10 +293,11 @@ impl Advisor {
 }
 
 impl Client {
-    fn learn(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64) -> Outlook {
+    fn learn(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64, pause: f32) -> Outlook {
         let now = self.history.push(place, is_write, bytes, tick);
         self.events_this_step = self.events_this_step.map(|count| count + 1);
         let beat = self.rhythm.observe(&self.history, now);
+        self.history.note_pause(now, pause, beat.as_ref().and_then(|beat| beat.matched));
         let guide = beat.as_ref().map_or(Guide::None, |beat| Guide::Period(beat.period));
         if std::mem::replace(&mut self.guide, guide) != guide {
             self.ahead.frontier = 0;
@@ -290,9 +307,16 @@ impl Client {
         beat.matched.map_or(Outlook::Unknown, |index| self.history.outlook_after(index))
     }
 
-    fn follow(&mut self, plans: &mut [((u32, PathBuf), Plan)], place: Place, is_write: bool) -> Option<Outlook> {
+    fn follow(
+        &mut self,
+        plans: &mut [((u32, PathBuf), Plan)],
+        place: Place,
+        is_write: bool,
+        pause: f32,
+    ) -> Option<Outlook> {
         let mut plans = plans.iter_mut().enumerate().rev();
-        let (index, outlook) = plans.find_map(|(index, (_, plan))| Some((index, plan.follow(place, is_write)?)))?;
+        let (index, outlook) =
+            plans.find_map(|(index, (_, plan))| Some((index, plan.follow(place, is_write, pause)?)))?;
         self.guide = Guide::Plan(index);
         Some(outlook)
     }

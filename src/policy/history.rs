@@ -18,10 +18,18 @@ pub struct Event {
     pub tick: u64,
     /// Bytes read up to and including this event.
     pub bytes_read: u64,
+    /// Seconds that the client was idle before it, and the least of that over the last two steps.
+    pause: f32,
+    usual_pause: f32,
     /// Distances to the block's neighbouring events; zero for none.
     back: u32,
     forward: u32,
 }
+
+/// With parallel requests, a pause may come this many events from where it came before.
+const PAUSE_DISORDER: u64 = 3;
+
+const LONGEST_FORECAST: usize = 16_384;
 
 /// Events keep their index when older ones are dropped.
 #[derive(Default)]
@@ -59,7 +67,16 @@ impl History {
             distance
         });
         let bytes_read = self.events.back().map_or(0, |last| last.bytes_read) + if is_write { 0 } else { bytes };
-        self.events.push_back(Event { place, is_write, tick, bytes_read, back, forward: 0 });
+        self.events.push_back(Event {
+            place,
+            is_write,
+            tick,
+            bytes_read,
+            pause: 0.0,
+            usual_pause: 0.0,
+            back,
+            forward: 0,
+        });
         index
     }
 
@@ -97,6 +114,37 @@ impl History {
             Some((_, next)) if next.is_write => Outlook::Dead,
             Some((event, next)) => Outlook::ReadIn(next.tick - event.tick),
         }
+    }
+
+    /// Notes the pause before the event at `index`, which repeats the one at `earlier`.
+    pub fn note_pause(&mut self, index: u64, pause: f32, earlier: Option<u64>) {
+        let around = |earlier: u64| {
+            (earlier.saturating_sub(PAUSE_DISORDER)..=earlier + PAUSE_DISORDER).filter_map(|near| self.get(near))
+        };
+        let before = earlier.map_or(pause, |earlier| around(earlier).map(|event| event.pause).fold(0.0, f32::max));
+        if let Some(event) = index.checked_sub(self.first).and_then(|at| self.events.get_mut(at as usize)) {
+            (event.pause, event.usual_pause) = (pause, pause.min(before));
+        }
+    }
+
+    /// How many bytes to fetch during the pause that is expected after `cursor`: those that later
+    /// pauses are too short for, as far as this one is long enough.
+    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
+        let Some(now) = self.get(cursor) else { return 0 };
+        let worth = |event: &Event| (f64::from(event.usual_pause) * bytes_per_second) as u64;
+        let mut following = (cursor + 1..).map_while(|index| self.get(index));
+        let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
+        // Twice over, since the estimate is rough and a fetch that is late costs less than none.
+        let possible = pause.saturating_mul(2).min(most);
+        let (mut needed, mut covered_later) = (0, 0u64);
+        for event in following.take(LONGEST_FORECAST) {
+            covered_later = covered_later.saturating_add(worth(event));
+            if needed >= possible || covered_later > needed {
+                break;
+            }
+            needed = event.bytes_read - now.bytes_read;
+        }
+        needed.min(possible)
     }
 
     /// Moves the frontier to the next block worth fetching within `window` bytes, and gives it with its distance.

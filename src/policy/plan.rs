@@ -41,7 +41,7 @@ impl Plan {
     }
 
     /// Finds an access in the plan and moves there. `None` if the plan does not have it.
-    pub fn follow(&mut self, place: Place, is_write: bool) -> Option<Outlook> {
+    pub fn follow(&mut self, place: Place, is_write: bool, pause: f32) -> Option<Outlook> {
         let (period, cursor) = (self.period, self.ahead.cursor);
         let steps_to = |index: u64| (index + period - cursor - 1) % period;
         let lateness = |index: u64| Some(period - 1 - steps_to(index)).filter(|&late| late < DISORDER.min(period / 4));
@@ -52,6 +52,7 @@ impl Plan {
             let wrapped = if index <= cursor { period } else { 0 };
             self.ahead = Lookahead { cursor: index, frontier: self.ahead.frontier.saturating_sub(wrapped) };
         }
+        [index, index + period].into_iter().for_each(|copy| self.history.note_pause(copy, pause, Some(copy)));
         Some(self.history.outlook_after(index))
     }
 }
