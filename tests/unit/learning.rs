@@ -1,0 +1,260 @@
+//! What the learner saves, as counts of bytes read from the drive.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::rig::{Rig, Shape, within};
+use crate::base::ranges::{Span, cut, widen};
+use crate::policy::PlannedAccess;
+use crate::volume::OpenMode;
+
+const BLOCK: u64 = 64 << 10;
+const PAGE: u64 = 4096;
+
+#[derive(Clone)]
+struct Access {
+    client: u32,
+    name: String,
+    span: Span,
+    is_write: bool,
+}
+
+fn read(name: impl ToString, block: u64) -> Access {
+    Access { client: 1, name: name.to_string(), span: block * BLOCK..(block + 1) * BLOCK, is_write: false }
+}
+
+fn pages(access: &Access) -> impl Iterator<Item = (&str, u64)> {
+    cut(&widen(&access.span, PAGE), PAGE).map(|page| (access.name.as_str(), page.start))
+}
+
+/// A cold volume that holds the trace's files, with a cache of half their size.
+fn prepared(trace: &[Access], learns: bool) -> Rig {
+    let mut sizes = HashMap::new();
+    trace.iter().for_each(|access| {
+        _ = sizes.entry(&access.name).and_modify(|size| *size = access.span.end.max(*size)).or_insert(access.span.end)
+    });
+    let working_set: u64 = sizes.values().map(|size| size.next_multiple_of(PAGE)).sum();
+    let rig =
+        Rig::new(Shape { block_size: BLOCK, cache_size: working_set / 2 / BLOCK * BLOCK, learns, ..Shape::default() });
+    sizes.iter().for_each(|(name, size)| rig.put(name, &vec![1; *size as usize]));
+    rig.crashed(false)
+}
+
+/// Gives the bytes read from the drive.
+fn replay(rig: &Rig, trace: &[Access]) -> u64 {
+    let (before, block) = (rig.drive_bytes(|drive| drive.read_bytes.get()), vec![1; BLOCK as usize]);
+    for Access { client, name, span, is_write } in trace {
+        let file = rig.open_as(name, OpenMode { writes: *is_write, client: *client, ..OpenMode::default() }).unwrap();
+        let len = span.end - span.start;
+        if *is_write { file.write(span.start, &block[..len as usize]) } else { file.read(span.start, len).map(drop) }
+            .unwrap();
+    }
+    rig.drive_bytes(|drive| drive.read_bytes.get()) - before
+}
+
+/// Belady's rule on single pages, free to bypass the cache: no cache of that size reads less.
+fn optimum(trace: &[Access], cache_size: u64, measured: std::ops::Range<usize>) -> u64 {
+    let events: Vec<_> = trace
+        .iter()
+        .enumerate()
+        .flat_map(|(index, access)| pages(access).map(move |page| (index, page, access.is_write)))
+        .collect();
+    let (mut next_read, mut upcoming) = (vec![None; events.len()], HashMap::new());
+    for (time, (_, page, is_write)) in events.iter().enumerate().rev() {
+        next_read[time] = upcoming.insert(page, (!is_write).then_some(time)).flatten();
+    }
+    let (mut held, mut misses) = (BTreeSet::new(), 0);
+    for (time, (index, _, is_write)) in events.iter().enumerate() {
+        misses += u64::from(!held.remove(&time) && !is_write && measured.contains(index));
+        held.extend(next_read[time]);
+        if held.len() as u64 > cache_size / PAGE {
+            held.pop_last();
+        }
+    }
+    misses * PAGE
+}
+
+fn check(test: fn()) {
+    within(120, "the test".into(), test);
+}
+
+fn share_from_drive(rig: &Rig, pass: &[Access]) -> f64 {
+    replay(rig, pass) as f64
+        / pass.iter().filter(|access| !access.is_write).map(|access| access.span.end - access.span.start).sum::<u64>()
+            as f64
+}
+
+fn after_three_passes(rig: &Rig, pass: &[Access]) -> f64 {
+    (0..3).for_each(|_| _ = replay(rig, pass));
+    share_from_drive(rig, pass)
+}
+
+fn loop_over(files: u64, blocks: u64) -> Vec<Access> {
+    (0..files).flat_map(|file| (0..blocks).map(move |block| read(file, block))).collect()
+}
+
+#[test]
+fn a_read_loop_takes_about_half_from_the_drive() {
+    check(|| {
+        for pass in [loop_over(1, 256), loop_over(32, 4), loop_over(64, 1)] {
+            let (learned, lru) =
+                (after_three_passes(&prepared(&pass, true), &pass), after_three_passes(&prepared(&pass, false), &pass));
+            println!("read loop: {learned:.3} from the drive, {lru:.3} without learning");
+            assert!(learned <= 0.6 && lru > 0.95);
+        }
+    });
+}
+
+#[test]
+fn clients_that_interleave_freely_are_learned_apart() {
+    check(|| {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut pass = || {
+            let mut ranks = [1, 2].map(|client| (0..128).map(move |block| Access { client, ..read(client, block) }));
+            let either = || [rng.usize(..2), 0, 1].into_iter().find_map(|rank| ranks[rank].next());
+            std::iter::from_fn(either).collect::<Vec<_>>()
+        };
+        let rig = prepared(&pass(), true);
+        (0..3).for_each(|_| _ = replay(&rig, &pass()));
+        assert!(share_from_drive(&rig, &pass()) <= 0.62);
+    });
+}
+
+#[test]
+fn requests_that_arrive_slightly_out_of_order_are_learned() {
+    check(|| {
+        let mut rng = fastrand::Rng::with_seed(6);
+        let mut pass = || {
+            let mut pass = loop_over(1, 256);
+            pass.chunks_mut(4).for_each(|parallel| rng.shuffle(parallel));
+            pass
+        };
+        let rig = prepared(&pass(), true);
+        (0..3).for_each(|_| _ = replay(&rig, &pass()));
+        assert!(share_from_drive(&rig, &pass()) <= 0.6);
+    });
+}
+
+#[test]
+fn a_new_order_is_learned_and_no_order_stops_the_prefetching() {
+    check(|| {
+        let (mut pass, mut rng) = (loop_over(128, 1), fastrand::Rng::with_seed(7));
+        let rig = prepared(&pass, true);
+        after_three_passes(&rig, &pass);
+        rng.shuffle(&mut pass);
+        assert!(after_three_passes(&rig, &pass) <= 0.6);
+        let mut random = |count| replay(&rig, &(0..count).map(|_| read(rng.u8(..128), 0)).collect::<Vec<_>>());
+        random(50);
+        let prefetched = || rig.volume.stats()["cache"]["prefetched_bytes"].clone();
+        let before = prefetched();
+        random(2000);
+        assert_eq!(prefetched(), before);
+    });
+}
+
+#[test]
+fn files_made_anew_each_step_are_recognised() {
+    check(|| {
+        let reads: Vec<_> = loop_over(64, 2);
+        let writes: Vec<_> = reads.iter().map(|access| Access { is_write: true, ..access.clone() }).collect();
+        let rig = prepared(&reads, true);
+        let step = |_| {
+            (0..64).for_each(|file| rig.remove(&file.to_string()));
+            replay(&rig, &writes);
+            share_from_drive(&rig, &reads)
+        };
+        let shares = [0; 4].map(step);
+        assert!(shares[0] > 0.95 && shares[3] <= 0.6, "{shares:?}");
+    });
+}
+
+#[test]
+fn a_plan_needs_no_learning() {
+    check(|| {
+        let pass = loop_over(32, 4);
+        let rig = prepared(&pass, false);
+        let planned = |access: &Access| PlannedAccess {
+            path: access.name.clone().into(),
+            span: access.span.clone(),
+            is_write: false,
+        };
+        rig.volume.load_plan(0, "plan".as_ref(), &pass.iter().map(planned).collect::<Vec<_>>()).unwrap();
+        replay(&rig, &pass);
+        assert!(share_from_drive(&rig, &pass) <= 0.6);
+    });
+}
+
+#[test]
+fn random_and_skewed_reads_do_no_worse_than_lru() {
+    check(|| {
+        for skew in [1, 2, 4, 8] {
+            let mut rng = fastrand::Rng::with_seed(skew as u64);
+            let mut trace = loop_over(128, 1);
+            trace.extend((0..6000).map(|_| read((rng.f64().powi(skew) * 128.0) as u64, 0)));
+            let ratio =
+                replay(&prepared(&trace, true), &trace) as f64 / replay(&prepared(&trace, false), &trace) as f64;
+            println!("skew {skew}: {ratio:.3} of what LRU reads");
+            assert!(ratio <= 1.05);
+        }
+    });
+}
+
+#[test]
+fn the_learners_memory_is_bounded() {
+    use crate::policy::{Access, Advisor, Limits};
+    let mut advisor = Advisor::new(Limits { block_size: BLOCK, least_window: BLOCK, most_window: BLOCK, learns: true });
+    let (path, time) = (&std::path::Path::new("file").into(), std::time::Duration::ZERO);
+    for index in 0..600_000 {
+        let (client, span) = (if index % 2 == 0 { 0 } else { index as u32 / 1000 }, index * BLOCK..(index + 1) * BLOCK);
+        let (is_write, is_direct) = (false, false);
+        advisor.observe(&Access {
+            client,
+            path,
+            path_hash: 1,
+            file: 1,
+            file_size: u64::MAX,
+            span,
+            is_write,
+            is_direct,
+            time,
+            drive_bytes_per_second: 1e9,
+        });
+    }
+    let stats = advisor.stats();
+    assert!(stats.remembered_accesses <= 260_000 && stats.clients <= 128);
+}
+
+/// Steps of a trace that tests/fixtures/record_traces.py recorded, at a sixteenth of its size.
+fn recorded(text: &str) -> Vec<Vec<Access>> {
+    let access = |line: &str| {
+        let [client, op, name, offset, size] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let scaled = |bytes: &str| bytes.parse::<u64>().unwrap().div_ceil(16);
+        let span = scaled(offset)..scaled(offset) + scaled(size);
+        Access { client: client.parse().unwrap(), name: name.into(), span, is_write: op == "w" }
+    };
+    text.split("step\n").skip(1).map(|step| step.lines().map(access).collect()).collect()
+}
+
+#[test]
+fn zero3_traces_come_close_to_the_optimum() {
+    check(|| {
+        let traces = [
+            ("plain", include_str!("../fixtures/zero3-plain.trace")),
+            ("accumulation", include_str!("../fixtures/zero3-accumulation.trace")),
+            ("two ranks", include_str!("../fixtures/zero3-two-ranks.trace")),
+        ];
+        let ratios = traces.map(|(name, text)| {
+            // Three steps warm up. The last is left out, since the optimum knows that nothing follows it.
+            let steps = recorded(text);
+            let (trace, warm_up, measured) = (steps.concat(), steps[..3].concat(), steps[3..steps.len() - 1].concat());
+            let [learned, lru] = [true, false].map(|learns| {
+                let rig = prepared(&trace, learns);
+                replay(&rig, &warm_up);
+                let best = optimum(&trace, rig.shape.cache_size, warm_up.len()..warm_up.len() + measured.len());
+                replay(&rig, &measured) as f64 / best as f64
+            });
+            println!("ZeRO-3, {name}: {learned:.3} of the optimum, {lru:.3} without learning");
+            learned
+        });
+        assert!(ratios.iter().all(|&ratio| ratio <= 1.1), "{ratios:?}");
+    });
+}
