@@ -10,6 +10,7 @@ mod mountpoint;
 mod offline;
 mod options;
 mod output;
+mod stats;
 mod unmount;
 
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ enum Command {
     Check(check::Arguments),
     /// Copy files out of an unmounted set of stores, without FUSE
     Export(export::Arguments),
+    /// Print what a mount has done since it started
+    Stats(stats::Arguments),
     #[command(hide = true)]
     GpuWorker,
 }
@@ -50,6 +53,7 @@ pub fn run() -> ExitCode {
         Command::Ctl(arguments) => ctl::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
+        Command::Stats(arguments) => stats::run(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
     outcome.unwrap_or_else(|error| {
