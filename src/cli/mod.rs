@@ -11,6 +11,7 @@ mod offline;
 mod options;
 mod output;
 mod stats;
+mod top;
 mod unmount;
 
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Export(export::Arguments),
     /// Print what a mount has done since it started
     Stats(stats::Arguments),
+    /// Watch a mount live
+    Top(top::Arguments),
     #[command(hide = true)]
     GpuWorker,
 }
@@ -54,6 +57,7 @@ pub fn run() -> ExitCode {
         Command::Check(arguments) => check::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Stats(arguments) => stats::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,65 @@
+//! `spillfs top`
+
+use std::io::{IsTerminal, Write, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::client::read_stats;
+use super::mountpoint;
+use super::options::up_to;
+use super::stats::summary;
+use crate::base::error::{Errno, Error, Result};
+use crate::base::text::quoted;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    mountpoint: PathBuf,
+
+    /// Time between frames, as in 2, 0.5s or 200ms
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
+    interval: Duration,
+
+    /// Stop after this many frames [default: run until interrupted]
+    #[arg(long, value_name = "N", value_parser = up_to(u32::MAX.into()))]
+    count: Option<usize>,
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let units = [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        units.iter().find_map(|(unit, scale)| Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale));
+    let seconds = seconds.filter(|seconds| (0.01..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| format!("{text:?} is not a time from 10ms to 24h; try 2 or 0.5s"))
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let mountpoint = mountpoint::served(&arguments.mountpoint)?;
+    let gone = || Error::new(Errno::NOTCONN, format!("the daemon of {} is gone", quoted(&mountpoint)));
+    let mut before = read_stats(&mountpoint)?;
+    for _ in 0..arguments.count.unwrap_or(usize::MAX) {
+        std::thread::sleep(arguments.interval);
+        let now = read_stats(&mountpoint).map_err(|error| match error.errno {
+            Errno::NOENT | Errno::NOTCONN | Errno::CONNABORTED => gone(),
+            _ => error,
+        })?;
+        // A successor's counters start again from zero.
+        if now["pid"] != before["pid"] {
+            return Err(gone());
+        }
+        let lines = summary(&now, &before);
+        let frame = match stdout().is_terminal() {
+            // Overwrites the last frame instead of clearing it, which would flicker.
+            true => format!("\x1b[H{}\x1b[K\n\x1b[J", lines.join("\x1b[K\n")),
+            false => format!("{}\n\n", lines.join("\n")),
+        };
+        if stdout().write_all(frame.as_bytes()).and_then(|()| stdout().flush()).is_err() {
+            break;
+        }
+        before = now;
+    }
+    Ok(ExitCode::SUCCESS)
+}
