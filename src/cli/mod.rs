@@ -11,6 +11,7 @@ mod offline;
 mod options;
 mod output;
 mod stats;
+mod timeline;
 mod top;
 mod unmount;
 
@@ -42,6 +43,8 @@ enum Command {
     Stats(stats::Arguments),
     /// Watch a mount live
     Top(top::Arguments),
+    /// Turn a trace into a timeline that Perfetto opens
+    Timeline(timeline::Arguments),
     #[command(hide = true)]
     GpuWorker,
 }
@@ -58,6 +61,7 @@ pub fn run() -> ExitCode {
         Command::Export(arguments) => export::run(&arguments),
         Command::Stats(arguments) => stats::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
+        Command::Timeline(arguments) => timeline::run(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
     outcome.unwrap_or_else(|error| {
