@@ -4,6 +4,7 @@ mod check;
 mod client;
 mod ctl;
 mod daemon;
+mod doctor;
 mod export;
 mod mount;
 mod mountpoint;
@@ -45,6 +46,8 @@ enum Command {
     Top(top::Arguments),
     /// Turn a trace into a timeline that Perfetto opens
     Timeline(timeline::Arguments),
+    /// Check this machine, a mount and its stores, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     GpuWorker,
 }
@@ -62,6 +65,7 @@ pub fn run() -> ExitCode {
         Command::Stats(arguments) => stats::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Timeline(arguments) => timeline::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
     outcome.unwrap_or_else(|error| {
