@@ -1,5 +1,6 @@
 //! The command line: one file to a subcommand.
 
+mod bench;
 mod check;
 mod client;
 mod ctl;
@@ -48,6 +49,12 @@ enum Command {
     Timeline(timeline::Arguments),
     /// Check this machine, a mount and its stores, and say how to fix what is wrong
     Doctor(doctor::Arguments),
+    /// Measure writes and reads by each route
+    Bench(bench::Arguments),
+    #[command(hide = true)]
+    BenchClient,
+    #[command(hide = true)]
+    BenchDaemon(mount::Arguments),
     #[command(hide = true)]
     GpuWorker,
 }
@@ -66,6 +73,9 @@ pub fn run() -> ExitCode {
         Command::Top(arguments) => top::run(&arguments),
         Command::Timeline(arguments) => timeline::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::BenchClient => bench::run_client(),
+        Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
     outcome.unwrap_or_else(|error| {

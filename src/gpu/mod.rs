@@ -19,4 +19,4 @@ pub use options::GpuOptions;
 pub use probe::{Probe, probe};
 pub use route::{Direction, Route};
 pub use staging::STAGING_SIZE;
-pub use worker::run_worker;
+pub use worker::{Exported, run_worker};

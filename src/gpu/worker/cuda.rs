@@ -31,6 +31,7 @@ functions!(Driver {
     fn cuMemFree_v2(CUdeviceptr) -> c_int;
     fn cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr) -> c_int;
     fn cuMemHostRegister_v2(*mut c_void, usize, c_uint) -> c_int;
+    fn cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr) -> c_int;
     fn cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint) -> c_int;
     fn cuIpcCloseMemHandle(CUdeviceptr) -> c_int;
     fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> c_int;
@@ -47,6 +48,13 @@ macro_rules! call {
 
 pub fn probe() -> Result<()> {
     Driver::find(Library::load(LIBRARY)?).map(drop)
+}
+
+/// The device that this process knows by `ordinal`.
+pub fn device_at(ordinal: usize) -> Result<DeviceId> {
+    let devices = Driver::find(Library::load(LIBRARY)?)?.devices()?;
+    let missing = || Error::new(Errno::NODEV, format!("CUDA sees only {} GPUs, numbered from 0", devices.len()));
+    devices.get(ordinal).map(|(id, _)| *id).ok_or_else(missing)
 }
 
 impl Driver {
@@ -161,6 +169,14 @@ impl Context {
         // SAFETY: the pointer is to a local.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut base, len as usize)) }?;
         Ok(DeviceMemory { base, len, release: self.driver.cuMemFree_v2 })
+    }
+
+    /// The handle by which another process can import `memory`.
+    pub fn export(&self, memory: &DeviceMemory) -> Result<[u8; 64]> {
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the pointer is to a local, and the driver validates the address.
+        unsafe { call!(self.driver, cuIpcGetMemHandle(&mut handle, memory.base)) }?;
+        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
     }
 
     pub fn import(&'static self, handle: [u8; 64]) -> Result<DeviceMemory> {

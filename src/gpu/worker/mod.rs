@@ -4,6 +4,7 @@ mod cuda;
 mod cufile;
 mod cufile_error;
 mod cufile_properties;
+mod exported;
 mod lanes;
 mod library;
 mod session;
@@ -23,6 +24,7 @@ use serde_json::{Value, json};
 use super::probe::Probe;
 use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
 use crate::base::error::{Error, Result};
+pub use exported::Exported;
 use session::Session;
 
 /// Answers the daemon on the socket that is standard input, until it closes.

@@ -1,0 +1,142 @@
+//! A client process: it takes a job on standard input and reports on standard output.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use rustix::fs::{self, FallocateFlags, Mode, OFlags};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::time::{ClockId, clock_gettime};
+use serde_json::json;
+
+use super::file_lane::FileLane;
+use super::job::{Job, Message, Outcome, Route};
+use super::lane::{Lane, Lanes};
+use super::transfer_lane::TransferLane;
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::notices::Notices;
+use crate::base::size::MIB;
+use crate::base::text::{quoted, unescaped};
+use crate::cli::daemon::raise_limits;
+use crate::cli::options::EngineArguments;
+use crate::cli::output::say;
+use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool};
+
+const LARGEST_POOL: u64 = 256 * MIB;
+/// Calls of 1 MiB, eight at a time, as DeepSpeed makes them.
+const MOUNT_CALLER: EngineOptions = EngineOptions {
+    block_size: MIB,
+    queue_depth: 8,
+    io_threads: 1,
+    single_submit: false,
+    sequential: false,
+    validate: false,
+};
+const TRANSFER_SIZE: u64 = 16 * MIB;
+const TRANSFERS_IN_FLIGHT: u64 = 4;
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct EngineFlags {
+    #[command(flatten)]
+    engine: EngineArguments,
+}
+
+pub fn run() -> Result<ExitCode> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    raise_limits();
+    let job = serde_json::from_str(&next_line()?).map_err(|_| Error::invalid("only `spillfs bench` runs this"))?;
+    tell(&carry_out(&job).map_or_else(|error| Message::Failed(error.to_string()), Message::Done));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn next_line() -> Result<String> {
+    Ok(std::io::stdin().lines().next().ok_or_else(|| Error::io("the bench is gone"))??)
+}
+
+fn tell(message: &Message) {
+    say(json!(message));
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+fn open(path: &str, is_write: bool, notices: &Notices) -> Result<Arc<OwnedFd>> {
+    let path = PathBuf::from(unescaped(path)?);
+    let access = if is_write { OFlags::RDWR | OFlags::CREATE } else { OFlags::RDONLY };
+    let open = |flags| fs::open(&path, access | flags | OFlags::CLOEXEC, Mode::from(0o600));
+    let opened = match open(OFlags::DIRECT) {
+        Err(Errno::INVAL) => {
+            notices.add("a directory refuses O_DIRECT, so the figures include the page cache".into());
+            open(OFlags::empty())
+        }
+        other => other,
+    };
+    opened.map(Arc::new).context(|| format!("cannot open {}", quoted(&path)))
+}
+
+fn carry_out(job: &Job) -> Result<Outcome> {
+    let notices = Notices::default();
+    let files = job.files.iter().map(|path| open(path, job.is_write, &notices)).collect::<Result<Vec<_>>>()?;
+    let outcome = match (job.route, &job.mountpoint, files.as_slice()) {
+        (Route::Engine, _, [_, ..]) => {
+            let flags =
+                EngineFlags::try_parse_from(&job.engine_flags).map_err(|why| Error::invalid(why.to_string()))?;
+            through_engine(job, (&flags.engine).into(), &files, &notices)
+        }
+        (Route::Mount, _, [_]) => through_engine(job, MOUNT_CALLER, &files, &notices),
+        (Route::ZeroCopy | Route::Gpu, Some(mountpoint), [file]) => {
+            let (mountpoint, chunk) = (PathBuf::from(unescaped(mountpoint)?), TRANSFER_SIZE.min(job.size));
+            let lane = || TransferLane::new(&mountpoint, file.as_raw_fd(), job.gpu, chunk as usize);
+            timed(job, Lanes::prepare(job, chunk, TRANSFERS_IN_FLIGHT, lane)?, &files, None)
+        }
+        _ => Err(Error::invalid("the job does not suit its route")),
+    }?;
+    Ok(Outcome { notices: notices.all(), ..outcome })
+}
+
+fn through_engine(job: &Job, options: EngineOptions, files: &[Arc<OwnedFd>], notices: &Notices) -> Result<Outcome> {
+    let block = options.block_size;
+    let lanes = ((options.queue_depth * options.io_threads) as u64).min(LARGEST_POOL.min(job.size).div_ceil(block));
+    let pool = Pool::new(lanes * block, block, notices)?;
+    // The rings keep these open past our exit, so the bench's own files would keep a mount busy.
+    let placeholder = File::open("/dev/null")?;
+    let drives = Drives { locks: vec![placeholder.as_fd(); files.len()], sector: PAGE as usize };
+    let engine = Engine::start(options, &pool, &drives, notices)?;
+    // The daemon reserves space too, because ext4 serialises direct writes that extend a file.
+    let reserved = (job.route == Route::Engine).then(|| job.size.div_ceil(block * files.len() as u64) * block);
+    let lanes = Lanes::prepare(job, block, lanes, || FileLane::new(&engine, &pool, files))?;
+    let outcome = timed(job, lanes, files, reserved)?;
+    Ok(Outcome { latencies: serde_json::from_value(json!(*engine.stats)).map_err(std::io::Error::from)?, ..outcome })
+}
+
+fn timed(job: &Job, mut lanes: Lanes<impl Lane>, files: &[Arc<OwnedFd>], reserved: Option<u64>) -> Result<Outcome> {
+    tell(&Message::Ready);
+    next_line()?;
+    let cpu_before = cpu_seconds();
+    if let Some(len) = reserved.filter(|_| job.is_write) {
+        files.iter().for_each(|file| _ = fs::fallocate(file, FallocateFlags::empty(), 0, len));
+    }
+    let (unreported, reported_at) = (Cell::new(0), Cell::new(Instant::now()));
+    let checked_bytes = lanes.run(job, &|bytes| {
+        unreported.set(unreported.get() + bytes);
+        if reported_at.get().elapsed() >= REPORT_INTERVAL {
+            reported_at.set(Instant::now());
+            tell(&Message::Moved(unreported.take()));
+        }
+    })?;
+    if job.is_write {
+        files.iter().try_for_each(fs::fsync).context(|| "the final sync failed")?;
+    }
+    let cpu_seconds = cpu_seconds() - cpu_before;
+    tell(&Message::Finished);
+    Ok(Outcome { cpu_seconds, checked_bytes, ..Outcome::default() })
+}

@@ -1,0 +1,83 @@
+//! Lanes that ask the daemon to move registered memory, on the host or on a GPU.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::lane::Lane;
+use crate::base::error::{Context, Error, Result};
+use crate::base::task::unblock;
+use crate::cli::client::{Client, field};
+use crate::engine::SharedMemory;
+use crate::gpu::Exported;
+
+enum Memory {
+    Host(SharedMemory),
+    Gpu(Exported),
+}
+
+pub struct TransferLane {
+    session: Arc<Mutex<Client>>,
+    file: RawFd,
+    buffer: String,
+    memory: Memory,
+}
+
+impl TransferLane {
+    pub fn new(mountpoint: &Path, file: RawFd, gpu: Option<usize>, len: usize) -> Result<Self> {
+        let mut session = Client::open(mountpoint)?;
+        let (memory, reply) = match gpu {
+            None => {
+                let (memory, memfd) = SharedMemory::create(len)?;
+                (Memory::Host(memory), session.call(format!("register fd={}", memfd.as_raw_fd()).as_bytes())?)
+            }
+            Some(ordinal) => {
+                let memory = Exported::allocate(ordinal, len).context(|| format!("cannot use GPU {ordinal}"))?;
+                let handle: String = memory.handle.iter().map(|byte| format!("{byte:02x}")).collect();
+                let reply =
+                    session.call(format!("register-gpu device={} handle={handle}", memory.device).as_bytes())?;
+                (Memory::Gpu(memory), reply)
+            }
+        };
+        let buffer = field(&reply, "buffer").ok_or_else(|| Error::io("the daemon named no buffer"))?.into();
+        Ok(Self { session: Arc::new(Mutex::new(session)), file, buffer, memory })
+    }
+}
+
+impl Lane for TransferLane {
+    fn copy_in(&mut self, from: &[u8]) -> Result<()> {
+        match &self.memory {
+            Memory::Host(memory) => memory.copy_in(0, from),
+            Memory::Gpu(memory) => memory.copy_in(from)?,
+        }
+        Ok(())
+    }
+
+    fn copy_out(&mut self, to: &mut [u8]) -> Result<()> {
+        match &self.memory {
+            Memory::Host(memory) => memory.copy_out(0, to),
+            Memory::Gpu(memory) => memory.copy_out(to)?,
+        }
+        Ok(())
+    }
+
+    async fn transfer(&mut self, is_write: bool, offset: u64, len: usize) -> Result<()> {
+        let verb = if is_write { "write" } else { "read" };
+        let line = format!("{verb} fd={} buffer={} offset={offset} length={len}", self.file, self.buffer);
+        let session = self.session.clone();
+        let reply = unblock(move || session.lock().call(line.as_bytes())).await?;
+        match field(&reply, "bytes").and_then(|bytes| bytes.parse().ok()) == Some(len) {
+            true => Ok(()),
+            false => Err(Error::io(format!("a {verb} of {len} bytes at {offset} came up short: {reply}"))),
+        }
+    }
+}
+
+impl Drop for TransferLane {
+    /// GPU memory may be freed only once the daemon has closed its import.
+    fn drop(&mut self) {
+        _ = self.session.lock().call(format!("unregister buffer={}", self.buffer).as_bytes());
+    }
+}
