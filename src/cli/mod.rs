@@ -15,6 +15,7 @@ mod output;
 mod stats;
 mod timeline;
 mod top;
+mod tune;
 mod unmount;
 
 use std::process::ExitCode;
@@ -51,6 +52,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Measure writes and reads by each route
     Bench(bench::Arguments),
+    /// Find the engine options that suit a drive
+    Tune(tune::Arguments),
     #[command(hide = true)]
     BenchClient,
     #[command(hide = true)]
@@ -74,6 +77,7 @@ pub fn run() -> ExitCode {
         Command::Timeline(arguments) => timeline::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments),
         Command::BenchClient => bench::run_client(),
         Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),

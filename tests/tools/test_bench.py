@@ -89,6 +89,7 @@ def test_a_live_mount_is_measured_through_itself(binary, mount):
     assert mount.stats()["mount"]["written_bytes"] == 3 * MIB
     assert "cumulative" in run(binary, "bench", mount, *SMALL, "--route", "mount").stdout
     assert "own engine options" in run(binary, "bench", mount, *SMALL, "--sequential", check=False).stderr
+    assert "drive itself" in run(binary, "tune", mount, *SMALL, check=False).stderr
     assert os.listdir(mount) == []
 
 
@@ -146,3 +147,16 @@ def test_it_cleans_up_when_stopped_midway(binary, place, victim):
     assert process.returncode == 1
     assert ("interrupted" if victim == "bench" else "mount route: ") in errors
     assert not any(map(is_running, helpers))
+
+
+def test_tune_ends_with_advice_that_mount_accepts(binary, place, volume):
+    lines = run(binary, "tune", place, "--size", "1M", "--cache", "16M", "--time-limit", "3s").stdout.splitlines()
+    assert lines[-1].startswith(("Keep the defaults: ", "Mount with: --"))
+    assert "no time" in lines[-1] or any(line.startswith("noise: ") for line in lines)
+    for flags in [line[line.index("--") :].split() for line in lines if "%  --" in line][-1:]:
+        assert volume().start(*flags).is_mounted()
+
+
+def test_tune_keeps_the_defaults_without_time_to_measure(binary, place):
+    done = run(binary, "tune", place, *SMALL, "--time-limit", "10ms")
+    assert "Keep the defaults: there was no time" in done.stdout
