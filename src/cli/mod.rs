@@ -3,10 +3,12 @@
 mod bench;
 mod check;
 mod client;
+mod completions;
 mod ctl;
 mod daemon;
 mod doctor;
 mod export;
+mod manual;
 mod mount;
 mod mountpoint;
 mod offline;
@@ -20,7 +22,7 @@ mod unmount;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// NVMe swap space for tensors, as a mountpoint
 #[derive(Parser)]
@@ -54,12 +56,26 @@ enum Command {
     Bench(bench::Arguments),
     /// Find the engine options that suit a drive
     Tune(tune::Arguments),
+    /// Print a completion script for a shell
+    Completions(completions::Arguments),
+    /// Print the man page
+    Manual,
     #[command(hide = true)]
     BenchClient,
     #[command(hide = true)]
     BenchDaemon(mount::Arguments),
     #[command(hide = true)]
     GpuWorker,
+}
+
+/// The command line without the subcommands that only spillfs itself runs.
+fn public_command() -> clap::Command {
+    let whole = Arguments::command();
+    clap::Command::new("spillfs")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(whole.get_about().cloned().unwrap_or_default())
+        .subcommand_required(true)
+        .subcommands(whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
 }
 
 /// Runs the `spillfs` command with this process's arguments.
@@ -78,6 +94,8 @@ pub fn run() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Tune(arguments) => tune::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments, public_command()),
+        Command::Manual => manual::run(public_command()),
         Command::BenchClient => bench::run_client(),
         Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
