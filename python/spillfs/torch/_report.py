@@ -1,0 +1,31 @@
+"""What happened in a step."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+EventKind = Literal["over-budget", "overrun", "out-of-memory", "write-failed", "read-failed", "shape-changed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    kind: EventKind
+    tick: int
+    nbytes: int
+    detail: str
+
+
+@dataclasses.dataclass
+class Report:
+    #: Whether a plan was followed from start to end.
+    planned: bool = False
+    #: The most that saved activations took at once, those in transit included.
+    peak_bytes: int = 0
+    written_bytes: int = 0
+    read_bytes: int = 0
+    #: Spent waiting for transfers.
+    stall_seconds: float = 0.0
+    #: How many saves were left alone, by reason: "parameter", "small", "repeat" or "unsupported".
+    skipped: dict[str, int] = dataclasses.field(default_factory=dict)
+    events: list[Event] = dataclasses.field(default_factory=list)

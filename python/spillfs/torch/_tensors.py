@@ -1,0 +1,70 @@
+"""Takes a tensor apart from its storage, and puts it together again."""
+
+from __future__ import annotations
+
+import torch
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage and strides say all there is to say about it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor())
+    )
+
+
+def identity(storage: torch.UntypedStorage) -> int:
+    """Unique only for as long as the storage is held."""
+    return int(storage._cdata)
+
+
+def is_sole_owner(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses it, so that nothing can change it and dropping it frees its memory."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Saved:
+    """A tensor that stays where it is. Hooks switch off autograd's check for changes in place, so this has its own."""
+
+    def __init__(self, tensor: torch.Tensor, module: str) -> None:
+        self._alias, self._version, self._module = tensor.detach(), tensor._version, module
+
+    def check_unchanged(self) -> None:
+        if self._alias._version != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a {self._alias.dtype} tensor saved {f'in {self._module}' if self._module else 'outside any module'} "
+                f"is at version {self._alias._version}; expected version {self._version} instead"
+            )
+
+    def tensor(self) -> torch.Tensor:
+        return self._alias
+
+
+class View(Saved):
+    """Everything about a tensor but its storage."""
+
+    def __init__(self, tensor: torch.Tensor, module: str) -> None:
+        super().__init__(tensor, module)
+        self._layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        self._is_conj, self._is_neg = tensor.is_conj(), tensor.is_neg()
+        # Assigning to `data` lets go of the storage, but goes on sharing the version counter.
+        self._alias.data = tensor.new_empty(0)
+
+    def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        data = self._alias.new_empty(0).set_(storage, *self._layout)
+        data = data.conj() if self._is_conj else data
+        # With the same counter, a change is noticed even after double backward has saved the result again.
+        tensor = self._alias.detach()
+        tensor.data = torch._neg_view(data) if self._is_neg else data
+        return tensor
