@@ -36,9 +36,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let recovery = volume.root.recover(true, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
     drop(scanning);
 
-    let mut tally = Tally::of("reading", &volume, std::slice::from_ref(&volume.root))?;
+    let mut tally = Tally::of("reading", &volume, std::slice::from_ref(&volume.root));
     let mut damaged = 0;
-    volume.root.walk(|entry| {
+    let unreachable = volume.root.walk(|entry| {
         if entry.kind == FileType::RegularFile {
             let checked = volume.read_out(entry, false, |_, bytes| {
                 tally.advance(0, bytes.len() as u64);
@@ -59,7 +59,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             tally.advance(1, 0);
         }
         Ok(())
-    })?;
+    });
+    damaged += unreachable.len();
+    unreachable.iter().for_each(|error| say(format_args!("damaged: {error}")));
     volume.shut_down(false)?;
 
     tally.progress.clear();

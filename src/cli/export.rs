@@ -62,7 +62,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Ok((volume.entry_at(&path).context(|| quoted(&path))?, path))
     };
     let (tops, paths): (Vec<_>, Vec<_>) = paths.iter().map(find).collect::<Result<_>>()?;
-    let tally = Tally::of("exporting", &volume, &tops)?;
+    let tally = Tally::of("exporting", &volume, &tops);
     let (linked, directories) = Default::default();
     let mut export = Export {
         volume: &volume,

@@ -193,10 +193,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if plan.log.as_ref().is_some_and(|log| log.starts_with(&plan.mountpoint)) {
         return Err(Error::invalid("--log cannot be inside the mountpoint"));
     }
+    fuse::check_device()?;
     if !arguments.foreground && !daemon::is_detached() {
         return daemon::detach();
     }
-    fuse::check_device()?;
     prepare(&plan.mountpoint).context(|| format!("mountpoint {}", quoted(&plan.mountpoint)))?;
     daemon::serve(&plan).map(|()| ExitCode::SUCCESS)
 }

@@ -33,18 +33,21 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn of(verb: &'static str, volume: &Volume, tops: &[Arc<Entry>]) -> Result<Self> {
-        let mut tally = Self { verb, total: (0, 0), files: 0, bytes: 0, progress: Progress::new() };
+    pub fn of(verb: &'static str, volume: &Volume, tops: &[Arc<Entry>]) -> Self {
+        let mut total = (0, 0);
+        let mut count = |entry: &Arc<Entry>| {
+            if entry.kind == FileType::RegularFile {
+                total = (total.0 + 1, volume.attributes(entry)?.size.saturating_add(total.1));
+            }
+            Ok(())
+        };
+        // What cannot be counted is reported when its turn comes.
         for top in tops {
-            visit(top, |entry| {
-                if entry.kind == FileType::RegularFile {
-                    tally.total = (tally.total.0 + 1, tally.total.1 + volume.attributes(entry)?.size);
-                }
-                Ok(())
-            })?;
+            _ = (count(top), top.walk(&mut count));
         }
+        let mut tally = Self { verb, total, files: 0, bytes: 0, progress: Progress::new() };
         tally.advance(0, 0);
-        Ok(tally)
+        tally
     }
 
     pub fn advance(&mut self, files: u64, bytes: u64) {
@@ -54,10 +57,4 @@ impl Tally {
             format!("{verb}: {files} of {} files, {} of {}", total.0, format_size(bytes), format_size(total.1))
         });
     }
-}
-
-/// Visits `top` and everything below it.
-fn visit(top: &Arc<Entry>, mut action: impl FnMut(&Arc<Entry>) -> Result<()>) -> Result<()> {
-    action(top)?;
-    if top.kind == FileType::Directory { top.walk(action) } else { Ok(()) }
 }

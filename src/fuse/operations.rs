@@ -401,6 +401,9 @@ impl Filesystem for Adapter {
                 if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
                     or_reply!(reply, self.volume.drop_set_id(file.entry()));
                 }
+                if !write_flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
+                    file.note_writer(self.opened.process_of(&convert::caller(request)));
+                }
                 // The kernel leaves O_SYNC to us when a file bypasses its cache.
                 self.write_file(file, offset, data, flags.0 & libc::O_DSYNC != 0, reply);
             }
@@ -415,7 +418,10 @@ impl Filesystem for Adapter {
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         match or_reply!(reply, self.opened.get(handle)) {
-            Opened::File(file) => finish_later(reply, async move { file.flush().await }),
+            Opened::File(file) => {
+                let process = self.opened.process_of(&convert::caller(request));
+                finish_later(reply, async move { file.flush(process).await });
+            }
             Opened::Control(session, _) => task::scope(|| finish(reply, session.flush(&convert::caller(request)))),
             _ => reply.ok(),
         }

@@ -16,7 +16,7 @@ mod worker;
 pub use gpus::Gpus;
 pub use import::{Extent, Import};
 pub use options::GpuOptions;
-pub use probe::{Probe, probe};
+pub use probe::probe;
 pub use route::{Direction, Route};
 pub use staging::STAGING_SIZE;
 pub use worker::{Exported, run_worker};

@@ -2,8 +2,9 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, Advice, FallocateFlags, OFlags, SeekFrom};
+use rustix::fs::{self, Advice, FallocateFlags, OFlags};
 
+use super::extents::allocated_in;
 use super::file::{Shape, StoredFile};
 use super::record::Mark;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
@@ -14,23 +15,21 @@ use crate::engine::PAGE;
 /// The most space reserved ahead of a growing file.
 const LARGEST_GUESS: u64 = 256 * MIB;
 
+/// Past this many on one store, the rest of the file counts as lost.
+const MOST_MISSING_STRIPES: usize = 4096;
+const SURVEY_UNIT: u64 = 256 * MIB;
+
 impl StoredFile {
-    /// Learns what is allocated, and counts stripes that should be there and are not as lost.
-    pub(super) fn survey(&self) -> Result<()> {
+    /// Counts stripes that should be there, and are not, as lost.
+    pub(super) fn find_missing_stripes(&self) -> Result<()> {
         let (layout, mut shape) = (self.layout(), self.shape.lock());
         let size = shape.length;
-        let mut holes = Ranges::default();
-        for lane in (0..layout.stores).take_while(|&lane| layout.lane_length(size, lane) > 0) {
-            let wanted = layout.lane_length(size, lane);
-            let (found, data) = match if_exists(self.lane(lane, OFlags::empty()))? {
-                Some((_, file)) => data_in(&file, wanted)?,
-                None => (0, Ranges::default()),
-            };
-            data.gaps(&(0..wanted))
-                .iter()
-                .flat_map(|gap| layout.file_spans(gap, lane))
-                .for_each(|gap| holes.insert(gap));
-            let missing: Ranges = layout.file_spans(&(found..wanted), lane).collect();
+        for lane in (0..layout.stores).take_while(|&lane| layout.is_striped() && layout.lane_length(size, lane) > 0) {
+            let file = if_exists(self.lane(lane, OFlags::empty()))?;
+            let found = file.map_or(Ok(0), |(_, file)| fs::fstat(file).map(|status| status.st_size as u64))?;
+            let mut stripes = layout.file_spans(&(found..layout.lane_length(size, lane)), lane);
+            let mut missing: Ranges = stripes.by_ref().take(MOST_MISSING_STRIPES).collect();
+            missing.insert(stripes.next().map_or(0..0, |next| next.start..size));
             let mut state = self.state.lock();
             let is_news = missing.iter().any(|span| !state.lost.covers(&span));
             missing.iter().for_each(|span| state.lost.insert(span));
@@ -44,7 +43,23 @@ impl StoredFile {
                 );
             }
         }
-        shape.reserved = holes.gaps(&(0..size)).iter().map(|span| widen(span, PAGE)).collect();
+        Ok(())
+    }
+
+    /// Makes `reserved` true for `span`, by asking the drives about what has not been asked before.
+    fn survey(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+        let layout = self.layout();
+        for gap in shape.surveyed.gaps(&widen(span, SURVEY_UNIT)) {
+            for lane in 0..layout.stores {
+                let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
+                let allocated = allocated_in(&file, &layout.lane_span(&gap, lane))?;
+                allocated
+                    .iter()
+                    .flat_map(|part| layout.file_spans(&part, lane))
+                    .for_each(|part| shape.reserved.insert(widen(&part, PAGE)));
+            }
+            shape.surveyed.insert(gap);
+        }
         Ok(())
     }
 
@@ -82,6 +97,7 @@ impl StoredFile {
             set_length(&*self.entry.descriptor()?, size)?;
         }
         self.resize_sums(size)?;
+        shape.sums_reserved = Ranges::default();
         if shrank {
             shape.reserved.remove(&(round_up(size, PAGE)..u64::MAX));
         }
@@ -95,6 +111,8 @@ impl StoredFile {
             self.resize(shape, shape.length)?;
         }
         let pages = widen(span, PAGE);
+        self.survey(shape, &pages)?;
+        self.reserve_sums(shape, &pages)?;
         if !shape.reserved.covers(&pages) || pages.end > round_up(shape.length, PAGE) {
             // Extending writes run one at a time, so a file that keeps growing gets room in advance.
             let keeps_growing = guess_ahead && shape.length > 0 && pages.contains(&round_up(shape.length, PAGE));
@@ -103,7 +121,7 @@ impl StoredFile {
                 self.allocate(shape, span.clone(), true)?;
             }
         }
-        shape.claimed = shape.claimed.max(span.end);
+        (shape.claimed, shape.length) = (shape.claimed.max(span.end), shape.length.max(span.end));
         Ok(())
     }
 
@@ -113,6 +131,7 @@ impl StoredFile {
     }
 
     fn allocate(&self, shape: &mut Shape, span: Span, grow: bool) -> Result<()> {
+        self.survey(shape, &span)?;
         let gaps = shape.reserved.gaps(&widen(&span, PAGE));
         self.entry.charge(gaps.iter().map(length).sum())?;
         let old_length = shape.length;
@@ -128,7 +147,6 @@ impl StoredFile {
                         other => other,
                     }
                 })?;
-                self.reserve_sums(gap)?;
             }
             if new_length > old_length {
                 self.grow(new_length.max(limit))?;
@@ -255,33 +273,21 @@ impl StoredFile {
             Err(error) => self.lose(&pages.clone().into(), error),
         }
         shape.reserved.remove(pages);
+        shape.sums_reserved = Ranges::default();
         self.entry.settle_charge().and(punched)
     }
 
     /// The parts of `span` that are not holes.
     pub fn occupied(&self, span: &Span) -> Ranges {
-        let mut parts: Ranges = self.shape.lock().reserved.within(span).collect();
+        let mut shape = self.shape.lock();
+        if span.is_empty() || self.survey(&mut shape, span).is_err() {
+            return span.clone().into();
+        }
+        let mut parts: Ranges = shape.reserved.within(span).collect();
         // A copier that skips holes must still meet the error.
         self.state.lock().lost.within(span).for_each(|lost| parts.insert(lost));
         parts
     }
-}
-
-/// How much of its first `wanted` bytes a backing file has, and which of those are not holes.
-fn data_in(file: &OwnedFd, wanted: u64) -> Result<(u64, Ranges)> {
-    let status = fs::fstat(file)?;
-    let end = wanted.min(status.st_size as u64);
-    let mut at = if status.st_blocks * 512 >= status.st_size { end } else { 0 };
-    let mut data = Ranges::from(0..at);
-    while at < end {
-        let start = match fs::seek(file, SeekFrom::Data(at)) {
-            Err(Errno::NXIO) => break,
-            other => other?,
-        };
-        at = fs::seek(file, SeekFrom::Hole(start))?.max(start + 1);
-        data.insert(start..at.min(end));
-    }
-    Ok((end, data))
 }
 
 /// True if the file shrank.

@@ -35,8 +35,11 @@ pub(super) struct Shape {
     pub length: u64,
     /// The end of the furthest write that was promised space. Beyond it, space is a guess.
     pub claimed: u64,
-    /// Pages that have space on the drive, a superset of those with data.
+    /// Pages that have space on the drive, a superset of those with data. Complete within `surveyed`.
     pub reserved: Ranges,
+    pub surveyed: Ranges,
+    /// The same for the file of sums, by its own offsets.
+    pub sums_reserved: Ranges,
     /// The backing files may not match `length`.
     pub ragged: bool,
     /// The mark was left by a crash, and not yet acted on.
@@ -75,7 +78,7 @@ impl StoredFile {
         let state = State { size, data_end: size, lost, unchecked_page, ..State::default() };
         entry.held_bytes()?;
         let file = Self { entry, shape: Mutex::new(shape), state: Mutex::new(state) };
-        file.survey()?;
+        file.find_missing_stripes()?;
         if interrupted && file.store().set.writable {
             // On a full drive this may fail, and the file must still be readable and removable.
             _ = file.commit().inspect_err(|error| tracing::warn!("cannot tidy {}: {error}", file.entry.describe()));
@@ -159,11 +162,13 @@ impl StoredFile {
         Ok(())
     }
 
+    fn finish_recovery(&self, shape: &mut Shape) -> Result<()> {
+        if shape.interrupted { self.commit_shape(shape) } else { Ok(()) }
+    }
+
     /// Marks the file ahead of a change to `span`.
     pub(super) fn mark_for(&self, shape: &mut Shape, span: &Span) -> Result<()> {
-        if shape.interrupted {
-            self.commit_shape(shape)?;
-        }
+        self.finish_recovery(shape)?;
         let size = self.size();
         let mark = shape.mark.unwrap_or(Mark { keep: size, size });
         if mark.keep > 0 && span.start >= mark.keep {
@@ -179,16 +184,12 @@ impl StoredFile {
     /// Marks the file and reserves space, so that a write to `span` may be acknowledged.
     pub fn prepare_write(&self, span: &Span) -> Result<()> {
         let mut shape = self.shape.lock();
-        let before = shape.mark;
+        self.finish_recovery(&mut shape)?;
+        let size = self.size();
+        let unchanged = shape.mark.unwrap_or(Mark { keep: size, size });
         self.mark_for(&mut shape, span)?;
-        let reserved = self.reserve(&mut shape, span, true);
-        if reserved.is_err() && !shape.claimed_beyond(self.size()) {
-            // A refused write must not show in what a crash leaves.
-            let size = self.size();
-            let mark = shape.mark.map_or(Mark { keep: size, size }, |mark| Mark { size: mark.size.min(size), ..mark });
-            _ = self.set_mark(&mut shape, if before.is_none() { Mark { keep: size, size } } else { mark });
-        }
-        reserved
+        // A refused write must not show in what a crash leaves.
+        self.reserve(&mut shape, span, true).inspect_err(|_| _ = self.set_mark(&mut shape, unchanged))
     }
 
     /// Notes that `span` has new contents, in the cache or on the drive.
@@ -270,13 +271,6 @@ impl StoredFile {
             // If this fails, the mark or the checksum still tells the next mount.
             _ = self.entry.update_record(|record| within.into_iter().for_each(|span| record.lost.insert(span)));
         }
-    }
-}
-
-impl Shape {
-    /// Whether a write beyond `size` has been promised space and may be under way.
-    fn claimed_beyond(&self, size: u64) -> bool {
-        self.claimed > size
     }
 }
 

@@ -4,6 +4,7 @@ mod allocation;
 mod attributes;
 mod descriptors;
 mod entry;
+mod extents;
 mod file;
 mod layout;
 mod lock;
@@ -29,7 +30,7 @@ pub use attributes::{Attributes, Owner};
 pub use entry::{Entry, ROOT_ID};
 pub use file::StoredFile;
 pub use manifest::FORMAT_VERSION;
-pub use member::{DirectIo, probe_direct_io};
+pub use member::probe_direct_io;
 pub use namespace::{Listed, Template};
 pub use set::{Access, SetOptions, StoreSet};
 

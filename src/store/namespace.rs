@@ -182,6 +182,7 @@ impl Entry {
         if parked {
             self.note_parked(&mut place, is_last_link);
         } else if is_last_link {
+            place.unlinked = self.kind == FileType::RegularFile;
             drop(place);
             self.retire_inode();
             self.store.set.records.forget(self.inode)?;

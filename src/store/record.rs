@@ -11,7 +11,7 @@ use crate::base::error::{Errno, Result, if_exists};
 use crate::base::ranges::{EVERYTHING, Ranges};
 
 pub const RECORD_XATTR: &str = "user.spillfs";
-const MOST_LOST_RANGES: usize = 32;
+const MOST_LOST_RANGES: usize = 200;
 const LONGEST_RECORD: usize = 64 + 16 * MOST_LOST_RANGES;
 
 const HAS_IDENTITY: u8 = 1;
@@ -36,7 +36,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn encode(&self) -> Vec<u8> {
+    fn encode(&self, most_lost_ranges: usize) -> Vec<u8> {
         let mut bytes = vec![0];
         if let Some(identity) = self.identity {
             bytes[0] |= HAS_IDENTITY;
@@ -50,7 +50,7 @@ impl Record {
             bytes[0] |= HAS_MARK;
             bytes.extend([keep, size].iter().flat_map(|field| field.to_le_bytes()));
         }
-        for span in self.lost.coarsened(MOST_LOST_RANGES).iter() {
+        for span in self.lost.coarsened(most_lost_ranges).iter() {
             bytes.extend([span.start, span.end].iter().flat_map(|field| field.to_le_bytes()));
         }
         bytes
@@ -111,12 +111,18 @@ impl Records {
 
     pub fn save(&self, file: &OwnedFd, inode: u64, record: &Record) -> Result<()> {
         match (self, *record == Record::default()) {
-            (Self::InXattrs, false) => Ok(fs::fsetxattr(file, RECORD_XATTR, &record.encode(), XattrFlags::empty())?),
+            (Self::InXattrs, false) => {
+                let save = |ranges| fs::fsetxattr(file, RECORD_XATTR, &record.encode(ranges), XattrFlags::empty());
+                // A short record fits inside the inode, and so needs no space.
+                Ok(save(MOST_LOST_RANGES).or_else(|_| save(1))?)
+            }
             (Self::InXattrs, true) => match fs::fremovexattr(file, RECORD_XATTR) {
                 Err(Errno::NODATA) => Ok(()),
                 other => Ok(other?),
             },
-            (Self::InFiles(directory), false) => replace_small_file(directory, &inode.to_string(), &record.encode()),
+            (Self::InFiles(directory), false) => {
+                replace_small_file(directory, &inode.to_string(), &record.encode(MOST_LOST_RANGES))
+            }
             (Self::InFiles(_), true) => self.forget(inode),
         }
     }
@@ -144,7 +150,7 @@ mod tests {
             mark: Some(Mark { keep: 3, size: 9 }),
             lost: Ranges::from_iter([0..1, 5..6]),
         };
-        let bytes = record.encode();
+        let bytes = record.encode(MOST_LOST_RANGES);
         assert_eq!(Record::decode(&bytes), Some(record));
         assert_eq!(Record::decode(&bytes[..bytes.len() - 1]), None);
     }

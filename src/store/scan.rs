@@ -4,13 +4,15 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, AtFlags, FileType};
 
 use super::entry::{Entry, data_name};
 use super::file::StoredFile;
 use super::namespace::list_directory;
-use crate::base::error::{Context, Result};
+use crate::base::error::{Context, Error, Result};
+use crate::base::text::quoted;
 
 #[derive(Debug, Default)]
 pub struct Recovery {
@@ -22,17 +24,22 @@ pub struct Recovery {
 }
 
 impl Entry {
-    /// Visits everything below this directory, each directory before its contents.
-    pub fn walk(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Self>) -> Result<()>) -> Result<()> {
-        let mut directories = vec![self.clone()];
+    /// Visits everything below this directory, each directory before its contents. One bad entry does
+    /// not hide the rest: the failures are given at the end.
+    pub fn walk(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Self>) -> Result<()>) -> Vec<Error> {
+        let (mut directories, mut failures) = (vec![self.clone()], Vec::new());
         while let Some(directory) = directories.pop() {
-            for item in directory.list().context(|| directory.describe())? {
-                let entry = directory.lookup(&item.name).context(|| directory.describe())?;
-                visit(&entry)?;
-                directories.extend((entry.kind == FileType::Directory).then_some(entry));
+            let listed = directory.list().context(|| directory.describe());
+            for item in listed.map_err(|error| failures.push(error)).unwrap_or_default() {
+                let visited = directory.lookup(&item.name).and_then(|entry| {
+                    directories.extend((entry.kind == FileType::Directory).then(|| entry.clone()));
+                    visit(&entry)
+                });
+                failures
+                    .extend(visited.context(|| quoted(directory.path().unwrap_or_default().join(&item.name))).err());
             }
         }
-        Ok(())
+        failures
     }
 
     /// Of the root. Scans if there is a reason to, or if `always`. A read-only set is only counted.
@@ -49,7 +56,7 @@ impl Entry {
         }
         let (mut owned, mut linked) = (HashSet::new(), HashSet::new());
         let mut every_owner_is_known = true;
-        self.walk(|entry| {
+        let failures = self.walk(|entry| {
             if entry.kind != FileType::RegularFile {
                 return Ok(());
             }
@@ -63,20 +70,25 @@ impl Entry {
             recovery.interrupted += u64::from(record.mark.is_some());
             every_owner_is_known &= record.identity.is_some() || status.st_size == 0 || !set.layout.is_striped();
             if record.mark.is_some() || (sums_change && set.checksum) {
-                let file = StoredFile::open(entry.clone()).context(|| entry.describe())?;
+                let file = StoredFile::open(entry.clone())?;
                 if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| record.mark.is_some()) {
                     tracing::error!("{}: the daemon stopped in the middle of a write: {error}", set.describe(0));
                 }
                 if sums_change && set.checksum {
-                    file.adopt_sums().context(|| entry.describe())?;
+                    file.adopt_sums()?;
                 }
             }
             owned.extend(entry.record.lock().identity.map(|identity| OsString::from(data_name(identity))));
             progress(&recovery);
             Ok(())
-        })?;
+        });
+        for failure in &failures {
+            tracing::error!("{failure}");
+            self.store.needs_scan.store(true, Relaxed);
+            every_owner_is_known = false;
+        }
         if !every_owner_is_known {
-            tracing::warn!("some files have lost their records, so stripes with no owner are kept");
+            tracing::warn!("some files cannot be told by their records, so stripes with no owner are kept");
         }
         for member in set.members.iter().filter(|_| every_owner_is_known) {
             recovery.orphans += self.sweep(&member.stripes, &owned)?;
@@ -84,7 +96,9 @@ impl Entry {
         if !set.checksum {
             owned.clear();
         }
-        recovery.orphans += self.sweep(&set.sums, &owned)?;
+        if every_owner_is_known || !set.checksum {
+            recovery.orphans += self.sweep(&set.sums, &owned)?;
+        }
         if sums_change {
             fs::syncfs(&set.sums)?;
             set.save_settings(set.checksum)?;

@@ -71,13 +71,17 @@ impl StoredFile {
         Ok(differing.map(|(page, _)| page).collect())
     }
 
-    pub(super) fn reserve_sums(&self, span: &Span) -> Result<()> {
-        let Some(file) = self.sums_file(OFlags::CREATE)? else { return Ok(()) };
-        let place = place_of(span);
-        match fs::fallocate(file, FallocateFlags::empty(), place.start, length(&place)) {
-            Err(Errno::OPNOTSUPP) => Ok(()),
-            other => Ok(other?),
+    pub(super) fn reserve_sums(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+        let place = widen(&place_of(span), PAGE);
+        if shape.sums_reserved.covers(&place) {
+            return Ok(());
         }
+        let Some(file) = self.sums_file(OFlags::CREATE)? else { return Ok(()) };
+        match fs::fallocate(file, FallocateFlags::KEEP_SIZE, place.start, length(&place)) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => shape.sums_reserved.insert(place),
+            Err(errno) => return Err(errno.into()),
+        }
+        Ok(())
     }
 
     pub(super) fn resize_sums(&self, size: u64) -> Result<()> {

@@ -13,9 +13,24 @@ use crate::base::task;
 use crate::cache::{CachedFile, Claim};
 
 impl Handle {
+    pub fn note_writer(&self, process: u32) {
+        self.last_writer.store(process, SeqCst);
+    }
+
     /// What `close` does.
-    pub async fn flush(&self) -> Result<()> {
-        if self.mode.writes { self.finish_writing(&EVERYTHING).await } else { Ok(()) }
+    pub async fn flush(&self, process: u32) -> Result<()> {
+        if !self.mode.writes {
+            return Ok(());
+        }
+        if [self.mode.client, self.last_writer.load(SeqCst)].contains(&process) {
+            return self.finish_writing(&EVERYTHING).await;
+        }
+        // A child that lets go of an inherited descriptor says nothing of whether its parent is
+        // done, so the mark stays. If that was the last close after all, the release follows.
+        if !self.volume.defers(&self.file) {
+            self.volume.cache.flush(&self.file, &EVERYTHING).await;
+        }
+        self.file.stored.check_intact(&EVERYTHING)
     }
 
     /// Keeps the promise of the flush mode, and reports any loss in `span`.
@@ -50,10 +65,13 @@ impl Volume {
     /// Writes what is dirty and takes the mark off. The claim it gives keeps writers out.
     pub(super) async fn commit(&self, file: &CachedFile) -> Result<Claim> {
         let no_writes = file.ranges.shared(EVERYTHING).await;
+        self.commit_claimed(file).await.map(|()| no_writes)
+    }
+
+    async fn commit_claimed(&self, file: &CachedFile) -> Result<()> {
         self.cache.flush(file, &EVERYTHING).await;
         task::leave_io_thread().await;
-        file.stored.commit().context(|| format!("cannot finish writing {}", file.stored.entry.describe()))?;
-        Ok(no_writes)
+        file.stored.commit().context(|| format!("cannot finish writing {}", file.stored.entry.describe()))
     }
 
     /// Follows a writer's last close, which mapped writes may have come after.
@@ -70,11 +88,19 @@ impl Volume {
     }
 
     async fn settle(&self, file: &CachedFile) -> Result<()> {
-        if !self.defers(file) {
-            return self.commit(file).await.map(drop);
+        // A writer that has it open again may be in mid-file, and settles it when it is done.
+        let has_writers = || self.nodes.update(&file.stored.entry, |node| node.writers > 0);
+        let no_writes = file.ranges.shared(EVERYTHING).await;
+        if has_writers() {
+            return Ok(());
         }
+        if !self.defers(file) {
+            return self.commit_claimed(file).await;
+        }
+        task::leave_io_thread().await;
         file.stored.promise()?;
         file.stored.release_guess()?;
+        drop(no_writes);
         let set_settling =
             |settling| self.nodes.update(&file.stored.entry, |node| std::mem::replace(&mut node.settling, settling));
         if set_settling(true) {
@@ -85,10 +111,8 @@ impl Volume {
             let _no_writes = file.ranges.shared(EVERYTHING).await;
             if self.cache.is_clean(file.id) {
                 task::leave_io_thread().await;
-                // A writer that has it open again is in mid-file, and settles it when it is done.
                 set_settling(false);
-                let has_writers = self.nodes.update(&file.stored.entry, |node| node.writers > 0);
-                return if has_writers { Ok(()) } else { file.stored.commit() };
+                return if has_writers() { Ok(()) } else { file.stored.commit() };
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
 use rustix::fs::FileType;
@@ -32,6 +33,8 @@ pub struct Handle {
     pub(super) path: Arc<Path>,
     pub(super) path_hash: u64,
     pub(super) streams: Mutex<Streams>,
+    /// The process that last wrote through it.
+    pub(super) last_writer: AtomicU32,
 }
 
 impl Volume {
@@ -60,7 +63,15 @@ impl Volume {
         })?;
         let path: Arc<Path> = entry.path().unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
         let path_hash = stable_hash(&*path);
-        Ok(Arc::new(Handle { volume: self.clone(), file, mode, path, path_hash, streams: Mutex::default() }))
+        Ok(Arc::new(Handle {
+            volume: self.clone(),
+            file,
+            mode,
+            path,
+            path_hash,
+            streams: Mutex::default(),
+            last_writer: mode.client.into(),
+        }))
     }
 
     /// Opens with `O_TRUNC`.

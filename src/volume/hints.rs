@@ -29,6 +29,8 @@ impl Hint {
     }
 }
 
+type FileRange = (Arc<Entry>, Span);
+
 #[derive(Default)]
 pub struct Covered {
     pub files: u64,
@@ -92,7 +94,7 @@ impl Volume {
     pub async fn hint_tree(self: Arc<Self>, caller: Caller, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
         let volume = self.clone();
         let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
-        let apply = async |(entry, span): (Arc<Entry>, Span)| {
+        let apply = async |(entry, span): FileRange| {
             let applied = async { self.open_file(&entry, OpenMode::default())?.hint(hint, &span).await };
             match applied.await {
                 Err(error) if error.errno == Errno::STALE => Ok(0),
@@ -107,7 +109,7 @@ impl Volume {
         Ok(covered)
     }
 
-    fn files_below(&self, caller: &Caller, top: Arc<Entry>, hint: Hint) -> Result<(Vec<(Arc<Entry>, Span)>, Covered)> {
+    fn files_below(&self, caller: &Caller, top: Arc<Entry>, hint: Hint) -> Result<(Vec<FileRange>, Covered)> {
         let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
         let mut room = self.cache.holding_limit();
         while let Some(directory) = directories.pop() {

@@ -156,7 +156,7 @@ impl Opened {
     }
 
     pub fn close(&self) -> Result<()> {
-        block_on(self.handle().flush())
+        block_on(self.handle().flush(0))
     }
 
     pub fn sync(&self) -> Result<()> {
