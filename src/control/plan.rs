@@ -61,12 +61,24 @@ fn resolve_all(control: &Control, caller: &Caller, text: &[u8]) -> Result<Vec<Pl
     let mut accesses = Vec::new();
     for (number, line) in (1..).zip(text.split(|&byte| byte == separator)) {
         let resolved = parse(line).and_then(|line| line.map(|line| resolve(control, caller, &line)).transpose());
-        accesses.extend(resolved.context(|| format!("line {number}"))?.filter(|access| !access.span.is_empty()));
+        if let Some(access) = resolved.context(|| format!("line {number}"))?.filter(|access| !access.span.is_empty()) {
+            add(&mut accesses, access);
+        }
         if accesses.len() as u64 > MOST_PLANNED_BLOCKS {
             break;
         }
     }
     if accesses.is_empty() { Err(Error::invalid("it has no accesses")) } else { Ok(accesses) }
+}
+
+/// A trace shows one call as several requests, which may cut a block in two.
+fn add(accesses: &mut Vec<PlannedAccess>, access: PlannedAccess) {
+    let same_run = |earlier: &&mut PlannedAccess| earlier.path == access.path && earlier.is_write == access.is_write;
+    let mut run = accesses.iter_mut().rev().take(8).take_while(same_run);
+    match run.find(|earlier| earlier.span.end == access.span.start) {
+        Some(earlier) => earlier.span.end = access.span.end,
+        None => accesses.push(access),
+    }
 }
 
 fn resolve(control: &Control, caller: &Caller, line: &Line) -> Result<PlannedAccess> {

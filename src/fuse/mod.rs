@@ -78,10 +78,10 @@ impl KernelCache for Kernel {
         _ = self.0.inval_inode(INodeNo(id), -1, 0);
     }
 
-    fn note_growth(&self, id: u64, size: u64) {
+    fn note_growth(&self, id: u64, size: u64, last_byte: u8) {
         // Appends and asynchronous reads trust the cached size even when it is marked stale.
-        // Storing no bytes at the new end is the one notification that sets it.
-        _ = self.0.store(INodeNo(id), size, &[]);
+        // Storing data at the new end is the one notification that sets it.
+        _ = self.0.store(INodeNo(id), size - 1, &[last_byte]);
     }
 }
 

@@ -81,16 +81,6 @@ impl Handle {
         Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })
     }
 
-    /// The kernel drops a closed file's pages itself, when it is next opened.
-    pub(super) async fn drop_kernel_pages(&self, span: &Span) {
-        if span.is_empty() || self.volume.nodes.update(self.entry(), |node| node.kernel_handles == 0) {
-            return;
-        }
-        let _turn = self.volume.invalidators.acquire().await;
-        let (volume, id, span) = (self.volume.clone(), self.file.id, span.clone());
-        task::unblock(move || volume.kernel.get().into_iter().for_each(|kernel| kernel.drop_pages(id, &span))).await;
-    }
-
     /// Copies between the cache and a client's memory. False if a read had to wait for the drive.
     async fn copy(self: Arc<Self>, memory: Arc<SharedMemory>, at: usize, span: Span, is_write: bool) -> Result<bool> {
         let (cache, place) = (&self.volume.cache, |offset: u64| at + (offset - span.start) as usize);
@@ -225,15 +215,7 @@ impl Loan {
         let mut closed = Ok(());
         if is_write {
             closed = handle.finish_writing(&span).await;
-            handle.drop_kernel_pages(&span).await;
-            if let Some(kernel) = handle.volume.kernel.get()
-                && handle.volume.nodes.update(handle.entry(), |node| node.lookups > 0)
-            {
-                if handle.size() > size_before {
-                    kernel.note_growth(handle.file.id, handle.size());
-                }
-                kernel.drop_attributes(handle.file.id);
-            }
+            handle.tell_kernel_of_write(&span, size_before).await;
         }
         let moved = outcome.and_then(|moved| intact.and(closed).map(|()| moved))?;
         watch.hit = !moved.waited_for_drive;

@@ -5,6 +5,7 @@ mod foresight;
 mod handle;
 mod hints;
 mod io;
+mod kernel;
 mod labels;
 mod loan;
 mod names;
@@ -23,6 +24,7 @@ use serde::Serialize;
 
 pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
+pub use kernel::KernelCache;
 pub use labels::Label;
 pub use loan::{Loan, Moved, Pacing};
 pub use names::Changes;
@@ -30,7 +32,6 @@ pub use paths::{READ, WRITE};
 
 use crate::base::error::{Errno, Error, Result};
 use crate::base::notices::Notices;
-use crate::base::ranges::Span;
 use crate::base::task;
 use crate::cache::Cache;
 use crate::engine::{Engine, EngineOptions, Pool};
@@ -54,14 +55,6 @@ pub struct VolumeOptions {
     pub flush: FlushMode,
     pub learns: bool,
     pub read_only: bool,
-}
-
-/// The kernel's own caches, which must hear of changes that did not come through it.
-pub trait KernelCache: Send + Sync {
-    /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
-    fn drop_pages(&self, id: u64, span: &Span);
-    fn drop_attributes(&self, id: u64);
-    fn note_growth(&self, id: u64, size: u64);
 }
 
 pub struct Volume {

@@ -1,0 +1,56 @@
+//! Keeps the kernel's cached pages and sizes true across transfers that bypass it.
+
+use super::Handle;
+use crate::base::ranges::Span;
+use crate::base::task;
+
+/// The kernel's own caches, which must hear of changes that did not come through it.
+pub trait KernelCache: Send + Sync {
+    /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
+    fn drop_pages(&self, id: u64, span: &Span);
+    fn drop_attributes(&self, id: u64);
+    /// It blocks, and leaves a page to be dropped.
+    fn note_growth(&self, id: u64, size: u64, last_byte: u8);
+}
+
+impl Handle {
+    /// The kernel drops a closed file's pages, and asks for its size, when it is next opened.
+    fn is_open_in_kernel(&self) -> bool {
+        self.volume.nodes.update(self.entry(), |node| node.kernel_handles > 0)
+    }
+
+    /// The caller must hold no range, since the kernel may come back with reads and writes.
+    async fn on_kernel(&self, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
+        let _turn = self.volume.invalidators.acquire().await;
+        let volume = self.volume.clone();
+        task::unblock(move || _ = volume.kernel.get().map(|kernel| action(&**kernel))).await;
+    }
+
+    pub(super) async fn drop_kernel_pages(&self, span: &Span) {
+        if !span.is_empty() && self.is_open_in_kernel() {
+            let (id, span) = (self.file.id, span.clone());
+            self.on_kernel(move |kernel| kernel.drop_pages(id, &span)).await;
+        }
+    }
+
+    pub(super) async fn tell_kernel_of_write(&self, span: &Span, size_before: u64) {
+        let id = self.file.id;
+        if !span.is_empty() && span.end > size_before && self.is_open_in_kernel() {
+            let (last, mut last_byte) = (span.end - 1..span.end, None);
+            let claim = self.file.ranges.shared(last.clone()).await;
+            if self.size() >= last.end {
+                // The size must be told even if the byte was lost. The page is dropped right after.
+                _ = self.volume.cache.read_each(&self.file, &last, |_, bytes| last_byte = bytes.first().copied()).await;
+                last_byte.get_or_insert(0);
+            }
+            drop(claim);
+            if let Some(byte) = last_byte {
+                self.on_kernel(move |kernel| kernel.note_growth(id, last.end, byte)).await;
+            }
+        }
+        self.drop_kernel_pages(span).await;
+        if self.volume.nodes.update(self.entry(), |node| node.lookups > 0) {
+            self.volume.kernel.get().inspect(|kernel| kernel.drop_attributes(id));
+        }
+    }
+}
