@@ -15,6 +15,7 @@ CACHE = Path(os.environ.get("SPILLFS_TEST_CACHE", Path.home() / ".cache/spillfs-
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY, STRANGER = 65534, 54321
 LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC.mmap.restype = ctypes.c_void_p
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change users or mount test drives")
 
