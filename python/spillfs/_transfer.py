@@ -129,10 +129,14 @@ class _Indirect:
     def run(self) -> Result:
         try:
             try:
-                return self._move()
-            finally:
-                # On a mount, this is where a lost write is reported.
-                os.close(self.descriptor)
+                result = self._move()
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.close(self.descriptor)
+                raise
+            # On a mount, this is where a lost write is reported.
+            os.close(self.descriptor)
+            return result
         except TransferError:
             raise
         except OSError as error:
