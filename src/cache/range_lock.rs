@@ -15,6 +15,7 @@ pub struct RangeLock(Arc<Mutex<BTreeMap<u64, Request>>>);
 struct Request {
     span: Span,
     exclusive: bool,
+    is_plain_write: bool,
     granted: bool,
     waker: Option<Waker>,
 }
@@ -33,8 +34,16 @@ pub struct Claim {
 
 impl RangeLock {
     pub fn claim(&self, span: Span, exclusive: bool) -> Claim {
+        self.enqueue(Request { span, exclusive, is_plain_write: false, granted: false, waker: None })
+    }
+
+    /// An exclusive claim that only copies into the cache, and leaves the file's shape and mark alone.
+    pub fn claim_for_write(&self, span: Span) -> Claim {
+        self.enqueue(Request { span, exclusive: true, is_plain_write: true, granted: false, waker: None })
+    }
+
+    fn enqueue(&self, mut request: Request) -> Claim {
         let mut queue = self.0.lock();
-        let mut request = Request { span, exclusive, granted: false, waker: None };
         request.granted = !queue.values().any(|earlier| earlier.conflicts_with(&request));
         let number = queue.last_key_value().map_or(0, |(last, _)| last + 1);
         queue.insert(number, request);
@@ -53,6 +62,15 @@ impl RangeLock {
 impl Claim {
     pub fn is_granted(&self) -> bool {
         self.lock.0.lock().get(&self.number).is_some_and(|request| request.granted)
+    }
+
+    /// Whether nothing but plain writes stands between it and its range.
+    pub fn follows_only_writes(&self) -> bool {
+        let queue = self.lock.0.lock();
+        let is_harmless = |ours: &Request, earlier: &Request| earlier.is_plain_write || !earlier.conflicts_with(ours);
+        queue
+            .get(&self.number)
+            .is_some_and(|ours| queue.range(..self.number).all(|(_, earlier)| is_harmless(ours, earlier)))
     }
 
     pub async fn granted(self) -> Self {

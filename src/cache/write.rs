@@ -33,7 +33,14 @@ impl Cache {
     ) -> Result<()> {
         let (index, size) = (piece.start / self.block_size(), file.stored.size());
         // A file that is growing past its first block will likely fill this one.
-        let shape = self.size_for(index, if piece.end > size && index > 0 { u64::MAX } else { size.max(piece.end) });
+        let shape = self.size_for(
+            index,
+            if piece.end >= size && file.stored.data_end() < size.max(piece.end) && index > 0 {
+                u64::MAX
+            } else {
+                size.max(piece.end)
+            },
+        );
         let mut stalled = None;
         let taking = self.when(|state, waker| {
             let taken = self.try_take(state, file, shape, Purpose::Demand, Some(waker));

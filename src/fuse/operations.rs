@@ -119,7 +119,12 @@ impl Adapter {
         let (len, queued) = (data.len() as u64, or_reply!(reply, file.queue_write(offset, data.len() as u64)));
         let must_wait = queued.must_wait();
         let write = async move |data: &[u8]| {
-            or_reply!(reply, file.write(queued, data).await);
+            let mut reply = Some(reply);
+            let acknowledge =
+                || reply.take_if(|_| !is_synchronous).into_iter().for_each(|reply| reply.written(len as u32));
+            let written = file.write(queued, data, acknowledge).await;
+            let Some(reply) = reply else { return };
+            or_reply!(reply, written);
             if is_synchronous {
                 or_reply!(reply, file.sync().await);
             }

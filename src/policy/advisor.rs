@@ -131,7 +131,7 @@ impl Advisor {
         let mut pause = client.pace.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
             let place = Place { path: access.path_hash, block: piece.start / block_size };
-            let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
+            let grows = access.is_write && piece.end >= access.file_size && !access.is_direct;
             let held = access.file_size.max(piece.end) - round_down(piece.start, block_size);
             let block_bytes = if grows { block_size } else { held.min(block_size) };
             let open = client.visits.iter().position(|visit| (visit.place, visit.is_write) == (place, access.is_write));

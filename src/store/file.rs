@@ -182,14 +182,22 @@ impl StoredFile {
     }
 
     /// Marks the file and reserves space, so that a write to `span` may be acknowledged.
-    pub fn prepare_write(&self, span: &Span) -> Result<()> {
+    pub fn prepare_write(&self, span: &Span, guess_ahead: bool) -> Result<()> {
         let mut shape = self.shape.lock();
         self.finish_recovery(&mut shape)?;
         let size = self.size();
         let unchanged = shape.mark.unwrap_or(Mark { keep: size, size });
         self.mark_for(&mut shape, span)?;
         // A refused write must not show in what a crash leaves.
-        self.reserve(&mut shape, span, true).inspect_err(|_| _ = self.set_mark(&mut shape, unchanged))
+        self.reserve(&mut shape, span, guess_ahead).inspect_err(|_| _ = self.set_mark(&mut shape, unchanged))?;
+        self.state.lock().touch();
+        Ok(())
+    }
+
+    /// Shows a prepared write in the size before its bytes are in place.
+    pub fn foresee_write(&self, span: &Span) {
+        let mut state = self.state.lock();
+        state.size = state.size.max(span.end);
     }
 
     /// Notes that `span` has new contents, in the cache or on the drive.
@@ -197,7 +205,6 @@ impl StoredFile {
         let mut state = self.state.lock();
         state.size = state.size.max(span.end);
         state.lost.remove(span);
-        state.touch();
     }
 
     /// After a lazy close: a crash must now show as an error, not as a shorter file.

@@ -27,6 +27,7 @@ impl Handle {
         }
         // A child that lets go of an inherited descriptor says nothing of whether its parent is
         // done, so the mark stays. If that was the last close after all, the release follows.
+        let _no_writes = self.file.ranges.shared(EVERYTHING).await;
         if !self.volume.defers(&self.file) {
             self.volume.cache.flush(&self.file, &EVERYTHING).await;
         }
@@ -36,8 +37,10 @@ impl Handle {
     /// Keeps the promise of the flush mode, and reports any loss in `span`.
     pub(super) async fn finish_writing(&self, span: &Span) -> Result<()> {
         let started = Instant::now();
-        task::leave_io_thread().await;
         if self.volume.defers(&self.file) {
+            // Writes that were acknowledged early are in the cache, or on record as lost, after this.
+            let _no_writes = self.file.ranges.shared(span.clone()).await;
+            task::leave_io_thread().await;
             self.file.stored.promise()?;
         } else {
             self.volume.commit(&self.file).await?;

@@ -64,7 +64,10 @@ impl Handle {
             }
             Hint::Unpin => cache.unpin(file.id, span),
             Hint::Flush if *span == EVERYTHING => drop(self.volume.commit(file).await?),
-            Hint::Flush => cache.flush(file, span).await,
+            Hint::Flush => {
+                let _no_writes = file.ranges.shared(span.clone()).await;
+                cache.flush(file, span).await;
+            }
             Hint::Evict => {
                 let pages = widen(span, PAGE);
                 let _claim = file.ranges.exclusive(pages.clone()).await;

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use super::Handle;
 use super::foresight::Route;
 use crate::base::error::{Errno, Result};
-use crate::base::ranges::{Span, cut, length, overlap, widen};
+use crate::base::ranges::{Span, cut, overlap, widen};
 use crate::base::task;
 use crate::cache::Claim;
 use crate::engine::PAGE;
@@ -65,27 +65,45 @@ impl Handle {
 
     pub fn queue_write(&self, offset: u64, len: u64) -> Result<QueuedWrite> {
         let span = checked_span(offset, len)?;
-        Ok(QueuedWrite { claim: self.file.ranges.claim(widen(&span, PAGE), true), span })
+        Ok(QueuedWrite { claim: self.file.ranges.claim_for_write(widen(&span, PAGE)), span })
     }
 
-    /// `data` has the length that was queued.
-    pub async fn write(&self, QueuedWrite { span, claim }: QueuedWrite, data: &[u8]) -> Result<()> {
+    /// `data` has the length that was queued. Where nothing can refuse the write any more, `acknowledge`
+    /// is called before the copy, so that a blocking client prepares its next write meanwhile.
+    pub async fn write(
+        &self,
+        QueuedWrite { span, claim }: QueuedWrite,
+        data: &[u8],
+        acknowledge: impl FnOnce(),
+    ) -> Result<()> {
         if span.is_empty() {
             return Ok(());
         }
-        let _claim = claim.granted().await;
-        self.prepare_write(&span).await?;
+        let (stored, pages) = (&self.file.stored, widen(&span, PAGE));
+        let must_read = [pages.start..span.start, span.end..pages.end].iter().any(|edge| stored.may_hold_data(edge));
+        // An open that follows the acknowledgement must find a loss healed.
+        let is_early = !must_read && stored.lost().is_empty() && claim.follows_only_writes();
+        let _claim = if is_early {
+            self.prepare_write(&span, true).await?;
+            stored.foresee_write(&span);
+            acknowledge();
+            claim.granted().await
+        } else {
+            let claim = claim.granted().await;
+            self.prepare_write(&span, true).await?;
+            claim
+        };
         let _watch = self.watch(&span, true, Route::Mount);
         let supply = |offset: u64, into: &mut [u8]| {
             into.copy_from_slice(&data[(offset - span.start) as usize..][..into.len()]);
         };
-        debug_assert_eq!(length(&span), data.len() as u64);
-        self.volume.cache.write(&self.file, &span, supply).await
+        let written = self.volume.cache.write(&self.file, &span, supply).await;
+        written.inspect_err(|error| stored.lose(&if is_early { span.clone() } else { 0..0 }.into(), error))
     }
 
-    pub(super) async fn prepare_write(&self, span: &Span) -> Result<()> {
+    pub(super) async fn prepare_write(&self, span: &Span, more_may_follow: bool) -> Result<()> {
         self.volume.check_writable()?;
         task::leave_io_thread().await;
-        self.volume.with_room(|| self.file.stored.prepare_write(span))
+        self.volume.with_room(|| self.file.stored.prepare_write(span, more_may_follow))
     }
 }

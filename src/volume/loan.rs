@@ -75,7 +75,7 @@ impl Handle {
         if !is_write {
             self.file.stored.check_intact(&span)?;
         } else if !span.is_empty() {
-            self.prepare_write(&span).await?;
+            self.prepare_write(&span, false).await?;
         }
         let watch = self.watch(&span, is_write, Route::Transfer);
         Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })

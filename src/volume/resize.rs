@@ -105,7 +105,7 @@ impl Handle {
             punched?;
         }
         for edge in edges.iter().filter(|edge| !self.file.stored.occupied(edge).is_empty()) {
-            self.prepare_write(edge).await?;
+            self.prepare_write(edge, false).await?;
             self.volume.zero_in_cache(&self.file, edge).await?;
         }
         Ok(())

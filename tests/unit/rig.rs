@@ -152,7 +152,7 @@ impl Opened {
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        block_on(self.handle().write(self.handle().queue_write(offset, bytes.len() as u64)?, bytes))
+        block_on(self.handle().write(self.handle().queue_write(offset, bytes.len() as u64)?, bytes, || ()))
     }
 
     pub fn close(&self) -> Result<()> {
