@@ -141,8 +141,10 @@ impl Session {
             if span != EVERYTHING {
                 return Err(Error::invalid("a directory takes no offset= or length="));
             }
-            let covering = volume.clone().hint_tree(*caller, entry, hint);
-            return later(async {
+            volume.permit_hint(caller, &entry, hint).context(|| entry.describe())?;
+            let (control, covering) = (control.clone(), volume.clone().hint_tree(*caller, entry, hint));
+            return later(async move {
+                let _turn = control.bulk_turns.acquire().await;
                 let covered = covering.await?;
                 Ok(Fields::default()
                     .with("files", covered.files)

@@ -49,6 +49,8 @@ pub struct Control {
     /// Transfers under way, apart for each kind so that a stuck GPU cannot hold up the host's.
     host_turns: async_lock::Semaphore,
     gpu_turns: async_lock::Semaphore,
+    /// Plans and whole directories take memory and a thread each.
+    bulk_turns: Arc<async_lock::Semaphore>,
     commands: Counter,
     failures: Counter,
     route_bytes: Mutex<BTreeMap<&'static str, u64>>,
@@ -72,6 +74,7 @@ impl Control {
             ),
             host_turns: async_lock::Semaphore::new(128),
             gpu_turns: async_lock::Semaphore::new(16),
+            bulk_turns: Arc::new(async_lock::Semaphore::new(2)),
             commands: Counter::default(),
             failures: Counter::default(),
             route_bytes: Mutex::new(transfer::route_names().map(|name| (name, 0)).collect()),

@@ -55,7 +55,7 @@ impl Session {
         }
         let is_backed_up = |limit| self.replies.as_ref().is_some_and(|replies| replies.unread_bytes() > limit);
         if is_backed_up(MOST_UNREAD) {
-            return Err(Errno::NOBUFS.into());
+            return Err(Errno::OVERFLOW.into());
         }
         let (lines, count) = &mut *self.input.lock();
         let mut outcome = Ok(());
@@ -68,7 +68,7 @@ impl Session {
             *count += 1;
             // One write of short, bad lines could otherwise fill memory with their refusals.
             let accepted = match is_backed_up(4 * MOST_UNREAD) {
-                true => Err(Errno::NOBUFS.into()),
+                true => Err(Errno::OVERFLOW.into()),
                 false => self.accept(caller, ticket.unwrap_or(*count), command),
             };
             outcome = std::mem::replace(&mut outcome, Ok(())).and(accepted);

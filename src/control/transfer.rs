@@ -56,6 +56,9 @@ impl Session {
                     .context(|| quoted(path))?
             }
         };
+        if is_write && caller.uid != 0 {
+            volume.drop_set_id(handle.entry())?;
+        }
         let turn = handle.take_turn(offset..offset + len, is_write);
         let using = buffer.in_use.claim(0..1, false);
         later(async move {

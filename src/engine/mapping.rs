@@ -7,6 +7,7 @@ use std::ptr;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::copy::copy_raw;
 use crate::base::error::{Context, Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -104,11 +105,11 @@ impl SharedMemory {
 
     pub fn copy_in(&self, at: usize, from: &[u8]) {
         // SAFETY: the range is checked, and no slice ever points into shared memory.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), self.pointer(at, from.len()), from.len()) }
+        unsafe { copy_raw(self.pointer(at, from.len()), from.as_ptr(), from.len()) }
     }
 
     pub fn copy_out(&self, at: usize, to: &mut [u8]) {
         // SAFETY: as in `copy_in`. Whatever bytes another process leaves there are valid.
-        unsafe { ptr::copy_nonoverlapping(self.pointer(at, to.len()), to.as_mut_ptr(), to.len()) }
+        unsafe { copy_raw(to.as_mut_ptr(), self.pointer(at, to.len()), to.len()) }
     }
 }

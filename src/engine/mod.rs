@@ -1,5 +1,6 @@
 //! Aligned, parallel transfers between memory and backing files.
 
+mod copy;
 mod mapping;
 mod piece;
 mod pool;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+pub use copy::copy_bulk;
 pub use mapping::SharedMemory;
 pub use piece::{Operation, Piece, write_out_cached_pages};
 pub use pool::{Buffer, PAGE, Pool};

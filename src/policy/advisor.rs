@@ -92,6 +92,8 @@ struct Client {
     guide: Guide,
     ahead: Lookahead,
     window: u64,
+    /// Its transfers keep the drives and cores busy, so fetching waits for its pauses.
+    is_direct: bool,
     events_this_step: Option<u64>,
 }
 
@@ -162,9 +164,10 @@ impl Advisor {
         }
         (advice.now, advice.foresees) = (self.tick, client.guide != Guide::None);
         let hidden = self.guide_of(access.client).map_or(0, |(history, ahead)| {
-            history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, most_window)
+            history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, 2 * block_size, most_window)
         });
         if let Some(client) = self.clients.peek_mut(&access.client) {
+            client.is_direct = access.is_direct;
             let is_worth_a_copy = hidden >= 4 * block_size;
             client.window = if !access.is_direct {
                 hidden.max(least_window)
@@ -192,7 +195,7 @@ impl Advisor {
 
     /// The next block to fetch for a client, the same one until `fetch_done` is called.
     pub fn next_fetch(&mut self, client: u32) -> Option<Fetch> {
-        let window = self.clients.peek(&client)?.window;
+        let window = self.clients.peek(&client).filter(|client| !client.is_direct || client.pace.is_idle())?.window;
         loop {
             let (history, ahead) = self.guide_of(client)?;
             let (place, distance) = history.next_fetch(ahead, window)?;
@@ -314,6 +317,9 @@ impl Client {
         is_write: bool,
         pause: f32,
     ) -> Option<Outlook> {
+        if matches!(self.guide, Guide::Plan(_)) {
+            self.guide = Guide::None;
+        }
         let mut plans = plans.iter_mut().enumerate().rev();
         let (index, outlook) =
             plans.find_map(|(index, (_, plan))| Some((index, plan.follow(place, is_write, pause)?)))?;

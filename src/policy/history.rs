@@ -128,17 +128,24 @@ impl History {
     }
 
     /// How many bytes to fetch during the pause that is expected after `cursor`: those that later
-    /// pauses are too short for, as far as this one is long enough.
-    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
+    /// pauses are too short for, as far as this one is long enough. A pause worth under `least` is none.
+    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, least: u64, most: u64) -> u64 {
         let Some(now) = self.get(cursor) else { return 0 };
         let worth = |event: &Event| (f64::from(event.usual_pause) * bytes_per_second) as u64;
         let mut following = (cursor + 1..).map_while(|index| self.get(index));
-        let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
+        let pause = following
+            .by_ref()
+            .take(PAUSE_DISORDER as usize)
+            .map(worth)
+            .max()
+            .filter(|&bytes| bytes >= least)
+            .unwrap_or(0);
         // Twice over, since the estimate is rough and a fetch that is late costs less than none.
         let possible = pause.saturating_mul(2).min(most);
         let (mut needed, mut covered_later) = (0, 0u64);
         for event in following.take(LONGEST_FORECAST) {
-            covered_later = covered_later.saturating_add(worth(event));
+            covered_later =
+                covered_later.saturating_add(Some(worth(event)).filter(|&bytes| bytes >= least).unwrap_or(0));
             if needed >= possible || covered_later > needed {
                 break;
             }

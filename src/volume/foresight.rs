@@ -40,7 +40,7 @@ impl Foresight {
         let (size, block_size) = (cache.pool.size(), cache.block_size());
         let enough_for_the_drives = (16 * MIB).max(4 * block_size) * stores as u64;
         // Whatever is fetched early displaces a block that could have been a hit.
-        let least_window = enough_for_the_drives.min(size / 16).max(block_size);
+        let least_window = enough_for_the_drives.min(size / 32).max(block_size);
         let limits = Limits { block_size, least_window, most_window: size / 2, learns };
         let state = Mutex::new(State { advisor: Advisor::new(limits), served: HashSet::new() });
         Self { read_ahead: enough_for_the_drives.min(size / 4), state }
@@ -100,7 +100,10 @@ impl Drop for Watch {
         let (volume, wait) = (&self.volume, self.started.elapsed());
         let label = volume.labels.of(&self.path);
         volume.cache.take_advice(&self.advice, self.file, label.priority());
-        volume.foresight.state.lock().advisor.finish(self.client, volume.started.elapsed());
+        let mut state = volume.foresight.state.lock();
+        state.advisor.finish(self.client, volume.started.elapsed());
+        volume.serve(&mut state, self.client);
+        drop(state);
         volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);
         volume.trace.record(self, &label, wait, volume.started.elapsed());
     }

@@ -8,7 +8,7 @@ use crate::base::error::{Errno, Result};
 use crate::base::ranges::{Span, cut, overlap, widen};
 use crate::base::task;
 use crate::cache::Claim;
-use crate::engine::PAGE;
+use crate::engine::{PAGE, copy_bulk};
 use crate::policy::Outlook;
 
 /// Leaves room to round any offset up to a block.
@@ -95,7 +95,8 @@ impl Handle {
         };
         let _watch = self.watch(&span, true, Route::Mount);
         let supply = |offset: u64, into: &mut [u8]| {
-            into.copy_from_slice(&data[(offset - span.start) as usize..][..into.len()]);
+            let len = into.len();
+            copy_bulk(into, &data[(offset - span.start) as usize..][..len]);
         };
         let written = self.volume.cache.write(&self.file, &span, supply).await;
         written.inspect_err(|error| stored.lose(&if is_early { span.clone() } else { 0..0 }.into(), error))

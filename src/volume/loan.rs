@@ -21,6 +21,7 @@ use crate::engine::{PAGE, Segment, SharedMemory};
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
 const SMALL_COPY: u64 = MIB;
 const COPY_SHARE: u64 = 4 * MIB;
+const COPIES_IN_FLIGHT: usize = 16;
 
 /// How a transfer shares the drives: it is cut into blocks, of which only so many are in flight.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,13 +105,28 @@ impl Loan {
     /// Moves part of the loan to or from `memory`, which holds the first byte of `span` at `at`.
     pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span, pacing: Pacing) -> Result<Moved> {
         self.has_changed_data.fetch_or(self.is_write, Relaxed);
-        let batch_size = if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
-        let mut moved = Moved::default();
-        for batch in cut(span, batch_size) {
-            let start = |chunk: Span| self.move_chunk(memory, at + (chunk.start - span.start) as usize, chunk);
-            moved += sum_of(stream::iter(cut(&batch, pacing.block)).map(start).buffer_unordered(pacing.depth)).await?;
-        }
-        Ok(moved)
+        let place = |part: &Span| at + (part.start - span.start) as usize;
+        // Pacing is for the drives. What only has to be copied is shared out among the cores.
+        let copied = match self.is_write {
+            true if self.lingers() => span.clone().into(),
+            true => Ranges::default(),
+            false => self.handle.volume.cache.cached(self.handle.file.id, span),
+        };
+        let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
+        let copies = stream::iter(shares).map(|share| self.move_cached(memory, place(&share), share));
+        let paced = async {
+            let batch_size =
+                if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
+            let mut moved = Moved::default();
+            for batch in cut(span, batch_size) {
+                let chunks = copied.gaps(&batch).into_iter().flat_map(move |gap| cut(&gap, pacing.block));
+                let moves = stream::iter(chunks).map(|chunk| self.move_chunk(memory, place(&chunk), chunk));
+                moved += sum_of(moves.buffer_unordered(pacing.depth)).await?;
+            }
+            Ok(moved)
+        };
+        let both = future::join(paced, sum_of(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
+        sum_of(stream::iter([both.0, both.1])).await
     }
 
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<Moved> {
@@ -134,7 +150,6 @@ impl Loan {
     fn bypassable(&self, span: &Span) -> Ranges {
         let (cache, file) = (&self.handle.volume.cache, &self.handle.file);
         let (held, reach) = match self.is_write {
-            true if self.lingers() => return Ranges::default(),
             true => (cache.pinned(file.id, span), span.clone()),
             false => (cache.cached(file.id, span), overlap(span, &(0..file.stored.data_end()))),
         };
