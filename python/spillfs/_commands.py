@@ -8,14 +8,16 @@ import os
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from . import _order
 from ._connection import Connection, connection_to, quote
 from ._errors import about, failure
 from ._location import Location, Path, locate
+from ._operation import Operation
 
 
-def _find(path: Path, *, may_be_new: bool = False) -> tuple[Connection, Location]:
+def _find(path: Path) -> tuple[Connection, Location]:
     try:
-        location = locate(path, may_be_new=may_be_new)
+        location = locate(path)
         if location.mount is not None:
             return connection_to(location.mount), location
     except OSError as error:
@@ -23,35 +25,37 @@ def _find(path: Path, *, may_be_new: bool = False) -> tuple[Connection, Location
     raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(path))
 
 
-def _hint(verb: bytes, path: Path, offset: int, length: int | None) -> Future[int]:
+def _hint(verb: bytes, path: Path, offset: int, length: int | None) -> Operation[int]:
     connection, location = _find(path)
+    if verb != b"prefetch":
+        _order.wait_below(location.path)
     command = b"%b %b" % (verb, quote(location.inside))
     command += (b" offset=%d" % offset if offset else b"") + (b"" if length is None else b" length=%d" % length)
-    return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"])).future()
+    return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]))
 
 
 def prefetch(path: Path, offset: int = 0, length: int | None = None) -> Future[int]:
     """Starts to load a range, file or directory into the cache. The future gives the bytes covered."""
-    return _hint(b"prefetch", path, offset, length)
+    return _hint(b"prefetch", path, offset, length).future()
 
 
 def evict(path: Path, offset: int = 0, length: int | None = None) -> int:
     """Writes it out and drops it from the cache, unless it is pinned."""
-    return _hint(b"evict", path, offset, length).result()
+    return _hint(b"evict", path, offset, length).wait()
 
 
 def flush(path: Path, offset: int = 0, length: int | None = None) -> int:
     """Returns once it is with the drive."""
-    return _hint(b"flush", path, offset, length).result()
+    return _hint(b"flush", path, offset, length).wait()
 
 
 def pin(path: Path, offset: int = 0, length: int | None = None) -> int:
     """Loads it and keeps it in the cache."""
-    return _hint(b"pin", path, offset, length).result()
+    return _hint(b"pin", path, offset, length).wait()
 
 
 def unpin(path: Path, offset: int = 0, length: int | None = None) -> int:
-    return _hint(b"unpin", path, offset, length).result()
+    return _hint(b"unpin", path, offset, length).wait()
 
 
 def step(mount: Path, number: int | None = None) -> int:
@@ -66,8 +70,9 @@ def stage(mount: Path, name: str) -> None:
 
 def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
     """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
-    connection, location = _find(path, may_be_new=True)
-    command = b"label " + quote(location.inside)
+    whole = os.path.realpath(os.fsencode(path))
+    connection, location = _find(whole if os.path.exists(whole) else os.path.dirname(whole))
+    command = b"label " + quote(location._replace(path=whole).inside)
     for key, value in (("kind", kind), ("priority", priority)):
         if value is not None:
             if value.split() != [value]:

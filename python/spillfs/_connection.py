@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import queue
@@ -14,9 +15,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from . import _order
 from ._errors import TransferError, about, failure
 from ._location import MountId, Path
-from ._operation import ForkSafeLock, Operation, running_future, settle
+from ._operation import ForkSafeLock, Operation, run_on, running_future, settle
 from ._segment import Segment
 
 T = TypeVar("T")
@@ -103,6 +105,12 @@ class Connection:
             # Any other refusal is answered like a failure, with its reason.
             if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
                 self._break(error)
+            elif error.errno == errno.EOVERFLOW:
+                # Too many replies are unread, and the command was not taken.
+                del self._pending[number]
+                fewer = len(self._pending) // 2
+                self.read_until(lambda: len(self._pending) <= fewer)
+                return self.send(command, name, conclude, keep)
             elif error.errno == errno.EPERM and os.geteuid() != self._user:
                 self._pending.pop(number).fail(error)
         except BaseException:
@@ -179,19 +187,15 @@ class Connection:
             self._report()
 
     def _report(self) -> None:
-        """Runs outside every lock, since a future's callbacks may start more work."""
+        """Futures end on other threads, since their callbacks may wait for more replies."""
         if not self._watched:
             return
         with self._progress:
-            watched, self._watched = self._watched, []
-            ended = []
-            for ticket, future in watched:
-                if ticket.outcome is None:
-                    self._watched.append((ticket, future))
-                else:
-                    ended.append((future, ticket.outcome))
-        for future, outcome in ended:
-            settle(future, outcome)
+            outcomes = [(ticket, future, ticket.outcome) for ticket, future in self._watched]
+            self._watched = [(ticket, future) for ticket, future, outcome in outcomes if outcome is None]
+        for _, future, outcome in outcomes:
+            if outcome is not None:
+                run_on("callbacks", functools.partial(settle, future, outcome))
 
     def buffer_for(self, segment: Segment) -> int | None:
         """The daemon's number for a segment, or None if it cannot reach it."""
@@ -249,6 +253,9 @@ def connection_to(mount: MountId) -> Connection:
 def disconnect(path: Path | None = None) -> None:
     """Waits for transfers, then closes this process's session on a mount, or on all, so that it can be unmounted."""
     point = None if path is None else os.fsencode(os.path.realpath(path)) + b"/"
+    for mount in list(_connections):
+        if point is None or point.startswith(mount.point + b"/"):
+            _order.wait_below(mount.point)
     with _guard.lock:
         wanted = [mount for mount in _connections if point is None or point.startswith(mount.point + b"/")]
         closing = [_connections.pop(mount) for mount in wanted]

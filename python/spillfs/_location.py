@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import select
@@ -10,6 +11,9 @@ from typing import NamedTuple, Protocol
 from ._operation import ForkSafeLock
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+_EMPTY_PATH, _DONT_SYNC, _STATX_INO = 0x1000, 0x4000, 0x100
 
 
 class HasDescriptor(Protocol):
@@ -28,6 +32,8 @@ class Location(NamedTuple):
     #: Absolute and free of links.
     path: bytes
     mount: MountId | None
+    #: Inode number and device, which outlast a rename.
+    identity: bytes
 
     @property
     def inside(self) -> bytes:
@@ -91,27 +97,39 @@ def descriptor_of(file: File) -> int | None:
     return file.fileno()
 
 
+def _identity_of(descriptor: int) -> bytes:
+    # Unlike `fstat`, this never sends a FUSE file's daemon a request.
+    status = ctypes.create_string_buffer(256)
+    if _statx is not None and _statx(descriptor, b"", _EMPTY_PATH | _DONT_SYNC, _STATX_INO, status) == 0:
+        return status.raw[32:40] + status.raw[136:144]
+    plain = os.fstat(descriptor)
+    return b"%d:%d" % (plain.st_ino, plain.st_dev)
+
+
 def locate_descriptor(descriptor: int) -> Location:
+    identity = _identity_of(descriptor)
     path = os.readlink(b"/proc/self/fd/%d" % descriptor)
-    return Location(path, _table.holding(path))
+    return Location(path, _table.holding(path), identity)
 
 
-def locate(path: Path, *, may_be_new: bool = False) -> Location:
+def locate(path: Path, *, create_mode: int | None = None) -> Location:
+    """With `create_mode`, a missing file is made."""
     try:
         handle = os.open(path, os.O_PATH)
     except FileNotFoundError:
-        directory, name = os.path.split(os.fsencode(path))
-        if not may_be_new or not name:
+        if create_mode is None:
             raise
-        if os.path.islink(path):
-            return locate(os.path.realpath(path), may_be_new=True)
-        parent = locate(directory or b".")
-        return Location(os.path.join(parent.path, name), parent.mount)
+        try:
+            # One request to a daemon, where opening and closing make three.
+            os.mknod(path, create_mode)
+        except OSError:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, create_mode))
+        handle = os.open(path, os.O_PATH)
     try:
         found = locate_descriptor(handle)
     finally:
         os.close(handle)
     # It was replaced between the two calls.
     if found.path.endswith(b" (deleted)") and not os.path.lexists(found.path):
-        return Location(found.path.removesuffix(b" (deleted)"), found.mount)
+        return found._replace(path=found.path.removesuffix(b" (deleted)"))
     return found

@@ -47,7 +47,7 @@ class InThread(Operation[T]):
         super().__init__()
         self._future: Future[T] = running_future()
         self._work: Callable[[], T] | None = work
-        workers("operations").submit(self._run)
+        run_on("operations", self._run)
 
     def _run(self) -> None:
         try:
@@ -89,6 +89,14 @@ def workers(purpose: str) -> ThreadPoolExecutor:
     if purpose not in _executors:
         _executors.setdefault(purpose, ThreadPoolExecutor(16, f"spillfs-{purpose}"))
     return _executors[purpose]
+
+
+def run_on(purpose: str, work: Callable[[], object]) -> None:
+    try:
+        workers(purpose).submit(work)
+    except RuntimeError:
+        # The main thread has returned, and pools take no more work.
+        work()
 
 
 class ForkSafeLock:

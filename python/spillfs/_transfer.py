@@ -6,15 +6,15 @@ import contextlib
 import operator
 import os
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import _files
+from . import _files, _order
 from ._connection import Connection, connection_to, quote
 from ._errors import TransferError, about
 from ._gpu import GpuTransfer
 from ._location import File, Location, descriptor_of, locate, locate_descriptor
 from ._memory import Memory, memory_of
-from ._operation import ForkSafeLock, InThread, Operation, Result
+from ._operation import InThread, Operation, Result
 from ._request import Request, Tuning
 from ._segment import segment_holding
 
@@ -39,39 +39,14 @@ def write_async(file: File, data: object, offset: int = 0) -> Future[Result]:
     return submit(True, file, data, offset).future()
 
 
-class _Started(NamedTuple):
-    request: Request
-    operation: Operation[Result]
-
-    def conflicts_with(self, other: Request) -> bool:
-        ours = self.request
-        overlaps = ours.offset < other.offset + other.nbytes and other.offset < ours.offset + ours.nbytes
-        # A write may be what makes the file long enough for a later read.
-        lengthens = ours.is_write and not other.is_write and ours.offset >= other.offset
-        return lengthens or (overlaps and (ours.is_write or other.is_write))
-
-
-_started: dict[bytes, list[_Started]] = {}
-_guard = ForkSafeLock()
-os.register_at_fork(after_in_child=_started.clear)
-
-
-def _unfinished_on(path: bytes) -> list[_Started]:
-    # Sweeping all paths only when their number has doubled keeps the cost constant.
-    global _sweep_at
-    if len(_started) >= _sweep_at:
-        for known in [known for known, all_ in _started.items() if all(s.operation.outcome for s in all_)]:
-            del _started[known]
-        _sweep_at = 2 * len(_started) + 64
-    unfinished = _started[path] = [started for started in _started.get(path, ()) if started.operation.outcome is None]
-    return unfinished
-
-
-_sweep_at = 64
-
-
 def submit(
-    is_write: bool, file: File, data: object, offset: int, tuning: Tuning | None = None, validate: bool = False
+    is_write: bool,
+    file: File,
+    data: object,
+    offset: int,
+    tuning: Tuning | None = None,
+    validate: bool = False,
+    mode: int = 0o666,
 ) -> Operation[Result]:
     """Raises at once if the file cannot be found; later failures come from the operation."""
     if (offset := operator.index(offset)) < 0:
@@ -80,21 +55,29 @@ def submit(
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
     try:
-        location = locate(path, may_be_new=is_write) if descriptor is None else locate_descriptor(descriptor)
+        location = (
+            locate(path, create_mode=mode if is_write else None)
+            if descriptor is None
+            else locate_descriptor(descriptor)
+        )
         name = name if descriptor is None else os.fsdecode(location.path)
         request = Request(is_write, name, offset, memory.nbytes, tuning)
         connection = connection_to(location.mount) if location.mount else None
         place = _place_in(connection, memory) if memory.stream is None else None
-        with _guard.lock:
-            unfinished = _unfinished_on(location.path)
-            earlier = [started.operation for started in unfinished if started.conflicts_with(request)]
+        with _order.guard.lock:
+            unfinished = _order.unfinished_on(location)
+            earlier = [
+                started.operation
+                for started in unfinished
+                if started.precedes(is_write, offset, offset + memory.nbytes)
+            ]
             operation: Operation[Result]
             if connection and place and not earlier and not validate and memory.copy_back is None:
                 target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
                 operation = connection.send(request.command(target, *place), name, request.conclude, keep=memory)
             else:
                 operation = InThread(_Indirect(request, location, descriptor, memory, earlier, validate).run)
-            unfinished.append(_Started(request, operation))
+            unfinished.append(_order.Started(location, is_write, offset, offset + memory.nbytes, operation))
         return operation
     except OSError as error:
         raise about(name, error) from None
@@ -123,8 +106,8 @@ class _Indirect:
         self.connection = connection_to(location.mount) if location.mount else None
         self.gpu = GpuTransfer(request, memory) if memory.stream is not None and memory.nbytes else None
         # Opened now, so that the caller may close, rename or remove the file meanwhile.
-        flags = os.O_WRONLY | os.O_CREAT if request.is_write else os.O_RDONLY
-        self.descriptor = os.open(location.path, flags, 0o666) if descriptor is None else os.dup(descriptor)
+        flags = os.O_WRONLY if request.is_write else os.O_RDONLY
+        self.descriptor = os.open(location.path, flags) if descriptor is None else os.dup(descriptor)
 
     def run(self) -> Result:
         try:
@@ -143,9 +126,7 @@ class _Indirect:
             raise about(self.request.name, error) from None
 
     def _move(self) -> Result:
-        for operation in self.earlier:
-            with contextlib.suppress(Exception):
-                operation.wait()
+        _order.wait_for(self.earlier)
         if self.gpu:
             result = self.gpu.run(self.connection, self.descriptor, self._move_on_host)
         else:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy", "gds_handle"]
 
 _MISSING = -1
+_PRIVATE = 0o600
 _SECTOR, _PAGE = 512, 4096
 _LARGEST_BLOCK, _DEEPEST_QUEUE = 1 << 30, 4096
 
@@ -83,7 +84,7 @@ class aio_handle:
         self, is_write: bool, buffer: object, file: File, validate: bool, offset: int
     ) -> Operation[Result] | None:
         try:
-            return submit(is_write, file, buffer, offset, self._tuning, validate)
+            return submit(is_write, file, buffer, offset, self._tuning, validate, _PRIVATE)
         except MissingFileError:
             return None
 
@@ -163,8 +164,10 @@ class aio_handle:
             raise first_failure
         return len(waited)
 
-    def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
-        tensor = default_pool().tensor(int(num_elem), example_tensor.dtype)
+    def new_cpu_locked_tensor(
+        self, num_elem: int, example_tensor: torch.Tensor | None = None, **named: torch.Tensor
+    ) -> torch.Tensor:
+        tensor = default_pool().tensor(int(num_elem), _example(example_tensor, named).dtype)
         storage = tensor.untyped_storage()
         _locked[storage.data_ptr()] = storage
         return tensor
@@ -187,11 +190,21 @@ def _is_async(positional: bool | None, named: dict[str, bool]) -> bool:
     return is_async
 
 
+def _example(positional: torch.Tensor | None, named: dict[str, torch.Tensor]) -> torch.Tensor:
+    """DeepSpeed spells the keyword `example_tenosr`."""
+    example = named.pop("example_tenosr", positional)
+    if named or example is None:
+        raise TypeError(f"unexpected arguments {list(named)}" if named else "the example tensor is missing")
+    return example
+
+
 class gds_handle(aio_handle):
     """Any handle moves CUDA tensors. Pinning one keeps it registered with the daemon between transfers."""
 
-    def new_pinned_device_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
-        tensor = example_tensor.new_empty(int(num_elem))
+    def new_pinned_device_tensor(
+        self, num_elem: int, example_tensor: torch.Tensor | None = None, **named: torch.Tensor
+    ) -> torch.Tensor:
+        tensor = _example(example_tensor, named).new_empty(int(num_elem))
         self.pin_device_tensor(tensor)
         return tensor
 

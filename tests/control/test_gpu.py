@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from support.control import Control
-from support.cuda import Double
-from support.system import MIB, REPOSITORY, errno_of, is_running, noise, run, wait_until
 
 import spillfs
 from spillfs import _cuda
+from support.control import Control
+from support.cuda import Double
+from support.system import MIB, REPOSITORY, errno_of, is_running, noise, run, wait_until
 
 
 @pytest.fixture(scope="module")

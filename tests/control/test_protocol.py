@@ -9,6 +9,7 @@ import signal
 import threading
 
 import pytest
+
 from support.control import Control, sealed_memory
 from support.system import LIBC, MIB, NOBODY, STRANGER, Child, as_user, errno_of, needs_root, noise, run, wait_until
 
@@ -136,7 +137,7 @@ def test_limits_are_refused_at_once(mount):
         (mount / "file").write_bytes(b"x")
         assert control.send(*["read file buffer=1"] * (limits["max-tickets"] + 1)) == errno.EAGAIN
         assert sum(control.reply()["status"] == "ok" for _ in range(limits["max-tickets"] + 1)) == limits["max-tickets"]
-        assert errno.ENOBUFS in [control.send(*["hello"] * 5000) for _ in range(4)]
+        assert errno.EOVERFLOW in [control.send(*["hello"] * 5000) for _ in range(4)]
 
 
 def test_only_a_sealed_memfd_can_be_registered(mount, scratch):

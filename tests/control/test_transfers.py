@@ -7,6 +7,7 @@ import random
 import resource
 
 import pytest
+
 from support.control import Control
 from support.system import MIB, NOBODY, Child, as_user, errno_of, needs_root, noise, run, wait_until
 
@@ -157,3 +158,17 @@ def test_a_lost_file_is_refused_and_a_transfer_heals_it(mount):
         assert "were lost" in control.attempt(f"read file buffer={buffer}")["message"]
         control.call(f"write file buffer={buffer}")
     assert (mount / "file").read_bytes() == bytes(MIB)
+
+
+@needs_root
+def test_a_write_by_an_ordinary_user_drops_set_id_bits(volume):
+    mount = volume().start("--allow-other")
+    (mount / "program").touch()
+    (mount / "program").chmod(0o6777)
+
+    def overwrite():
+        with Control(mount) as control:
+            control.call(f"write program buffer={control.register(4096)[0]}")
+
+    as_user(NOBODY, overwrite)
+    assert (mount / "program").stat().st_mode & 0o7777 == 0o777

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from support.system import MIB
 
 import spillfs
 from spillfs import aio
+from support.system import MIB
 
 EXAMPLE = torch.empty(0, dtype=torch.uint8)
 
@@ -45,7 +45,7 @@ def test_return_counts(handle, mount, make):
     assert handle.async_pwrite(data[:7], descriptor, file_offset=1) == 0
     os.close(descriptor)
     assert (handle.wait(), handle.sync_pwrite(data[:0], path), path.stat().st_size) == (1, 1, MIB + 8)
-    assert path.read_bytes()[1:8] == bytes(data[:7])
+    assert path.read_bytes()[1:8] == bytes(data[:7]) and path.stat().st_mode & 0o777 == 0o600
     missing = [handle.async_pread(into, mount / "absent"), handle.sync_pwrite(data, mount / "absent/file")]
     assert (missing, handle.read(into, mount / "absent", False), handle.wait()) == ([-1, -1], -1, 0)
 

@@ -4,16 +4,18 @@ import array
 import concurrent.futures
 import errno
 import os
+import queue
 import random
 import signal
+import sys
 import threading
 
 import numpy
 import pytest
 import torch
-from support.system import MIB, NOBODY, Child, needs_root, noise, wait_until
 
 import spillfs
+from support.system import MIB, NOBODY, REPOSITORY, Child, needs_root, noise, run, wait_until
 
 DATA = noise(9 * MIB + 5)
 
@@ -226,3 +228,32 @@ def test_a_buffer_is_not_reused_under_a_transfer_and_emptying_unregisters(mount)
     assert all((mount / str(index)).read_bytes() == bytes([index]) * 4 * MIB for index in range(20))
     pool.empty()
     wait_until(lambda: mount.stats()["control"]["registered_bytes"] == 0)
+
+
+def test_order_survives_a_rename_and_hints_and_unmounting_wait(binary, scratch, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(scratch))
+    into, large = bytearray(5), DATA * 5
+    with spillfs.mount(scratch / "mnt", scratch / "store", cache="128M", flush="lazy") as mount:
+        spillfs.write_async(mount / "draft", large)
+        os.rename(mount / "draft", mount / "file")
+        spillfs.read(mount / "file", into, len(large) - 5)
+        spillfs.write_async(mount / "other", large)
+        assert (into, spillfs.flush(mount / "other")) == (large[-5:], len(large))
+        last = [spillfs.write_async(mount / "file", filled(spillfs.default_pool())) for _ in range(5)]
+    assert [future.result().route for future in last] == ["zero-copy"] * 5
+
+
+def test_a_callback_may_wait_for_more(mount):
+    buffer, results = filled(spillfs.default_pool()), queue.SimpleQueue()
+    writing = spillfs.write_async(mount / "file", buffer)
+    writing.add_done_callback(lambda _: results.put(spillfs.read_async(mount / "file", buffer).result()))
+    assert results.get(timeout=20).nbytes == len(DATA)
+
+
+def test_transfers_work_and_finish_while_python_exits(mount):
+    program = (
+        "import atexit, spillfs; spillfs.write_async('early', spillfs.default_pool().allocate(1 << 26));"
+        "atexit.register(spillfs.write, 'late', bytes(1 << 24))"
+    )
+    run(sys.executable, "-c", program, cwd=mount, env=os.environ | {"PYTHONPATH": str(REPOSITORY / "python")})
+    assert [(mount / name).stat().st_size for name in ("early", "late")] == [1 << 26, 1 << 24]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support.system import CACHE, MIB, REPOSITORY, run
 
 pytestmark = pytest.mark.timeout(1500)  # DeepSpeed compiles for minutes on its first run.

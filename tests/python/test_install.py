@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+
 from support.system import CACHE, REPOSITORY, run
 
 PROGRAM = """
