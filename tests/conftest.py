@@ -1,7 +1,6 @@
 import itertools
 import os
 import shutil
-import stat
 import tempfile
 import threading
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.mounts import Mount
-from support.system import LIBC, REPOSITORY, run
+from support.system import LIBC, REPOSITORY, open_fuse_to_all, run
 
 CLONE_NEWNS = 0x20000
 
@@ -28,16 +27,7 @@ def workspace():
     path = Path(tempfile.mkdtemp(prefix="spill", dir=os.environ.get("TMPDIR", "/var/tmp")))
     path.chmod(0o755)
     if os.geteuid() == 0:
-        # Inside our namespace only: FUSE for ordinary users, as most distributions set it up.
-        devices = path / "devices"
-        devices.mkdir()
-        run("mount", "-t", "tmpfs", "tmpfs", devices)
-        os.mknod(devices / "fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
-        (devices / "fuse").chmod(0o666)
-        (devices / "fuse.conf").write_text("user_allow_other\n")
-        run("mount", "--bind", devices / "fuse", "/dev/fuse")
-        run("mount", "--bind", devices / "fuse.conf", "/etc/fuse.conf")
-        run("umount", devices)
+        open_fuse_to_all(path / "devices")
     yield path
     run("rm", "-rf", "--one-file-system", path, check=False)
 

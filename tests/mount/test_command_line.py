@@ -11,6 +11,7 @@ import socket
 import subprocess
 
 import pytest
+
 from support.system import MIB, REPOSITORY, errno_of, needs_root, noise, run, wait_until
 
 SCRIPTS = REPOSITORY / "mount-scripts"

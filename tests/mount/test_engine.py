@@ -5,6 +5,7 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from support.control import Control
 from support.system import KIB, MIB, NOBODY, as_user, cached_bytes, needs_root, noise, run
 

@@ -10,6 +10,7 @@ import struct
 import time
 
 import pytest
+
 from support.control import Control
 from support.system import LIBC, MIB, Child, errno_of, needs_root, noise, run
 
@@ -116,7 +117,7 @@ def test_a_flipped_bit_becomes_eio(volume, stores, route):
             else control.attempt(f"read file buffer={buffer}")["errno"]
         )
     assert failure == errno_of(open, mount / "file") == errno.EIO
-    assert f'"file" lost data' in mount.log() and f'{mount.stores[-1]}": the data does not match' in mount.log()
+    assert '"file" lost data' in mount.log() and f'{mount.stores[-1]}": the data does not match' in mount.log()
     assert (mount / "other").read_bytes() == b"fine"
     (mount / "file").write_bytes(DATA)
     assert (mount.restart() / "file").read_bytes() == DATA

@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+
 from support.control import Control
 from support.system import MIB, REPOSITORY, errno_of, needs_root, noise, run
 

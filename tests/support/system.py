@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import random
+import stat
 import subprocess
 import time
 from pathlib import Path
@@ -31,6 +32,18 @@ def run(*command, check=True, timeout=100, **options):
     )
     assert not check or done.returncode == 0, f"{command} exited with {done.returncode}:\n{done.stdout}\n{done.stderr}"
     return done
+
+
+def open_fuse_to_all(spare_directory):
+    """Sets FUSE up for ordinary users as most distributions do. Call it only in a mount namespace of your own."""
+    spare_directory.mkdir(exist_ok=True)
+    run("mount", "-t", "tmpfs", "tmpfs", spare_directory)
+    os.mknod(spare_directory / "fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
+    (spare_directory / "fuse").chmod(0o666)
+    (spare_directory / "fuse.conf").write_text("user_allow_other\n")
+    run("mount", "--bind", spare_directory / "fuse", "/dev/fuse")
+    run("mount", "--bind", spare_directory / "fuse.conf", "/etc/fuse.conf")
+    run("umount", spare_directory)
 
 
 def noise(size, seed=0):

@@ -98,7 +98,10 @@ fn a_read_loop_takes_about_half_from_the_drive() {
         for pass in [loop_over(1, 256), loop_over(32, 4), loop_over(64, 1)] {
             let (learned, lru) =
                 (after_three_passes(&prepared(&pass, true), &pass), after_three_passes(&prepared(&pass, false), &pass));
-            println!("read loop: {learned:.3} from the drive, {lru:.3} without learning");
+            println!(
+                "read loop over {} files: {learned:.3} of all, {lru:.3} without learning",
+                pass.iter().filter(|access| access.span.start == 0).count()
+            );
             assert!(learned <= 0.6 && lru > 0.95);
         }
     });
@@ -192,7 +195,7 @@ fn random_and_skewed_reads_do_no_worse_than_lru() {
             trace.extend((0..6000).map(|_| read((rng.f64().powi(skew) * 128.0) as u64, 0)));
             let ratio =
                 replay(&prepared(&trace, true), &trace) as f64 / replay(&prepared(&trace, false), &trace) as f64;
-            println!("skew {skew}: {ratio:.3} of what LRU reads");
+            println!("random reads, skewed by power {skew}: {ratio:.3} of what LRU reads");
             assert!(ratio <= 1.05);
         }
     });

@@ -1,0 +1,190 @@
+"""Paired runs, and the places that they run in."""
+
+import contextlib
+import ctypes
+import json
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import spillfs
+
+MIB = 1 << 20
+SIZE = 1024 * MIB
+CACHE = SIZE // 8
+NOBODY = 65534
+
+
+class Run(NamedTuple):
+    bytes: int
+    seconds: float
+    #: Of the daemon.
+    cpu_seconds: float = 0.0
+
+
+def pair(candidate, baseline, rounds):
+    """The median over A-B-B-A rounds of the candidate's speed to the baseline's."""
+
+    def speed(runs):
+        return sum(run.bytes for run in runs) / sum(run.seconds for run in runs) / 1e9
+
+    results = [(baseline(), candidate(), candidate(), baseline()) for _ in range(rounds)]
+    ours, theirs = [runs[1:3] for runs in results], [runs[::3] for runs in results]
+    ratios = [speed(a) / speed(b) for a, b in zip(ours, theirs, strict=True)]
+    return {
+        "ratio": statistics.median(ratios),
+        "low": min(ratios),
+        "high": max(ratios),
+        "speed": statistics.median(map(speed, ours)),
+        "baseline": statistics.median(map(speed, theirs)),
+        "cpu_per_gb": statistics.median(run.cpu_seconds / run.bytes * 1e9 for runs in ours for run in runs),
+    }
+
+
+def run(*command, **options):
+    return subprocess.run(
+        [str(part) for part in command], check=True, stdout=subprocess.PIPE, text=True, timeout=600, **options
+    ).stdout
+
+
+class Place:
+    """A directory on the drive under test, or a mount over one."""
+
+    def __init__(self, path, pid=None):
+        self.path, self.pid = Path(path), pid
+
+    def cpu_seconds(self):
+        if self.pid is None:
+            return 0.0
+        clock = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
+
+    def make_cold(self):
+        if self.pid is not None:
+            spillfs.evict(self.path)
+        for file in self.path.iterdir() if self.pid is None else ():
+            descriptor = os.open(file, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(descriptor)
+
+    def clear(self):
+        for file in self.path.iterdir():
+            file.unlink()
+        os.sync()
+
+    def timed(self, size, work):
+        """`work` may give its own seconds, which leave out a program's start-up."""
+        cpu, started = self.cpu_seconds(), time.perf_counter()
+        seconds = work()
+        return Run(
+            size, seconds if isinstance(seconds, float) else time.perf_counter() - started, self.cpu_seconds() - cpu
+        )
+
+
+@contextlib.contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o755)
+        yield Path(home)
+
+
+@contextlib.contextmanager
+def plain():
+    with scratch() as home:
+        yield Place(home)
+
+
+@contextlib.contextmanager
+def mounted(*flags, cache=CACHE, unprivileged=False, learns=False):
+    """Learning is off unless asked for: repeated passes would otherwise be served partly from the cache."""
+    with scratch() as home:
+        program, options = shutil.copy(shutil.which("spillfs"), home), {}
+        if unprivileged:
+            os.chown(home, NOBODY, NOBODY)
+            limit = lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 * MIB, 8 * MIB))  # noqa: E731
+            options = {
+                "user": NOBODY,
+                "group": NOBODY,
+                "extra_groups": [],
+                "preexec_fn": limit,
+                "stderr": subprocess.DEVNULL,
+            }
+        flags = [*flags, f"--cache={cache}", "--allow-other", *([] if learns else ["--no-learn"])]
+        run(
+            program,
+            "mount",
+            home / "mount",
+            "--store",
+            home / "store",
+            *flags,
+            env={"HOME": home, "PATH": os.defpath},
+            **options,
+        )
+        try:
+            yield Place(home / "mount", spillfs.stats(home / "mount")["pid"])
+        finally:
+            spillfs.disconnect(home / "mount")
+            run(program, "unmount", home / "mount")
+
+
+@contextlib.contextmanager
+def other_fuse(program, *options):
+    with scratch() as backing, scratch() as mountpoint:
+        run(program, *options, backing, mountpoint)
+        try:
+            place = Place(mountpoint)
+            place.make_cold = Place(backing).make_cold
+            yield place
+        finally:
+            run("umount", mountpoint)
+
+
+FIO = ("--ioengine=io_uring", "--direct=1", "--iodepth=32", "--fixedbufs")
+LIBAIO = ("--ioengine=libaio", "--direct=1", "--iodepth=8")
+BLOCKING = ("--ioengine=psync",)
+
+
+def fio(place, client, work, size=SIZE, jobs=1):
+    """A callable for `pair`. `work` is "read", "reread", "overwrite" or "new"; writes end with fsync."""
+
+    def once(direction, *extra):
+        common = [
+            "--name=file",
+            "--bs=1M",
+            f"--size={size // jobs}",
+            f"--numjobs={jobs}",
+            "--group_reporting",
+            "--invalidate=0",
+        ]
+        command = [
+            "fio",
+            *common,
+            f"--directory={place.path}",
+            f"--rw={direction}",
+            "--end_fsync=1",
+            *extra,
+            "--output-format=json",
+        ]
+        return json.loads(run(*command))["jobs"][0][direction]["runtime"] / 1e3
+
+    def measured():
+        if work == "new":
+            place.clear()
+            # Only the baseline that stands for the drive's limit preallocates.
+            growing = () if client == FIO else ("--fallocate=none", "--create_on_open=1")
+            return place.timed(size, lambda: once("write", *client, *growing))
+        if not (place.path / f"file.{jobs - 1}.0").exists():
+            once("write", *LIBAIO)
+        if work != "reread":
+            place.make_cold()
+        return place.timed(size, lambda: once("write" if work == "overwrite" else "read", *client))
+
+    return measured

@@ -1,0 +1,177 @@
+"""The rows that need no more than fio, a C client and the Python package."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import subprocess
+import time
+
+from pairing import BLOCKING, FIO, LIBAIO, MIB, NOBODY, SIZE, Place, fio, mounted, other_fuse, plain, run, scratch
+
+import spillfs
+
+WORKS = ("read", "overwrite", "new")
+PR_SET_DUMPABLE = 4
+
+
+def zero_copy(place, work, size=SIZE):
+    """Eight tickets of 4 MiB in flight: as many bytes, in as much memory, as fio has."""
+    buffers, path = [spillfs.default_pool().allocate(4 * MIB) for _ in range(8)], place.path / "file"
+    for buffer in buffers:
+        buffer.data[:] = os.urandom(buffer.nbytes)
+
+    def transfer(is_write):
+        operations = []
+        for index, offset in enumerate(range(0, size, 4 * MIB)):
+            if index >= len(buffers):
+                operations[index - len(buffers)].result()
+            start = spillfs.write_async if is_write else spillfs.read_async
+            operations.append(start(path, buffers[index % len(buffers)], offset))
+        assert all(operation.result().route == "zero-copy" for operation in operations)
+        if is_write:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+
+    def measured():
+        if work == "new":
+            place.clear()
+        elif not path.exists():
+            transfer(True)
+        return place.timed(size, lambda: transfer(work != "read"))
+
+    return measured
+
+
+def noise():
+    with plain() as first, plain() as second:
+        for work in ("read", "overwrite"):
+            yield f"fio against itself, {work}", None, fio(first, FIO, work), fio(second, FIO, work)
+
+
+def first_three_rows(**how):
+    with mounted(**how) as ours, plain() as drive:
+        for work in WORKS:
+            yield f"libaio, {work}", 0.7, fio(ours, LIBAIO, work), fio(drive, FIO, work)
+        for work, target in (("read", 1.0), ("new", 1.3)):
+            yield f"blocking, {work}", target, fio(ours, BLOCKING, work), fio(drive, BLOCKING, work)
+        if not how:
+            for work in WORKS:
+                yield f"zero-copy, {work}", 0.95, zero_copy(ours, work), fio(drive, FIO, work)
+
+
+def unprivileged():
+    yield from first_three_rows(unprivileged=True)
+    # An unprivileged daemon sees only its own user's memory, so the client drops to that user.
+    with mounted(unprivileged=True) as ours, plain() as drive:
+        for work in WORKS:
+            yield (
+                f"zero-copy, {work}",
+                0.95,
+                as_daemons_user(lambda work=work: zero_copy(ours, work)()),
+                fio(drive, FIO, work),
+            )
+
+
+def as_daemons_user(measure):
+    def measured():
+        reader, writer = multiprocessing.Pipe(duplex=False)
+
+        def child():
+            os.setgroups([]), os.setgid(NOBODY), os.setuid(NOBODY)
+            ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
+            writer.send(measure())
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start(), process.join()
+        assert process.exitcode == 0
+        return reader.recv()
+
+    return measured
+
+
+def other_filesystems():
+    for name, options in (
+        ("bindfs", ("--multithreaded", "--forward-odirect=512")),
+        ("mergerfs", ("-o", "minfreespace=1M")),
+    ):
+        with other_fuse(name, *options) as theirs, plain() as drive:
+            for work in ("read", "new"):
+                yield f"{name}, libaio, {work}", None, fio(theirs, LIBAIO, work, SIZE // 4), fio(drive, FIO, work)
+                yield (
+                    f"{name}, blocking, {work}",
+                    None,
+                    fio(theirs, BLOCKING, work, SIZE // 4),
+                    fio(drive, BLOCKING, work),
+                )
+
+
+def cache_hits():
+    with (
+        mounted(cache=SIZE + 128 * MIB) as ours,
+        scratch() as mountpoint,
+        subprocess.Popen(["ram-filesystem", mountpoint, str(SIZE)]),
+    ):
+        try:
+            while not os.path.ismount(mountpoint):
+                time.sleep(0.05)
+            yield "libaio, cache hits", 0.8, fio(ours, LIBAIO, "reread"), fio(Place(mountpoint), LIBAIO, "reread")
+        finally:
+            run("umount", mountpoint)
+
+
+def checksums():
+    with mounted("--checksum") as ours, mounted() as without:
+        for work in ("read", "overwrite"):
+            yield f"--checksum, libaio, {work}", None, fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
+            yield f"--checksum, zero-copy, {work}", None, zero_copy(ours, work), zero_copy(without, work)
+
+
+def learning_overhead():
+    with mounted(learns=True) as ours, mounted() as without:
+        for work in ("read", "overwrite"):
+            yield f"learning on, libaio, {work}", None, fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
+
+
+@contextlib.contextmanager
+def small_files(place, count):
+    data = spillfs.default_pool().allocate(MIB)
+    for index in range(count):
+        spillfs.write(place.path / str(index), data)
+
+    def reader(how):
+        def measured():
+            if place.pid is not None:
+                place.make_cold()
+            return place.timed(count * MIB, lambda: float(run("client", how, place.path, count)))
+
+        return measured
+
+    yield reader
+    place.clear()
+
+
+def many_files():
+    with mounted() as ours, plain() as drive, small_files(ours, 4000) as mount, small_files(drive, 4000) as ext4:
+        yield "4,000 files, through the mount", 0.5, mount("files"), ext4("files")
+        yield "4,000 files, zero-copy", 0.8, mount("tickets"), ext4("files")
+        ours.clear()
+        with mounted(learns=True) as learning, small_files(learning, 4000) as repeated:
+            repeated("files")()
+            yield "4,000 files, through the mount, order learned", None, repeated("files"), ext4("files")
+
+
+def scaling():
+    for work in ("read", "overwrite"):
+        with mounted() as eight, mounted() as one:
+            yield f"eight clients, {work}", 1.0, fio(eight, LIBAIO, work, jobs=8), fio(one, LIBAIO, work)
+    with mounted(cache=64 * MIB) as large, mounted(cache=64 * MIB) as usual:
+        with small_files(large, 8000) as more, small_files(usual, 800) as fewer:
+            yield "ten times the files", 1.0, more("files"), fewer("files")
+        for work in ("read", "overwrite"):
+            yield (
+                f"ten times the bytes, {work}",
+                1.0,
+                fio(large, LIBAIO, work, 8 * SIZE),
+                fio(usual, LIBAIO, work, 820 * MIB),
+            )
