@@ -156,6 +156,7 @@ impl Arguments {
                 flush: self.flush,
                 learns: !self.no_learn,
                 read_only: self.read_only,
+                clock: std::time::Instant::elapsed,
             },
             engine: (&self.engine).into(),
             fuse: MountOptions { allow_other: self.allow_other, no_exec: self.no_exec, page_cache: self.page_cache },

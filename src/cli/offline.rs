@@ -19,7 +19,13 @@ pub fn open(paths: &[PathBuf], access: Access, purpose: &str) -> Result<Arc<Volu
     let paths = paths.iter().map(|path| resolved(path)).collect::<Result<_>>()?;
     // Small enough to lock under the usual limit of 8 MiB.
     let engine = EngineOptions { block_size: MIB / 4, io_threads: 1, ..EngineOptions::default() };
-    let options = VolumeOptions { cache_size: 6 * MIB, flush: FlushMode::Close, learns: false, read_only: true };
+    let options = VolumeOptions {
+        cache_size: 6 * MIB,
+        flush: FlushMode::Close,
+        learns: false,
+        read_only: true,
+        clock: std::time::Instant::elapsed,
+    };
     Volume::open(&SetOptions::new(paths, access, purpose), engine, options)
 }
 

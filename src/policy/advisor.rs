@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::history::{History, Lookahead, Place};
 use super::pace::Pace;
 use super::plan::{Plan, PlannedAccess};
-use super::rhythm::Rhythm;
+use super::rhythm::{MOST_DISORDER, Rhythm};
 use super::{MOST_PLANNED_BLOCKS, Outlook};
 use crate::base::ranges::{Span, cut, length, round_down};
 use crate::base::text::stable_hash;
@@ -133,7 +133,7 @@ impl Advisor {
         let mut pause = client.pace.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
             let place = Place { path: access.path_hash, block: piece.start / block_size };
-            let grows = access.is_write && piece.end >= access.file_size && !access.is_direct;
+            let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
             let held = access.file_size.max(piece.end) - round_down(piece.start, block_size);
             let block_bytes = if grows { block_size } else { held.min(block_size) };
             let open = client.visits.iter().position(|visit| (visit.place, visit.is_write) == (place, access.is_write));
@@ -164,7 +164,7 @@ impl Advisor {
         }
         (advice.now, advice.foresees) = (self.tick, client.guide != Guide::None);
         let hidden = self.guide_of(access.client).map_or(0, |(history, ahead)| {
-            history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, 2 * block_size, most_window)
+            history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, most_window)
         });
         if let Some(client) = self.clients.peek_mut(&access.client) {
             client.is_direct = access.is_direct;
@@ -199,7 +199,9 @@ impl Advisor {
         loop {
             let (history, ahead) = self.guide_of(client)?;
             let (place, distance) = history.next_fetch(ahead, window)?;
-            match self.paths.peek(&place.path) {
+            // Parallel requests overtake each other, so the access that is foreseen may be over already.
+            let is_over = self.clients.peek(&client)?.history.has_just_seen(place, MOST_DISORDER);
+            match self.paths.peek(&place.path).filter(|_| !is_over) {
                 Some(path) => return Some(Fetch { path: path.clone(), block: place.block, distance }),
                 None => self.fetch_done(client),
             }

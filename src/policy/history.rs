@@ -29,6 +29,8 @@ pub struct Event {
 /// With parallel requests, a pause may come this many events from where it came before.
 const PAUSE_DISORDER: u64 = 3;
 
+/// In seconds. Anything shorter is the client's own overhead between calls.
+const SHORTEST_PAUSE: f32 = 0.001;
 const LONGEST_FORECAST: usize = 16_384;
 
 /// Events keep their index when older ones are dropped.
@@ -102,6 +104,11 @@ impl History {
         std::iter::successors(self.latest.get(&place).copied(), earlier)
     }
 
+    /// Whether one of the last `count` events was at `place`.
+    pub fn has_just_seen(&self, place: Place, count: u64) -> bool {
+        self.latest.get(&place).is_some_and(|index| index + count >= self.first + self.events.len() as u64)
+    }
+
     pub fn is(&self, index: u64, place: Place, is_write: bool) -> bool {
         self.get(index).is_some_and(|event| event.place == place && event.is_write == is_write)
     }
@@ -123,29 +130,23 @@ impl History {
         };
         let before = earlier.map_or(pause, |earlier| around(earlier).map(|event| event.pause).fold(0.0, f32::max));
         if let Some(event) = index.checked_sub(self.first).and_then(|at| self.events.get_mut(at as usize)) {
-            (event.pause, event.usual_pause) = (pause, pause.min(before));
+            (event.pause, event.usual_pause) =
+                (pause, Some(pause.min(before)).filter(|&usual| usual >= SHORTEST_PAUSE).unwrap_or(0.0));
         }
     }
 
     /// How many bytes to fetch during the pause that is expected after `cursor`: those that later
-    /// pauses are too short for, as far as this one is long enough. A pause worth under `least` is none.
-    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, least: u64, most: u64) -> u64 {
+    /// pauses are too short for, as far as this one is long enough.
+    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
         let Some(now) = self.get(cursor) else { return 0 };
         let worth = |event: &Event| (f64::from(event.usual_pause) * bytes_per_second) as u64;
         let mut following = (cursor + 1..).map_while(|index| self.get(index));
-        let pause = following
-            .by_ref()
-            .take(PAUSE_DISORDER as usize)
-            .map(worth)
-            .max()
-            .filter(|&bytes| bytes >= least)
-            .unwrap_or(0);
+        let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
         // Twice over, since the estimate is rough and a fetch that is late costs less than none.
         let possible = pause.saturating_mul(2).min(most);
         let (mut needed, mut covered_later) = (0, 0u64);
         for event in following.take(LONGEST_FORECAST) {
-            covered_later =
-                covered_later.saturating_add(Some(worth(event)).filter(|&bytes| bytes >= least).unwrap_or(0));
+            covered_later = covered_later.saturating_add(worth(event));
             if needed >= possible || covered_later > needed {
                 break;
             }

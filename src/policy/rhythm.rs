@@ -9,7 +9,7 @@ use super::history::History;
 const MOST_CANDIDATES: usize = 32;
 /// How many earlier accesses of a block are tried as one period ago.
 const PROPOSALS: usize = 16;
-const MOST_DISORDER: u64 = 12;
+pub const MOST_DISORDER: u64 = 12;
 const TRUSTED_SCORE: u64 = 20;
 
 struct Candidate {

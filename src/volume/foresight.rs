@@ -66,18 +66,18 @@ pub(super) struct Watch {
 }
 
 impl Handle {
-    pub(super) fn watch(&self, span: &Span, is_write: bool, route: Route) -> Watch {
+    pub(super) fn watch(&self, span: &Span, size_before: u64, is_write: bool, route: Route) -> Watch {
         let (volume, client, started) = (self.volume.clone(), self.mode.client, Instant::now());
         let access = Access {
             client,
             path: &self.path,
             path_hash: self.path_hash,
             file: self.file.id,
-            file_size: self.size(),
+            file_size: size_before,
             span: span.clone(),
             is_write,
             is_direct: route == Route::Transfer,
-            time: started - volume.started,
+            time: (volume.options.clock)(&volume.started),
             drive_bytes_per_second: volume.cache.drive_bytes_per_second(),
         };
         let mut state = volume.foresight.state.lock();
@@ -101,7 +101,7 @@ impl Drop for Watch {
         let label = volume.labels.of(&self.path);
         volume.cache.take_advice(&self.advice, self.file, label.priority());
         let mut state = volume.foresight.state.lock();
-        state.advisor.finish(self.client, volume.started.elapsed());
+        state.advisor.finish(self.client, (volume.options.clock)(&volume.started));
         volume.serve(&mut state, self.client);
         drop(state);
         volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);

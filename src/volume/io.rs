@@ -42,7 +42,7 @@ impl Handle {
             return Ok(());
         }
         self.file.stored.check_intact(&span)?;
-        let mut watch = self.watch(&span, false, Route::Mount);
+        let mut watch = self.watch(&span, self.size(), false, Route::Mount);
         if !watch.foresees() {
             self.read_ahead(&span);
         }
@@ -79,7 +79,7 @@ impl Handle {
         if span.is_empty() {
             return Ok(());
         }
-        let (stored, pages) = (&self.file.stored, widen(&span, PAGE));
+        let (stored, pages, size_before) = (&self.file.stored, widen(&span, PAGE), self.size());
         let must_read = [pages.start..span.start, span.end..pages.end].iter().any(|edge| stored.may_hold_data(edge));
         // An open that follows the acknowledgement must find a loss healed.
         let is_early = !must_read && stored.lost().is_empty() && claim.follows_only_writes();
@@ -93,7 +93,7 @@ impl Handle {
             self.prepare_write(&span, true).await?;
             claim
         };
-        let _watch = self.watch(&span, true, Route::Mount);
+        let _watch = self.watch(&span, size_before, true, Route::Mount);
         let supply = |offset: u64, into: &mut [u8]| {
             let len = into.len();
             copy_bulk(into, &data[(offset - span.start) as usize..][..len]);

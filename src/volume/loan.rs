@@ -78,7 +78,7 @@ impl Handle {
         } else if !span.is_empty() {
             self.prepare_write(&span, false).await?;
         }
-        let watch = self.watch(&span, is_write, Route::Transfer);
+        let watch = self.watch(&span, size_before, is_write, Route::Transfer);
         Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })
     }
 

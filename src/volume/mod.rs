@@ -18,7 +18,7 @@ mod trace;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -55,6 +55,8 @@ pub struct VolumeOptions {
     pub flush: FlushMode,
     pub learns: bool,
     pub read_only: bool,
+    /// How the learner times clients' pauses: [`Instant::elapsed`], unless a replay has none.
+    pub clock: fn(&Instant) -> Duration,
 }
 
 pub struct Volume {

@@ -75,8 +75,13 @@ impl Rig {
             Some(_) => Engine::on(Box::new(connector), options, 512, EngineStats::new(shape.stores)),
             None => Engine::start(options, &pool, &set.drives(), &notices).unwrap(),
         };
-        let options =
-            VolumeOptions { cache_size: shape.cache_size, flush: shape.flush, learns: shape.learns, read_only: false };
+        let options = VolumeOptions {
+            cache_size: shape.cache_size,
+            flush: shape.flush,
+            learns: shape.learns,
+            read_only: false,
+            clock: |_| Duration::ZERO,
+        };
         let volume = Volume::on(set, engine, pool, options, notices).unwrap();
         volume.root.recover(false, |_| ()).unwrap();
         Self { volume, drive, shape, home }
