@@ -242,9 +242,9 @@ def test_with_allow_other_permissions_apply(volume, stores, user):
         attempts = [
             (open, "private"),
             (os.unlink, "public"),
-            (lambda path: open(path, "w"), "public"),
+            (lambda path: path.write_bytes(b""), "public"),
             (open, ".spillfs/trace"),
-        ]  # noqa: SIM115
+        ]
         return [errno_of(action, mount / name) for action, name in attempts]
 
     assert as_user(STRANGER, intrude) == [errno.EACCES, errno.EPERM, errno.EACCES, errno.EACCES]
