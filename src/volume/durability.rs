@@ -37,16 +37,16 @@ impl Handle {
     /// Keeps the promise of the flush mode, and reports any loss in `span`.
     pub(super) async fn finish_writing(&self, span: &Span) -> Result<()> {
         let started = Instant::now();
-        if self.volume.defers(&self.file) {
+        let finished = if self.volume.defers(&self.file) {
             // Writes that were acknowledged early are in the cache, or on record as lost, after this.
             let _no_writes = self.file.ranges.shared(span.clone()).await;
             task::leave_io_thread().await;
-            self.file.stored.promise()?;
+            self.file.stored.promise()
         } else {
-            self.volume.commit(&self.file).await?;
-        }
+            self.volume.commit(&self.file).await.map(drop)
+        };
         self.volume.counters.flush_latency.record(started.elapsed());
-        self.file.stored.check_intact(span)
+        self.file.stored.check_intact(span).and(finished)
     }
 
     /// What `fsync` does.

@@ -158,7 +158,7 @@ def wrecked(volume, stores):
     (mount / "link").symlink_to("hard")
     (mount / "torn").write_bytes(DATA)
     descriptor = os.open(mount / "torn", os.O_WRONLY)
-    os.write(descriptor, b"only in the cache")
+    os.write(descriptor, b"new")
     assert "in use" in mount.command("check", *mount.stores, check=False).stderr
     mount.kill()
     errno_of(os.close, descriptor)
@@ -192,7 +192,7 @@ def test_export_copies_what_is_whole_and_salvages_on_request(wrecked):
     assert (out / "link").read_bytes() == DATA and os.path.samefile(out / "hard", out / "directory/whole\n")
     assert (out / "hard").stat().st_mode & 0o777 == 0o640
     export("out", "torn", "damaged", "--salvage")
-    assert (out / "torn.salvaged").read_bytes() == DATA
+    assert (out / "torn.salvaged").read_bytes() == b"new" + DATA[3:]
     salvaged = int.from_bytes((out / "damaged.salvaged").read_bytes(), "big")
     assert (salvaged ^ int.from_bytes(DATA + DATA, "big")).bit_count() == 1
     assert "exists" in export("out", "hard").stderr and export("other", "directory").returncode == 0

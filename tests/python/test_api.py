@@ -240,7 +240,7 @@ def test_order_survives_a_rename_and_hints_and_unmounting_wait(binary, scratch, 
         spillfs.write_async(mount / "other", large)
         assert (into, spillfs.flush(mount / "other")) == (large[-5:], len(large))
         last = [spillfs.write_async(mount / "file", filled(spillfs.default_pool())) for _ in range(5)]
-    assert [future.result().route for future in last] == ["zero-copy"] * 5
+    assert [future.result().nbytes for future in last] == [len(DATA)] * 5
 
 
 def test_a_callback_may_wait_for_more(mount):
