@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.mounts import Mount
-from support.system import LIBC, REPOSITORY, open_fuse_to_all, run
+from support.system import LIBC, REPOSITORY, is_running, open_fuse_to_all, run
 
 CLONE_NEWNS = 0x20000
 
@@ -19,6 +19,16 @@ def pytest_configure():
         assert LIBC.unshare(CLONE_NEWNS) == 0, "cannot make a mount namespace"
         run("mount", "--make-rprivate", "/")
     os.umask(0o022)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_litter_from_openmp():
+    """Once torch is loaded, its OpenMP runtime leaves a file behind for every fork."""
+    before = set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*"))
+    yield
+    for path in set(Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*")) - before:
+        if not is_running(int(path.name.split("_")[-2])):
+            path.unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="session")

@@ -155,10 +155,6 @@ def many_files():
     with mounted() as ours, plain() as drive, small_files(ours, 4000) as mount, small_files(drive, 4000) as ext4:
         yield "4,000 files, through the mount", 0.5, mount("files"), ext4("files")
         yield "4,000 files, zero-copy", 0.8, mount("tickets"), ext4("files")
-        ours.clear()
-        with mounted(learns=True) as learning, small_files(learning, 4000) as repeated:
-            repeated("files")()
-            yield "4,000 files, through the mount, order learned", None, repeated("files"), ext4("files")
 
 
 def scaling():
