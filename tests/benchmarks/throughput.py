@@ -91,13 +91,14 @@ def as_daemons_user(measure):
 
 
 def other_filesystems():
-    for name, options in (
-        ("bindfs", ("--multithreaded", "--forward-odirect=512")),
-        ("mergerfs", ("-o", "minfreespace=1M")),
+    # mergerfs fails O_DIRECT with EINVAL, so it is told to bypass the page cache instead.
+    for name, options, libaio in (
+        ("bindfs", ("--forward-odirect=4096",), LIBAIO),
+        ("mergerfs", ("-o", "minfreespace=1M,cache.files=off"), (*LIBAIO, "--direct=0")),
     ):
         with other_fuse(name, *options) as theirs, plain() as drive:
-            for work in ("read", "new"):
-                yield f"{name}, libaio, {work}", None, fio(theirs, LIBAIO, work, SIZE // 4), fio(drive, FIO, work)
+            for work in ("new", "read"):
+                yield f"{name}, libaio, {work}", None, fio(theirs, libaio, work, SIZE // 4), fio(drive, FIO, work)
                 yield (
                     f"{name}, blocking, {work}",
                     None,
