@@ -185,7 +185,7 @@ def test_export_copies_what_is_whole_and_salvages_on_request(wrecked):
     def export(*arguments):
         return wrecked.command("export", *wrecked.store_flags, *arguments, check=False)
 
-    before = run("tar", "--xattrs", "-c", *wrecked.stores).stdout
+    before = run("tar", "--xattrs", "--pax-option=delete=atime", "-c", *wrecked.stores).stdout
     done, out = export("out"), wrecked.home / "out"
     assert done.returncode == 1 and "exporting: " in done.stderr and "--salvage" in done.stderr
     assert sorted(os.listdir(out)) == ["directory", "hard", "link"]
@@ -196,7 +196,7 @@ def test_export_copies_what_is_whole_and_salvages_on_request(wrecked):
     salvaged = int.from_bytes((out / "damaged.salvaged").read_bytes(), "big")
     assert (salvaged ^ int.from_bytes(DATA + DATA, "big")).bit_count() == 1
     assert "exists" in export("out", "hard").stderr and export("other", "directory").returncode == 0
-    assert run("tar", "--xattrs", "-c", *wrecked.stores).stdout == before
+    assert run("tar", "--xattrs", "--pax-option=delete=atime", "-c", *wrecked.stores).stdout == before
 
 
 def crash_with_open(mount, descriptor):
