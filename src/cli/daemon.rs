@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -15,10 +14,9 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
-use super::mountpoint;
 use super::output::Progress;
+use super::{log, mountpoint};
 use crate::base::error::{Context, Error, Result};
-use crate::base::size::MIB;
 use crate::base::text::quoted;
 use crate::control::Control;
 use crate::engine::EngineOptions;
@@ -30,7 +28,6 @@ use crate::volume::{Volume, VolumeOptions};
 /// Set for the copy of this program that stays behind.
 const DETACHED: &str = "SPILLFS_DETACHED";
 const READY: &[u8] = b"ready";
-const LONGEST_LOG: u64 = 16 * MIB;
 
 pub struct Plan {
     pub mountpoint: PathBuf,
@@ -77,19 +74,22 @@ pub fn raise_limits() {
     }
 }
 
-fn open_log(path: &Path) -> Result<File> {
-    if path.symlink_metadata().is_ok_and(|log| log.is_file() && log.len() > LONGEST_LOG) {
-        _ = std::fs::rename(path, path.with_extension("log.old"));
+fn open_log(plan: &Plan, volume: &Volume) -> Result<()> {
+    match &plan.log {
+        Some(path) => log::open_file(path)?,
+        // A store on a full drive must still mount, so that files can be deleted.
+        None if is_detached() => log::open_file(&volume.store.set.members[0].path.join("spillfs.log"))
+            .unwrap_or_else(|error| tracing::warn!("{error}")),
+        None => {}
     }
-    let opened = File::options().append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(path);
-    opened.context(|| format!("cannot open the log {}", quoted(path)))
+    Ok(())
 }
 
 /// Lets go of the terminal and of the waiting parent.
-fn leave_terminal(log: Option<File>) -> Result<()> {
+fn leave_terminal() -> Result<()> {
     let nothing = File::options().write(true).open("/dev/null")?;
     _ = rustix::process::setsid();
-    rustix::stdio::dup2_stderr(log.as_ref().unwrap_or(&nothing))?;
+    log::replace_stderr(&nothing)?;
     _ = std::io::stdout().write_all(READY).and_then(|()| std::io::stdout().flush());
     Ok(rustix::stdio::dup2_stdout(&nothing)?)
 }
@@ -106,6 +106,7 @@ fn tell_systemd() -> Option<()> {
 pub fn serve(plan: &Plan) -> Result<()> {
     raise_limits();
     let volume = Volume::open(&plan.set, plan.engine, plan.volume)?;
+    open_log(plan, &volume)?;
     let mut progress = Progress::new();
     volume.root.recover(false, |so_far| {
         if so_far.files >= 10_000 {
@@ -113,13 +114,6 @@ pub fn serve(plan: &Plan) -> Result<()> {
         }
     })?;
     drop(progress);
-    let log = match &plan.log {
-        Some(path) => Some(open_log(path)?),
-        None if is_detached() => open_log(&volume.store.set.members[0].path.join("spillfs.log"))
-            .inspect_err(|error| tracing::warn!("{error}"))
-            .ok(),
-        None => None,
-    };
     std::env::set_current_dir("/")?;
 
     // Caught before the mount exists, so that no signal leaves a dead one. SIGXFSZ becomes EFBIG.
@@ -135,8 +129,7 @@ pub fn serve(plan: &Plan) -> Result<()> {
         signals.forever().find(|&signal| signal != SIGXFSZ).map(|_| on_signal.send(Ending::Signal))
     });
     if is_detached() {
-        leave_terminal(log)?;
-        volume.notices.all().iter().for_each(|notice| tracing::warn!("{notice}"));
+        leave_terminal()?;
     }
     tell_systemd();
     tracing::info!("mounted at {}", quoted(&plan.mountpoint));

@@ -8,6 +8,7 @@ mod ctl;
 mod daemon;
 mod doctor;
 mod export;
+mod log;
 mod manual;
 mod mount;
 mod mountpoint;
@@ -81,7 +82,7 @@ fn public_command() -> clap::Command {
 /// Runs the `spillfs` command with this process's arguments.
 pub fn run() -> ExitCode {
     let command = Arguments::parse().command;
-    output::start_logging();
+    log::start();
     let outcome = match command {
         Command::Mount(arguments) => mount::run(&arguments),
         Command::Unmount(arguments) => unmount::run(&arguments),
@@ -100,6 +101,7 @@ pub fn run() -> ExitCode {
         Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
     };
+    log::report_omissions();
     outcome.unwrap_or_else(|error| {
         output::complain(error);
         ExitCode::FAILURE

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::daemon;
 use super::mountpoint::{self, State, resolved};
 use super::options::EngineArguments;
+use super::{daemon, log};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::memory_limit;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
@@ -197,6 +197,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     fuse::check_device()?;
     if !arguments.foreground && !daemon::is_detached() {
         return daemon::detach();
+    }
+    if daemon::is_detached() {
+        log::keep_backlog();
     }
     prepare(&plan.mountpoint).context(|| format!("mountpoint {}", quoted(&plan.mountpoint)))?;
     daemon::serve(&plan).map(|()| ExitCode::SUCCESS)

@@ -1,12 +1,8 @@
-//! Printing, logging and progress. None of it may fail because a pipe closed or a drive filled.
+//! Printing and progress. None of it may fail because a pipe closed or a drive filled.
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::{Duration, Instant};
-
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 pub fn say(line: impl Display) {
     _ = writeln!(stdout(), "{line}");
@@ -14,15 +10,6 @@ pub fn say(line: impl Display) {
 
 pub fn complain(line: impl Display) {
     _ = writeln!(stderr(), "spillfs: {line}");
-}
-
-pub fn start_logging() {
-    let level =
-        std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(LevelFilter::INFO);
-    let of_fuser = if level == LevelFilter::TRACE { level } else { level.min(LevelFilter::ERROR) };
-    let targets = Targets::new().with_default(level).with_target("fuser", of_fuser);
-    let format = tracing_subscriber::fmt().with_writer(stderr).with_target(false).log_internal_errors(false);
-    _ = format.with_max_level(level).finish().with(targets).try_init();
 }
 
 /// A status on standard error: one line that is rewritten on a terminal, and a line now and then in a log.
