@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use super::output::Progress;
-use super::{log, mountpoint};
+use super::{log, mountpoint, store_path};
 use crate::base::error::{Context, Error, Result};
 use crate::base::text::quoted;
 use crate::control::Control;
@@ -85,6 +85,12 @@ fn open_log(plan: &Plan, volume: &Volume) -> Result<()> {
     Ok(())
 }
 
+fn log_stores(volume: &Volume, was_found: bool) {
+    let stores: Vec<String> = volume.store.set.members.iter().map(|member| quoted(&member.path)).collect();
+    let outcome = if was_found { "found an existing volume" } else { "made a new volume" };
+    tracing::info!("{outcome} in {} {}", if stores.len() == 1 { "store" } else { "stores" }, stores.join(", "));
+}
+
 /// Lets go of the terminal and of the waiting parent.
 fn leave_terminal() -> Result<()> {
     let nothing = File::options().write(true).open("/dev/null")?;
@@ -105,8 +111,10 @@ fn tell_systemd() -> Option<()> {
 
 pub fn serve(plan: &Plan) -> Result<()> {
     raise_limits();
+    let was_found = store_path::hold_a_volume(&plan.set.paths);
     let volume = Volume::open(&plan.set, plan.engine, plan.volume)?;
     open_log(plan, &volume)?;
+    log_stores(&volume, was_found);
     let mut progress = Progress::new();
     volume.root.recover(false, |so_far| {
         if so_far.files >= 10_000 {

@@ -16,6 +16,7 @@ mod offline;
 mod options;
 mod output;
 mod stats;
+mod store_path;
 mod timeline;
 mod top;
 mod tune;

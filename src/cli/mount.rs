@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::mountpoint::{self, State, resolved};
 use super::options::EngineArguments;
-use super::{daemon, log};
+use super::{daemon, log, store_path};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::memory_limit;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
@@ -123,6 +123,7 @@ impl Arguments {
     }
 
     fn store_paths(&self, mountpoint: &Path) -> Result<Vec<PathBuf>> {
+        self.stores.iter().try_for_each(|store| store_path::refuse_if_mistyped(store))?;
         let given = if self.stores.is_empty() { vec![default_store(mountpoint)?] } else { self.stores.clone() };
         let check = |path: &PathBuf| {
             let path = resolved(path)?;

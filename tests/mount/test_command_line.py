@@ -80,6 +80,44 @@ def test_nonsense_is_refused_with_its_cause(volume, flags, cause):
     assert not mount.stores[0].exists()
 
 
+@pytest.mark.parametrize(
+    "store, cause",
+    [
+        ("{home}/a:{home}/b", "a colon"),
+        ("a,b", "a comma"),
+        ("new/a;b", "a semicolon"),
+        ("{home}/a {home}/b", "a space before a slash"),
+        ("~/spill", "a ~"),
+        ("$SCRATCH/spill", "a $VARIABLE"),
+        ("new/spill-${{USER}}", "a $VARIABLE"),
+    ],
+)
+def test_a_mistyped_store_is_refused_before_anything_is_made(volume, store, cause):
+    mount = volume()
+    store = store.format(home=mount.home)
+    assert cause in mount.refusal("--store", store)
+    done = mount.command("doctor", "--store", store, check=False)
+    assert done.returncode == 1 and cause in done.stdout and "make the directory first" in done.stdout
+    assert os.listdir(mount.home) == []
+
+
+def test_odd_names_that_exist_and_missing_parents_are_fine(volume, scratch):
+    (scratch / "a:b,$C").mkdir()
+    mount = volume([scratch / "a:b,$C/my drive/new store"]).start()
+    assert (mount.stores[0] / "spillfs.json").exists()
+
+
+def test_mount_says_which_stores_it_made_or_found(volume):
+    mount = volume(stores=2).start()
+    made, found = (
+        f'{what} volume in stores "{mount.stores[0]}", "{mount.stores[1]}"\n'
+        for what in ("made a new", "found an existing")
+    )
+    assert made in mount.started.stderr and found not in mount.started.stderr
+    assert found in mount.restart().started.stderr and made not in mount.started.stderr
+    assert (mount.log().count(made), mount.log().count(found)) == (1, 1)
+
+
 def test_a_store_or_a_mountpoint_in_use_is_refused(mount, volume):
     assert f"in use by process {mount.pid}, mounted at" in volume(mount.stores).refusal()
     assert "mounted there already" in mount.refusal()

@@ -1,0 +1,74 @@
+//! What a store's path says before the store is opened.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::base::error::{Context, Errno, Error, Result, if_exists};
+use crate::base::text::quoted;
+
+pub const MANIFEST: &str = "spillfs.json";
+
+/// `mount` makes a missing store below this. A path that fails to answer is not missing.
+pub fn nearest_existing(store: &Path) -> &Path {
+    let is_missing = |path: &Path| path.symlink_metadata().is_err_and(|error| Error::from(error).errno == Errno::NOENT);
+    store.ancestors().find(|path| !is_missing(path)).unwrap_or(store)
+}
+
+/// Refuses a path whose missing part looks mistyped, since making it would give a new, empty volume.
+pub fn refuse_if_mistyped(store: &Path) -> Result<()> {
+    let whole = std::path::absolute(store).context(|| quoted(store))?;
+    let missing = whole.strip_prefix(nearest_existing(&whole)).unwrap_or(&whole);
+    let Some((cause, fix)) = typing_mistake(&missing.to_string_lossy()) else { return Ok(()) };
+    Err(Error::invalid(format!(
+        "store {}: it does not exist, and has {cause}; {fix}, or make the directory first if the name is meant",
+        quoted(store)
+    )))
+}
+
+/// The cause and its fix.
+fn typing_mistake(path: &str) -> Option<(&'static str, &'static str)> {
+    let starts_variable =
+        |rest: &str| rest.starts_with(|next: char| next.is_ascii_alphabetic() || "_{(".contains(next));
+    let ends_in_space = |name: &str| name.trim_end_matches(['.', '~']).ends_with(char::is_whitespace);
+    let (repeat, expand) = ("give each store its own --store", "write the path out in full");
+    let mistakes = [
+        (path.contains(':'), "a colon, as in fstab's list of stores", repeat),
+        (path.contains(','), "a comma, as in a list", repeat),
+        (path.contains(';'), "a semicolon, as in a list", repeat),
+        (path.rsplit('/').skip(1).any(ends_in_space), "a space before a slash, as in a list", repeat),
+        (path.split('/').any(|name| name.starts_with('~')), "a ~ that no shell expanded", expand),
+        (path.split('$').skip(1).any(starts_variable), "a $VARIABLE that no shell expanded", expand),
+    ];
+    mistakes.into_iter().find(|(is_there, ..)| *is_there).map(|(_, cause, fix)| (cause, fix))
+}
+
+pub fn read_manifest(store: &Path) -> Result<Option<Value>> {
+    let text = if_exists(std::fs::read(store.join(MANIFEST))).context(|| format!("cannot read its {MANIFEST}"))?;
+    let parsed = text.map(|text| serde_json::from_slice(&text)).transpose();
+    parsed.map_err(|why| Error::invalid(format!("its {MANIFEST} is damaged: {why}")))
+}
+
+/// Whether mounting would find a volume, and not make one.
+pub fn hold_a_volume(stores: &[PathBuf]) -> bool {
+    stores.iter().filter_map(|store| read_manifest(store).ok()?).any(|manifest| manifest["complete"] == true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_and_unexpanded_names_are_mistakes() {
+        for path in ["a:/b", "a:b", "a,b", "a;b", "a /b", "a\n/b", "a ./b", "a ~/b", "~", "~me/a", "$A/b", "a-${B}"] {
+            assert!(typing_mistake(path).is_some(), "{path}");
+        }
+    }
+
+    #[test]
+    fn unusual_names_are_not() {
+        for path in ["", "my drive/my store", "old~/a", "a$", "5$/a", "é/.a", "a=b"] {
+            assert_eq!(typing_mistake(path), None, "{path}");
+        }
+    }
+}
