@@ -13,6 +13,7 @@ from ._connection import Connection, connection_to, quote
 from ._errors import about, failure
 from ._location import Location, Path, locate
 from ._operation import Operation
+from ._size import Size, parse_size
 
 
 def _find(path: Path) -> tuple[Connection, Location]:
@@ -25,36 +26,37 @@ def _find(path: Path) -> tuple[Connection, Location]:
     raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(path))
 
 
-def _hint(verb: bytes, path: Path, offset: int, length: int | None) -> Operation[int]:
+def _hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> Operation[int]:
+    span = b" offset=%d" % start if (start := parse_size(offset, "offset")) else b""
+    span += b"" if length is None else b" length=%d" % parse_size(length, "length")
     connection, location = _find(path)
     if verb != b"prefetch":
         _order.wait_below(location.path)
-    command = b"%b %b" % (verb, quote(location.inside))
-    command += (b" offset=%d" % offset if offset else b"") + (b"" if length is None else b" length=%d" % length)
+    command = b"%b %b%b" % (verb, quote(location.inside), span)
     return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]))
 
 
-def prefetch(path: Path, offset: int = 0, length: int | None = None) -> Future[int]:
+def prefetch(path: Path, offset: Size = 0, length: Size | None = None) -> Future[int]:
     """Starts to load a range, file or directory into the cache. The future gives the bytes covered."""
     return _hint(b"prefetch", path, offset, length).future()
 
 
-def evict(path: Path, offset: int = 0, length: int | None = None) -> int:
+def evict(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Writes it out and drops it from the cache, unless it is pinned."""
     return _hint(b"evict", path, offset, length).wait()
 
 
-def flush(path: Path, offset: int = 0, length: int | None = None) -> int:
+def flush(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Returns once it is with the drive."""
     return _hint(b"flush", path, offset, length).wait()
 
 
-def pin(path: Path, offset: int = 0, length: int | None = None) -> int:
+def pin(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Loads it and keeps it in the cache."""
     return _hint(b"pin", path, offset, length).wait()
 
 
-def unpin(path: Path, offset: int = 0, length: int | None = None) -> int:
+def unpin(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     return _hint(b"unpin", path, offset, length).wait()
 
 

@@ -18,6 +18,7 @@ from . import _cuda
 from ._memory import address_of
 from ._operation import ForkSafeLock
 from ._segment import HUGE_PAGE, Segment
+from ._size import Size, parse_size
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -82,10 +83,8 @@ class Buffer:
 class BufferPool:
     """Best-fit allocation from a few large segments. `limit` bounds the reserved bytes, and defaults to all memory."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        if limit is not None and limit < 0:
-            raise ValueError(f"limit must not be negative, and is {limit}")
-        self.limit = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if limit is None else limit
+    def __init__(self, limit: Size | None = None) -> None:
+        self.limit = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if limit is None else parse_size(limit, "limit")
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -101,10 +100,9 @@ class BufferPool:
     def _reserved(self) -> int:
         return sum(segment.size for segment in self._segments)
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: Size) -> Buffer:
         """Its contents are whatever was there. Raises MemoryError at the limit."""
-        if nbytes < 0:
-            raise ValueError(f"cannot allocate {nbytes} bytes")
+        nbytes = parse_size(nbytes, "nbytes")
         length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
         block = self._try_allocate(length) or self._allocate_patiently(length)
         memory = (ctypes.c_ubyte * length).from_address(block.segment.address + block.offset)

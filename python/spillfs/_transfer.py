@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 from concurrent.futures import Future
 from typing import Any
@@ -17,24 +16,25 @@ from ._memory import Memory, memory_of
 from ._operation import InThread, Operation, Result
 from ._request import Request, Tuning
 from ._segment import segment_holding
+from ._size import Size, parse_size
 
 
-def read(file: File, into: object, offset: int = 0) -> Result:
+def read(file: File, into: object, offset: Size = 0) -> Result:
     """Fills a buffer, array or tensor from a path, descriptor or open file. A file that ends too soon is an error."""
     return submit(False, file, into, offset).wait()
 
 
-def write(file: File, data: object, offset: int = 0) -> Result:
+def write(file: File, data: object, offset: Size = 0) -> Result:
     """Writes a buffer, array or tensor. A missing file is made; an existing one is never truncated."""
     return submit(True, file, data, offset).wait()
 
 
-def read_async(file: File, into: object, offset: int = 0) -> Future[Result]:
+def read_async(file: File, into: object, offset: Size = 0) -> Future[Result]:
     """As `read`. Leave the memory alone until the future is done."""
     return submit(False, file, into, offset).future()
 
 
-def write_async(file: File, data: object, offset: int = 0) -> Future[Result]:
+def write_async(file: File, data: object, offset: Size = 0) -> Future[Result]:
     """As `write`. Leave the memory unchanged until the future is done."""
     return submit(True, file, data, offset).future()
 
@@ -43,14 +43,13 @@ def submit(
     is_write: bool,
     file: File,
     data: object,
-    offset: int,
+    offset: Size,
     tuning: Tuning | None = None,
     validate: bool = False,
     mode: int = 0o666,
 ) -> Operation[Result]:
     """Raises at once if the file cannot be found; later failures come from the operation."""
-    if (offset := operator.index(offset)) < 0:
-        raise ValueError(f"the offset must not be negative, and is {offset}")
+    offset = parse_size(offset, "offset")
     memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"

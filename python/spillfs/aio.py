@@ -17,6 +17,7 @@ from ._memory import address_of, memory_of
 from ._operation import Operation, Result
 from ._pool import default_pool
 from ._request import Tuning
+from ._size import Size, parse_size
 from ._transfer import submit
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ _locked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 class aio_handle:
     def __init__(
         self,
-        block_size: int = 1 << 20,
+        block_size: Size = 1 << 20,
         queue_depth: int = 128,
         single_submit: bool = False,
         overlap_events: bool = False,
@@ -46,6 +47,7 @@ class aio_handle:
         self._process = os.getpid()
         #: The route of the last transfer to be waited for.
         self.last_route: str | None = None
+        block_size = parse_size(block_size, "block_size")
         if min(block_size, queue_depth, intra_op_parallelism) < 1:
             raise ValueError("block_size, queue_depth and intra_op_parallelism must be positive")
         self._block_size, self._queue_depth, self._parallelism = block_size, queue_depth, intra_op_parallelism
@@ -81,31 +83,31 @@ class aio_handle:
         return self._pending
 
     def _start(
-        self, is_write: bool, buffer: object, file: File, validate: bool, offset: int
+        self, is_write: bool, buffer: object, file: File, validate: bool, offset: Size
     ) -> Operation[Result] | None:
         try:
             return submit(is_write, file, buffer, offset, self._tuning, validate, _PRIVATE)
         except MissingFileError:
             return None
 
-    def _run(self, is_write: bool, buffer: object, file: File, validate: bool, offset: int) -> int:
+    def _run(self, is_write: bool, buffer: object, file: File, validate: bool, offset: Size) -> int:
         operation = self._start(is_write, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
         self.last_route = operation.wait().route
         return 0
 
-    def _queue(self, is_write: bool, buffer: object, file: File, validate: bool, is_async: bool, offset: int) -> int:
+    def _queue(self, is_write: bool, buffer: object, file: File, validate: bool, is_async: bool, offset: Size) -> int:
         operation = self._start(is_write, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
         self._own_pending().append(operation)
         return 0 if is_async else self.wait()
 
-    def read(self, buffer: object, filename: File, validate: bool, file_offset: int = 0) -> int:
+    def read(self, buffer: object, filename: File, validate: bool, file_offset: Size = 0) -> int:
         return self._run(False, buffer, filename, validate, file_offset)
 
-    def write(self, buffer: object, filename: File, validate: bool, file_offset: int = 0) -> int:
+    def write(self, buffer: object, filename: File, validate: bool, file_offset: Size = 0) -> int:
         return self._run(True, buffer, filename, validate, file_offset)
 
     def pread(
@@ -114,7 +116,7 @@ class aio_handle:
         filename: File,
         validate: bool,
         async_: bool | None = None,
-        file_offset: int = 0,
+        file_offset: Size = 0,
         **named: bool,
     ) -> int:
         return self._queue(False, buffer, filename, validate, _is_async(async_, named), file_offset)
@@ -125,22 +127,22 @@ class aio_handle:
         filename: File,
         validate: bool,
         async_: bool | None = None,
-        file_offset: int = 0,
+        file_offset: Size = 0,
         **named: bool,
     ) -> int:
         return self._queue(True, buffer, filename, validate, _is_async(async_, named), file_offset)
 
-    def sync_pread(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+    def sync_pread(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
         return self._queue(False, buffer, filename, False, False, file_offset)
 
-    def sync_pwrite(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+    def sync_pwrite(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
         return self._queue(True, buffer, filename, False, False, file_offset)
 
-    def async_pread(self, buffer: object, filename: File, file_offset: int = 0) -> int:
+    def async_pread(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
         return self._queue(False, buffer, filename, False, True, file_offset)
 
     def async_pwrite(
-        self, buffer: object, filename: File | None = None, file_offset: int = 0, *, fd: int | None = None
+        self, buffer: object, filename: File | None = None, file_offset: Size = 0, *, fd: int | None = None
     ) -> int:
         file = fd if filename is None else filename
         if file is None:
@@ -225,7 +227,7 @@ class gds_handle(aio_handle):
 def aio_read(
     buffer: object,
     filename: File,
-    block_size: int,
+    block_size: Size,
     queue_depth: int,
     single_submit: bool,
     overlap_events: bool,
@@ -237,7 +239,7 @@ def aio_read(
 def aio_write(
     buffer: object,
     filename: File,
-    block_size: int,
+    block_size: Size,
     queue_depth: int,
     single_submit: bool,
     overlap_events: bool,

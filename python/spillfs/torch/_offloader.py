@@ -13,6 +13,7 @@ from types import TracebackType
 import torch
 
 from .._pool import BufferPool
+from .._size import Size, parse_size
 from ._directory import SwapDirectory
 from ._engine import Engine
 from ._heap import HeapTrimmer
@@ -22,7 +23,6 @@ from ._plan import Plan
 from ._planner import make_plan
 from ._profile import Profile
 from ._report import Report
-from ._size import parse_size
 from ._step import Step
 from ._store import Store
 
@@ -33,12 +33,12 @@ class Offloader:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        budget: int | str,
+        budget: Size,
         *,
-        min_size: int | str = "256K",
+        min_size: Size = "256K",
         plan: Plan | None = None,
         pool: BufferPool | None = None,
-        heap_slack: int | str | None = "64M",
+        heap_slack: Size | None = "64M",
         reuse_files: bool = True,
         retry_operators: bool = False,
     ) -> None:

@@ -7,9 +7,9 @@ import collections
 import heapq
 from collections.abc import Callable, Iterable
 
+from .._size import Size, parse_size
 from ._plan import Plan, PlanEntry
 from ._profile import Profile, TensorProfile
-from ._size import parse_size
 
 _UNMEASURED_BANDWIDTH = 1e9
 #: The shares of the budget that candidate plans leave free for transfers under way.
@@ -20,7 +20,7 @@ _CAUTION = 1.5
 _NOISE = 0.002
 
 
-def make_plan(profile: Profile, budget: int | str) -> Plan:
+def make_plan(profile: Profile, budget: Size) -> Plan:
     """If no plan can keep the budget, `expected_peak_bytes` says how close this one comes."""
     profile.check()
     limit = parse_size(budget, "budget")
