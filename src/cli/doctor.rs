@@ -1,28 +1,31 @@
 //! `spillfs doctor`
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CapabilitySet;
+use serde_json::Value;
 
-use super::client::read_stats;
 use super::output::say;
-use super::{mountpoint, stats};
-use crate::base::error::{Error, Result};
+use super::probe::{MountReport, Probe, Subject};
+use super::stats;
+use super::store_probe::StoreReport;
+use crate::base::error::{Errno, Error, Result};
 use crate::base::mounts;
 use crate::base::process::memory_limit;
 use crate::base::size::{GIB, format_size};
 use crate::base::text::{escaped, quoted, unescaped};
 use crate::engine::{IO_URING_FIX, MEMLOCK_FIX, probe_io_uring};
 use crate::fuse::{self, MAPPED_READ_AHEAD_KB};
-use crate::store::probe_direct_io;
+
+const PASSES: &str = "takes a write, syncs it and reads it back";
+const CHECK_DRIVE: &str = "see `dmesg`, repair or replace the drive, and run `spillfs check`";
 
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 1 if something would stop a mount. Warnings cost only speed.")]
+#[command(after_help = "Exits with 1 if something would stop a mount, or a store has failed.")]
 pub struct Arguments {
     /// A running mount to check too, with its stores
     mountpoint: Option<PathBuf>,
@@ -36,6 +39,8 @@ pub struct Arguments {
 #[derive(Default)]
 struct Doctor {
     has_failed: bool,
+    /// The stores seen so far, by escaped path, with their devices.
+    stores: BTreeMap<String, Option<u64>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,16 +119,43 @@ impl Doctor {
         }
     }
 
-    /// Gives the mount's stats.
-    fn check_mount(&mut self, path: &Path) -> Result<serde_json::Value> {
-        let mountpoint = mountpoint::served(path)?;
-        let stats = read_stats(&mountpoint)?;
-        self.fine("mount", &format!("{} is served by process {}", quoted(&mountpoint), stats["pid"]));
-        stats::notices(&stats).for_each(|notice| self.relay(Grade::Warning, "daemon", notice));
+    fn check_mount(&mut self, path: &Path) -> Result<MountReport> {
+        let report: MountReport = Probe::start(Subject::Mount, path)?.finish()?;
+        let mountpoint = PathBuf::from(unescaped(&report.mountpoint)?);
+        self.fine("mount", &format!("{} is served by process {}", quoted(&mountpoint), report.stats["pid"]));
+        stats::notices(&report.stats).for_each(|notice| self.relay(Grade::Warning, "daemon", notice));
         if let Some(mount) = mounts::spillfs_at(&mountpoint) {
             self.check_read_ahead(&fuse::read_ahead_setting(mount.device));
         }
-        Ok(stats)
+        self.check_faults(&report.stats);
+        Ok(report)
+    }
+
+    fn mount_failed(&mut self, error: &Error) {
+        let fix = match error.errno {
+            Errno::TIMEDOUT => "see whether its daemon is stopped, or a drive of its stores hangs",
+            _ => "mount it with `spillfs mount`, or check a directory with --store",
+        };
+        self.problem(Grade::Failure, "mount", &error.to_string(), fix);
+    }
+
+    fn check_faults(&mut self, stats: &Value) {
+        let count = |value: &Value| value.as_u64().filter(|&count| count > 0);
+        let mut faults = Vec::new();
+        for store in stats::items(&stats["stores"]) {
+            let finding = |errors| format!("store \"{}\" has had {errors} drive errors", path_of(store));
+            faults.extend(count(&store["errors"]).map(|errors| (finding(errors), CHECK_DRIVE)));
+        }
+        let rewrite = "rewrite or remove the files that the daemon's log names";
+        let [damaged, lost] = ["checksum_failures", "lost_bytes"].map(|field| count(&stats["faults"][field]));
+        faults.extend(damaged.map(|failures| (format!("there were {failures} checksum failures"), rewrite)));
+        faults.extend(lost.map(|bytes| (format!("{} of data was lost", format_size(bytes)), rewrite)));
+        if faults.is_empty() {
+            self.fine("faults", "none since mounting");
+        }
+        for (finding, fix) in faults {
+            self.problem(Grade::Failure, "faults", &format!("{finding} since mounting"), fix);
+        }
     }
 
     fn check_read_ahead(&mut self, setting: &str) {
@@ -135,28 +167,83 @@ impl Doctor {
         }
     }
 
-    fn check_direct_io(&mut self, store: &Path, found: Result<bool>) {
-        let name = quoted(store);
-        match found {
-            Ok(true) => self.fine("O_DIRECT", &format!("{name} supports it")),
-            Ok(false) => {
-                let finding = format!("{name} refuses it, so data passes through the page cache");
-                self.problem(Grade::Warning, "O_DIRECT", &finding, "put the store on ext4 or XFS");
+    fn check_mounted_stores(&mut self, mount: &MountReport) {
+        let stores = stats::items(&mount.stats["stores"]);
+        // Started together, so that frozen drives share one wait.
+        let start = |store| Probe::start(Subject::MountedStore, unescaped(path_of(store))?.as_ref());
+        let probes: Vec<_> = stores.iter().map(start).collect();
+        for (store, probe) in stores.iter().zip(probes) {
+            let path = path_of(store);
+            let report = probe.and_then(Probe::finish::<StoreReport>);
+            self.stores.insert(path.into(), report.as_ref().ok().and_then(|report| report.device));
+            match report.and_then(|report| Ok(report.outcome?)) {
+                Ok(_) => self.fine("store", &format!("\"{path}\" {PASSES}")),
+                Err(error) if error.errno == Errno::ACCESS && mount.owner != geteuid().as_raw() => {
+                    let finding = format!("\"{path}\" was not checked, since this user may not: {error}");
+                    let fix = format!("run doctor as user {}, who mounted it", mount.owner);
+                    self.problem(Grade::Warning, "store", &finding, &fix);
+                }
+                Err(error) => {
+                    self.store_failed(path, &error);
+                    continue;
+                }
             }
-            Err(error) => {
-                let fix = "give a directory that this user can write to";
-                self.problem(Grade::Failure, "O_DIRECT", &format!("cannot try it in {name}: {error}"), fix);
+            // A read-only daemon does not try O_DIRECT.
+            if mount.stats["modes"]["read_only"] != true {
+                self.check_direct_io(path, store["direct_io"] == true);
             }
         }
     }
 
-    fn check_devices(&mut self, stores: &BTreeSet<PathBuf>) {
+    fn check_given_stores(&mut self, stores: &[PathBuf]) {
+        let probes: Vec<_> = stores.iter().map(|store| Probe::start(Subject::GivenStore, store)).collect();
+        for (store, probe) in stores.iter().zip(probes) {
+            match probe.and_then(Probe::finish::<StoreReport>) {
+                Ok(report) if self.stores.contains_key(&report.path) => {}
+                Ok(report) => self.check_given_store(report),
+                Err(mistyped) if mistyped.errno == Errno::INVAL => {
+                    self.relay(Grade::Failure, "store", &mistyped.to_string());
+                }
+                Err(error) => self.store_failed(&escaped(store), &error),
+            }
+        }
+    }
+
+    fn check_given_store(&mut self, StoreReport { path, exists, device, outcome }: StoreReport) {
+        match outcome.map_err(Error::from) {
+            Ok(takes_direct_io) => {
+                let place = if exists { "" } else { "does not exist, and would be made in a directory that " };
+                self.fine("store", &format!("\"{path}\" {place}{PASSES}"));
+                self.check_direct_io(&path, takes_direct_io);
+            }
+            Err(error) => {
+                self.store_failed(&path, &error);
+                self.problem(Grade::Failure, "O_DIRECT", &format!("cannot try it in \"{path}\""), store_fix(&error));
+            }
+        }
+        self.stores.insert(path, device);
+    }
+
+    fn store_failed(&mut self, path: &str, error: &Error) {
+        self.problem(Grade::Failure, "store", &format!("\"{path}\": {error}"), store_fix(error));
+    }
+
+    fn check_direct_io(&mut self, path: &str, is_supported: bool) {
+        if is_supported {
+            self.fine("O_DIRECT", &format!("\"{path}\" supports it"));
+        } else {
+            let finding = format!("\"{path}\" refuses it, so data passes through the page cache");
+            self.problem(Grade::Warning, "O_DIRECT", &finding, "put the store on ext4 or XFS");
+        }
+    }
+
+    fn check_devices(&mut self) {
         let mut users: BTreeMap<String, Vec<String>> = BTreeMap::new();
-        for store in stores {
-            let Ok(device) = nearest_existing(store).metadata().map(|status| status.dev()) else { continue };
+        for (path, device) in &self.stores {
+            let Some(device) = *device else { continue };
             let number = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
             for disk in disks_under(&Path::new("/sys/dev/block").join(number)) {
-                users.entry(disk).or_default().push(quoted(store));
+                users.entry(disk).or_default().push(format!("\"{path}\""));
             }
         }
         users.retain(|_, stores| stores.len() > 1);
@@ -164,7 +251,7 @@ impl Doctor {
             let finding = format!("{} share device {disk}, so striping gains nothing", stores.join(" and "));
             self.problem(Grade::Warning, "devices", &finding, "give one store on each drive");
         }
-        if users.is_empty() && stores.len() > 1 {
+        if users.is_empty() && self.stores.len() > 1 && self.stores.values().all(Option::is_some) {
             self.fine("devices", "each store has its own");
         }
     }
@@ -190,9 +277,20 @@ fn kernel_version(release: &str) -> [u32; 2] {
     [(); 2].map(|()| numbers.next().unwrap_or(0))
 }
 
-/// `mount` makes a store that is missing, on the filesystem of this.
-fn nearest_existing(store: &Path) -> &Path {
-    store.ancestors().find(|path| path.exists()).unwrap_or(store)
+/// Of a store in the stats. It is escaped.
+fn path_of(store: &Value) -> &str {
+    store["path"].as_str().unwrap_or_default()
+}
+
+fn store_fix(error: &Error) -> &'static str {
+    match error.errno {
+        Errno::ACCESS | Errno::PERM | Errno::NOTDIR => "give a directory that this user can write to",
+        Errno::NOENT => "mount its drive or move it back, and then mount the volume again",
+        Errno::ROFS => "see `dmesg` for the cause, and mount its drive read-write",
+        Errno::NOSPC | Errno::DQUOT => "free some space on its drive",
+        Errno::TIMEDOUT => "thaw its filesystem with `fsfreeze -u`, or see `dmesg` for a drive that hangs",
+        _ => CHECK_DRIVE,
+    }
 }
 
 /// The whole disks behind a device's directory in sysfs, through partitions, RAID and the device mapper.
@@ -211,38 +309,20 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut doctor = Doctor::default();
     doctor.check_fuse();
     doctor.check_io_uring();
-    let stats = arguments.mountpoint.as_ref().and_then(|path| {
-        let fix = "mount it with `spillfs mount`, or check a directory with --store";
-        doctor
-            .check_mount(path)
-            .inspect_err(|error| doctor.problem(Grade::Failure, "mount", &error.to_string(), fix))
-            .ok()
-    });
-    let stats = stats.unwrap_or_default();
-    match stats["modes"]["memory_locked"].as_bool() {
+    let mount = arguments
+        .mountpoint
+        .as_ref()
+        .and_then(|path| doctor.check_mount(path).inspect_err(|error| doctor.mount_failed(error)).ok());
+    match mount.as_ref().and_then(|mount| mount.stats["modes"]["memory_locked"].as_bool()) {
         Some(true) => doctor.fine("locked memory", "the daemon's cache is locked"),
         Some(false) => doctor.problem(Grade::Warning, "locked memory", "the daemon's cache is not locked", MEMLOCK_FIX),
         None => doctor.check_locked_memory(GIB.min(memory_limit() / 8)),
     }
-
-    let mut stores = BTreeSet::new();
-    for store in stats::items(&stats["stores"]) {
-        let path = PathBuf::from(unescaped(store["path"].as_str().unwrap_or_default())?);
-        // A read-only daemon does not try O_DIRECT.
-        if stats["modes"]["read_only"] != true {
-            doctor.check_direct_io(&path, Ok(store["direct_io"] == true));
-        }
-        stores.insert(path);
+    if let Some(mount) = &mount {
+        doctor.check_mounted_stores(mount);
     }
-    for store in &arguments.stores {
-        let path = mountpoint::resolved(store)?;
-        if stores.insert(path.clone()) {
-            let opened = rustix::fs::open(nearest_existing(&path), OFlags::PATH | OFlags::DIRECTORY, Mode::empty());
-            let directory = opened.map_err(Error::from);
-            doctor.check_direct_io(&path, directory.and_then(probe_direct_io).map(|direct| direct.is_some()));
-        }
-    }
-    doctor.check_devices(&stores);
+    doctor.check_given_stores(&arguments.stores);
+    doctor.check_devices();
     doctor.check_gpu();
     if arguments.mountpoint.is_none() {
         say("Give a MOUNTPOINT to check its read-ahead and stores too, or --store to check a directory.");

@@ -15,8 +15,10 @@ mod mountpoint;
 mod offline;
 mod options;
 mod output;
+mod probe;
 mod stats;
 mod store_path;
+mod store_probe;
 mod timeline;
 mod top;
 mod tune;
@@ -68,6 +70,8 @@ enum Command {
     BenchDaemon(mount::Arguments),
     #[command(hide = true)]
     GpuWorker,
+    #[command(hide = true)]
+    Probe(probe::Arguments),
 }
 
 /// The command line without the subcommands that only spillfs itself runs.
@@ -101,6 +105,7 @@ pub fn run() -> ExitCode {
         Command::BenchClient => bench::run_client(),
         Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
+        Command::Probe(arguments) => probe::run(&arguments),
     };
     log::report_omissions();
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,110 @@
+//! Looks at a mount or a store from a child process, with a time limit.
+//!
+//! A thread would not do: one that is stuck on a frozen drive keeps its whole process from exiting.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use clap::ValueEnum;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::client::read_stats;
+use super::output::say;
+use super::{mountpoint, store_probe};
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::text::escaped;
+
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    subject: Subject,
+    path: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Subject {
+    /// Answered with a [`MountReport`].
+    Mount,
+    /// A store that a mount uses. Answered, like the next, with a [`store_probe::StoreReport`].
+    MountedStore,
+    /// A store, or a path meant to be one.
+    GivenStore,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MountReport {
+    /// Escaped.
+    pub mountpoint: String,
+    pub stats: Value,
+    /// The user who mounted it.
+    pub owner: u32,
+}
+
+/// An [`Error`] on its way from the child.
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    errno: i32,
+    cause: String,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { errno: error.errno.raw_os_error(), cause: error.to_string() }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(Errno::from_raw_os_error(failure.errno), failure.cause)
+    }
+}
+
+pub struct Probe {
+    output: mpsc::Receiver<std::io::Result<std::process::Output>>,
+    deadline: Instant,
+}
+
+impl Probe {
+    pub fn start(subject: Subject, path: &Path) -> Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg("probe").args(subject.to_possible_value().map(|value| value.get_name().to_owned()));
+        // A child that hangs must not hold our own output open.
+        command.arg("--").arg(path).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let (sender, output) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || sender.send(command.output())).context(|| "cannot start a probe")?;
+        Ok(Self { output, deadline: Instant::now() + TIME_LIMIT })
+    }
+
+    /// A child that is late is left running, so that it removes its scratch file when the drive answers again.
+    pub fn finish<T: DeserializeOwned>(self) -> Result<T> {
+        let late = |_| Error::new(Errno::TIMEDOUT, format!("it timed out, with no answer in {TIME_LIMIT:?}"));
+        let output = self.output.recv_timeout(self.deadline.saturating_duration_since(Instant::now())).map_err(late)?;
+        let output = output.context(|| "cannot start a probe")?;
+        let answer: Result<T, Failure> = serde_json::from_slice(&output.stdout)
+            .map_err(|_| Error::io(format!("the probe gave no answer ({})", output.status)))?;
+        Ok(answer?)
+    }
+}
+
+fn examine_mount(path: &Path) -> Result<MountReport> {
+    let mountpoint = mountpoint::served(path)?;
+    let stats = read_stats(&mountpoint)?;
+    let owner = rustix::fs::stat(mountpoint.join(crate::volume::SPECIAL_DIRECTORY))?.st_uid;
+    Ok(MountReport { mountpoint: escaped(mountpoint), stats, owner })
+}
+
+/// The child's side.
+pub fn run(Arguments { subject, path }: &Arguments) -> Result<ExitCode> {
+    let answer = match subject {
+        Subject::Mount => examine_mount(path).map(|report| json!(report)),
+        Subject::MountedStore => Ok(json!(store_probe::examine_mounted(path))),
+        Subject::GivenStore => store_probe::examine_given(path).map(|report| json!(report)),
+    };
+    say(json!(answer.map_err(Failure::from)));
+    Ok(ExitCode::SUCCESS)
+}
