@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from . import _order
 from ._connection import Connection, connection_to, quote
-from ._errors import about, failure
-from ._location import Location, Path, locate
+from ._errors import MissingFileError, about, failure
+from ._location import Location, Path, locate, open_special_file
 from ._operation import Operation
 from ._size import Size, parse_size
 
@@ -72,9 +72,13 @@ def stage(mount: Path, name: str) -> None:
 
 def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
     """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
-    whole = os.path.realpath(os.fsencode(path))
-    connection, location = _find(whole if os.path.exists(whole) else os.path.dirname(whole))
-    command = b"label " + quote(location._replace(path=whole).inside)
+    try:
+        connection, location = _find(path)
+    except MissingFileError:
+        whole = os.path.realpath(os.fsencode(path))
+        connection, location = _find(os.path.dirname(whole))
+        location = location._replace(path=whole)
+    command = b"label " + quote(location.inside)
     for key, value in (("kind", kind), ("priority", priority)):
         if value is not None:
             if value.split() != [value]:
@@ -96,9 +100,11 @@ def unplan(mount: Path) -> None:
 
 def stats(mount: Path) -> dict[str, Any]:
     """The stats of the mount that a path lies on."""
-    found = locate(mount).mount
-    if found is None:
-        raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(mount))
-    with open(found.point + b"/.spillfs/stats", "rb") as file:
-        parsed: dict[str, Any] = json.load(file)
-    return parsed
+    try:
+        if (found := locate(mount).mount) is not None:
+            with open(open_special_file(found, b"stats", os.O_RDONLY), "rb") as file:
+                parsed: dict[str, Any] = json.load(file)
+            return parsed
+    except OSError as error:
+        raise about(os.fsdecode(mount), error) from None
+    raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(mount))

@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 from . import _order
 from ._errors import TransferError, about, failure
-from ._location import MountId, Path
+from ._location import Path, open_special_file
+from ._mount_table import MountId
 from ._operation import ForkSafeLock, Operation, run_on, running_future, settle
 from ._segment import Segment
 
@@ -77,7 +78,7 @@ class Connection:
 
     def __init__(self, mount: MountId) -> None:
         self.name = os.fsdecode(mount.point)
-        self.descriptor = os.open(mount.point + b"/.spillfs/control", os.O_RDWR)
+        self.descriptor = open_special_file(mount, b"control", os.O_RDWR)
         self.broken: OSError | None = None
         #: False once the daemon has said that it cannot reach this process.
         self.shares_memory = True
@@ -248,6 +249,16 @@ def connection_to(mount: MountId) -> Connection:
         if mount not in _connections:
             _connections[mount] = Connection(mount)
         return _connections[mount]
+
+
+def connection_if_available(mount: MountId) -> Connection | None:
+    """None on a read-only mount, and while every session is taken. Each call asks again."""
+    try:
+        return connection_to(mount)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EMFILE):
+            raise
+        return None
 
 
 def disconnect(path: Path | None = None) -> None:

@@ -16,6 +16,7 @@ from . import _commands
 from ._connection import disconnect
 from ._errors import MountError
 from ._location import Path
+from ._mount_table import mount_table
 
 
 def _program() -> str:
@@ -85,7 +86,9 @@ def mount(mountpoint: Path, store: Path | Sequence[Path] = (), **options: str | 
         if value is not None and value is not False:
             flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
     path = os.fsdecode(os.path.realpath(mountpoint))
-    for line in _run("mount", path, *flags).splitlines():
+    messages = _run("mount", path, *flags)
+    mount_table.note_as_used(os.fsencode(path))
+    for line in messages.splitlines():
         if " WARN " in line:
             warnings.warn(line.split(" WARN ", 1)[1], stacklevel=2)
     return Mount(pathlib.Path(path))

@@ -20,5 +20,14 @@ def failure(number: int | None, cause: str | None, name: str) -> TransferError:
     return kind(number, cause or os.strerror(number), name)
 
 
+def mount_is_gone(point: bytes) -> OSError:
+    return OSError(errno.ENOTCONN, f"the spillfs mount at {os.fsdecode(point)} is gone; mount it again")
+
+
 def about(name: str, error: OSError) -> TransferError:
+    # The kernel has two errors for a FUSE mount with no daemon, and the words of neither say so.
+    if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
+        is_explained = error.strerror != os.strerror(error.errno)
+        cause = error.strerror if is_explained else "the daemon of its mount is gone; mount it again"
+        return failure(errno.ENOTCONN, cause, name)
     return failure(error.errno, error.strerror or str(error), name)

@@ -1,19 +1,28 @@
-"""Finds out which spillfs mount, if any, a file lies on."""
+"""Finds out which spillfs mount, if any, a file lies on, and refuses a path whose mount has gone.
+
+A mount can go between any two calls. So a file is judged by a descriptor, and is then made, opened or reopened only
+through a descriptor that was judged.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import errno
 import os
-import re
-import select
+import struct
 from typing import NamedTuple, Protocol
 
-from ._operation import ForkSafeLock
+from ._errors import mount_is_gone
+from ._mount_table import Device, MountId, mount_table
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+#: Inode number and device, which outlast a rename.
+Identity = tuple[int, Device]
 
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 _EMPTY_PATH, _DONT_SYNC, _STATX_INO = 0x1000, 0x4000, 0x100
+_INODE_AND_DEVICE = struct.Struct("=32xQ96xII")
 
 
 class HasDescriptor(Protocol):
@@ -23,66 +32,16 @@ class HasDescriptor(Protocol):
 File = Path | int | HasDescriptor
 
 
-class MountId(NamedTuple):
-    point: bytes
-    device: bytes
-
-
 class Location(NamedTuple):
     #: Absolute and free of links.
     path: bytes
     mount: MountId | None
-    #: Inode number and device, which outlast a rename.
-    identity: bytes
+    identity: Identity
 
     @property
     def inside(self) -> bytes:
         assert self.mount is not None
         return self.path[len(self.mount.point) + 1 :] or b"."
-
-
-class _MountTable:
-    """Read again only when the kernel says that it changed."""
-
-    def __init__(self) -> None:
-        self._guard = ForkSafeLock()
-        self._process = 0
-        self._descriptor = -1
-        self._mounts: list[tuple[bytes, MountId | None]] = []
-
-    def _read(self) -> None:
-        if self._process != os.getpid():
-            # A descriptor shared with the parent would take its news of changes.
-            if self._descriptor >= 0:
-                os.close(self._descriptor)
-            self._descriptor = os.open("/proc/self/mountinfo", os.O_RDONLY)
-            self._changes = select.poll()
-            self._changes.register(self._descriptor, select.POLLPRI)
-            self._process = os.getpid()
-        with open("/proc/self/mountinfo", "rb") as table:
-            rows = [line.split() for line in table]
-        mounts: dict[bytes, MountId | None] = {}
-        for row in rows:
-            point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), row[4])
-            # A bind mount of a subdirectory has no control file.
-            kind, source = row[row.index(b"-") + 1 :][:2]
-            is_ours = kind.startswith(b"fuse") and source == b"spillfs" and row[3] == b"/"
-            mounts[point + b"/"] = MountId(point, row[2]) if is_ours else None
-        ours = tuple(prefix for prefix, mount in mounts.items() if mount)
-        self._mounts = sorted((item for item in mounts.items() if item[0].startswith(ours)), key=lambda m: -len(m[0]))
-
-    def holding(self, path: bytes) -> MountId | None:
-        with self._guard.lock:
-            if self._process != os.getpid() or self._changes.poll(0):
-                self._read()
-            path += b"/"
-            for prefix, mount in self._mounts:
-                if path.startswith(prefix):
-                    return mount
-        return None
-
-
-_table = _MountTable()
 
 
 def descriptor_of(file: File) -> int | None:
@@ -97,39 +56,136 @@ def descriptor_of(file: File) -> int | None:
     return file.fileno()
 
 
-def _identity_of(descriptor: int) -> bytes:
+def _identity_of(descriptor: int) -> Identity:
     # Unlike `fstat`, this never sends a FUSE file's daemon a request.
     status = ctypes.create_string_buffer(256)
     if _statx is not None and _statx(descriptor, b"", _EMPTY_PATH | _DONT_SYNC, _STATX_INO, status) == 0:
-        return status.raw[32:40] + status.raw[136:144]
+        inode, major, minor = _INODE_AND_DEVICE.unpack_from(status)
+        return inode, (major, minor)
     plain = os.fstat(descriptor)
-    return b"%d:%d" % (plain.st_ino, plain.st_dev)
+    return plain.st_ino, (os.major(plain.st_dev), os.minor(plain.st_dev))
 
 
 def locate_descriptor(descriptor: int) -> Location:
     identity = _identity_of(descriptor)
     path = os.readlink(b"/proc/self/fd/%d" % descriptor)
-    return Location(path, _table.holding(path), identity)
+    mount = mount_table.holding(path)
+    if mount is not None and mount.device != identity[1]:
+        cause = f"it lies in the directory under the spillfs mount at {os.fsdecode(mount.point)}, and not on the mount"
+        raise OSError(errno.ENOTCONN, f"{cause}; open it, or enter the working directory, again")
+    return Location(path, mount, identity)
 
 
-def locate(path: Path, *, create_mode: int | None = None) -> Location:
-    """With `create_mode`, a missing file is made."""
+def locate(path: Path) -> Location:
+    handle, location = open_handle(path)
+    os.close(handle)
+    return location
+
+
+def open_handle(path: Path, create_mode: int | None = None, start: int | None = None) -> tuple[int, Location]:
+    """An O_PATH descriptor, which the caller closes, and where it is.
+
+    With `create_mode`, a missing file is made. A relative path begins at the directory `start`.
+    """
     try:
-        handle = os.open(path, os.O_PATH)
+        handle = os.open(path, os.O_PATH, dir_fd=start)
     except FileNotFoundError:
-        if create_mode is None:
-            raise
-        try:
-            # One request to a daemon, where opening and closing make three.
-            os.mknod(path, create_mode)
-        except OSError:
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, create_mode))
-        handle = os.open(path, os.O_PATH)
+        handle = _open_from_parent(os.fsencode(path), create_mode, start)
+    except OSError:
+        _look_up_by_name(path, start)
+        raise
     try:
-        found = locate_descriptor(handle)
+        location = locate_descriptor(handle)
+        # It was replaced between the two calls.
+        if location.path.endswith(b" (deleted)") and not os.path.lexists(location.path):
+            location = location._replace(path=location.path.removesuffix(b" (deleted)"))
+        if location.mount is None:
+            _refuse_if_detached(location)
+            # A link in the directory that a mount has uncovered leads elsewhere than the mount would have.
+            if mount_table.has_lost_mounts() and os.path.isabs(path):
+                mount_table.holding(os.path.normpath(os.fsencode(path)))
+    except BaseException:
+        os.close(handle)
+        raise
+    return handle, location
+
+
+def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -> int:
+    """A file counts as missing, and is made, only in a directory that has been judged."""
+    directory = os.path.dirname(path.rstrip(b"/"))
+    name = path[len(directory) :].lstrip(b"/")
+    if name in (b"", b".") and not directory:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    parent, location = open_handle(directory or b".", None, start)
+    try:
+        if name.rstrip(b"/") != b"..":
+            # The name may be that of a mountpoint that was removed.
+            mount_table.holding(os.path.join(location.path, name))
+        if create_mode is not None:
+            _create(name, create_mode, parent)
+        try:
+            return os.open(name, os.O_PATH, dir_fd=parent)
+        except FileNotFoundError:
+            target = _link_target(name.rstrip(b"/"), parent)
+            if target is None:
+                raise
+        return open_handle(target, create_mode, parent)[0]
+    finally:
+        os.close(parent)
+
+
+def _create(name: bytes, mode: int, parent: int) -> None:
+    """Never through a link, whose target has not been judged."""
+    try:
+        # One request to a daemon, where opening and closing make three.
+        os.mknod(name, mode, dir_fd=parent)
+    except FileExistsError:
+        pass
+    except OSError:
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode, dir_fd=parent))
+
+
+def _link_target(name: bytes, parent: int) -> bytes | None:
+    try:
+        return os.readlink(name, dir_fd=parent)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EINVAL):
+            raise
+        return None
+
+
+def _look_up_by_name(path: Path, start: int | None) -> None:
+    """For a path that does not open: notes its mount, even a dead one, as used, or raises if that has gone."""
+    whole = None
+    # A working directory in a detached mount has no path.
+    with contextlib.suppress(OSError):
+        whole = os.path.realpath(os.fsencode(path))
+    if whole is not None and start is None:
+        mount_table.holding(whole)
+
+
+def _refuse_if_detached(location: Location) -> None:
+    """Inside a mount that was detached, the kernel gives paths that begin at that mount's root."""
+    point = mount_table.former_mountpoint(location.identity[1])
+    # Device numbers are reused, but a file on another filesystem is where its path says.
+    if point is not None and not _is_at_its_path(location):
+        cause = f"it is on the spillfs mount that was detached from {os.fsdecode(point)}"
+        raise OSError(errno.ENOTCONN, f"{cause}; mount it again, and enter the working directory again")
+
+
+def _is_at_its_path(location: Location) -> bool:
+    try:
+        handle = os.open(location.path, os.O_PATH)
+    except OSError:
+        return False
+    try:
+        return _identity_of(handle) == location.identity
     finally:
         os.close(handle)
-    # It was replaced between the two calls.
-    if found.path.endswith(b" (deleted)") and not os.path.lexists(found.path):
-        return found._replace(path=found.path.removesuffix(b" (deleted)"))
-    return found
+
+
+def open_special_file(mount: MountId, name: bytes, flags: int) -> int:
+    try:
+        return os.open(mount.point + b"/.spillfs/" + name, flags)
+    except FileNotFoundError:
+        raise mount_is_gone(mount.point) from None

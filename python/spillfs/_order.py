@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ._location import Location
+from ._location import Identity, Location
 from ._operation import ForkSafeLock, Operation, Result
 
 
@@ -24,7 +24,7 @@ class Started(NamedTuple):
         return lengthens or (self.start < end and start < self.end and (self.is_write or is_write))
 
 
-_started: dict[bytes, list[Started]] = {}
+_started: dict[Identity, list[Started]] = {}
 _sweep_at = 64
 guard = ForkSafeLock()
 os.register_at_fork(after_in_child=_started.clear)

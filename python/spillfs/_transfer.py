@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from . import _files, _order
-from ._connection import Connection, connection_to, quote
+from ._connection import Connection, connection_if_available, quote
 from ._errors import TransferError, about
 from ._gpu import GpuTransfer
-from ._location import File, Location, descriptor_of, locate, locate_descriptor
+from ._location import File, Location, descriptor_of, locate_descriptor, open_handle
 from ._memory import Memory, memory_of
 from ._operation import InThread, Operation, Result
 from ._request import Request, Tuning
@@ -53,15 +55,15 @@ def submit(
     memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
+    handle = None
     try:
-        location = (
-            locate(path, create_mode=mode if is_write else None)
-            if descriptor is None
-            else locate_descriptor(descriptor)
-        )
-        name = name if descriptor is None else os.fsdecode(location.path)
+        if descriptor is None:
+            handle, location = open_handle(path, mode if is_write else None)
+        else:
+            location = locate_descriptor(descriptor)
+            name = os.fsdecode(location.path)
         request = Request(is_write, name, offset, memory.nbytes, tuning)
-        connection = connection_to(location.mount) if location.mount else None
+        connection = connection_if_available(location.mount) if location.mount else None
         place = _place_in(connection, memory) if memory.stream is None else None
         with _order.guard.lock:
             unfinished = _order.unfinished_on(location)
@@ -75,11 +77,22 @@ def submit(
                 target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
                 operation = connection.send(request.command(target, *place), name, request.conclude, keep=memory)
             else:
-                operation = InThread(_Indirect(request, location, descriptor, memory, earlier, validate).run)
+                open_file = functools.partial(_open_for_transfer, handle, descriptor, is_write)
+                operation = InThread(_Indirect(request, location, connection, open_file, memory, earlier, validate).run)
             unfinished.append(_order.Started(location, is_write, offset, offset + memory.nbytes, operation))
         return operation
     except OSError as error:
         raise about(name, error) from None
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def _open_for_transfer(handle: int | None, descriptor: int | None, is_write: bool) -> int:
+    """Never by path, which may lead under the mount by now."""
+    if descriptor is not None:
+        return os.dup(descriptor)
+    return os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if is_write else os.O_RDONLY)
 
 
 def _place_in(connection: Connection | None, memory: Memory) -> tuple[int, int] | None:
@@ -96,17 +109,17 @@ class _Indirect:
         self,
         request: Request,
         location: Location,
-        descriptor: int | None,
+        connection: Connection | None,
+        open_file: Callable[[], int],
         memory: Memory,
         earlier: list[Operation[Result]],
         validate: bool,
     ) -> None:
         self.request, self.memory, self.earlier, self.validate = request, memory, earlier, validate
-        self.connection = connection_to(location.mount) if location.mount else None
+        self.connection, self.is_on_mount = connection, location.mount is not None
         self.gpu = GpuTransfer(request, memory) if memory.stream is not None and memory.nbytes else None
         # Opened now, so that the caller may close, rename or remove the file meanwhile.
-        flags = os.O_WRONLY if request.is_write else os.O_RDONLY
-        self.descriptor = os.open(location.path, flags) if descriptor is None else os.dup(descriptor)
+        self.descriptor = open_file()
 
     def run(self) -> Result:
         try:
@@ -141,4 +154,4 @@ class _Indirect:
             command = request.command(b"fd=%d" % self.descriptor, *place)
             return self.connection.send(command, request.name, request.conclude).wait()
         with _files.positioned(self.descriptor, request) as descriptor:
-            return _files.move(request, descriptor, memory, try_direct=self.connection is None)
+            return _files.move(request, descriptor, memory, try_direct=not self.is_on_mount)

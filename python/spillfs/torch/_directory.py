@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import itertools
 import os
 import shutil
@@ -11,23 +12,26 @@ import tempfile
 import weakref
 
 from .. import _commands
+from .._errors import about
+from .._location import Location, open_handle
 
 
 class SwapDirectory:
     def __init__(self, parent: str | os.PathLike[str], reuse_files: bool) -> None:
-        os.makedirs(parent, exist_ok=True)
-        self.path = tempfile.mkdtemp(prefix=f"activations-{os.getpid()}-", dir=os.path.abspath(parent))
+        try:
+            self.path, self._is_on_mount = _make_private_directory(os.fspath(parent))
+        except OSError as error:
+            if error.errno != errno.ENOTCONN:
+                raise
+            raise about(os.fspath(parent), error) from None
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
         self.reuse_files = reuse_files
         self._owner = os.getpid()
         self._numbers = itertools.count()
         self._spare: dict[int, list[str]] = collections.defaultdict(list)
         self._unused: set[str] = set()
-        try:
+        with contextlib.suppress(OSError):
             _commands.label(self.path, kind="activation")
-            self._is_on_mount = True
-        except OSError:
-            self._is_on_mount = False
 
     def take(self, nbytes: int) -> str:
         """Overwriting a file of the same size saves making it and allocating its blocks."""
@@ -64,6 +68,38 @@ class SwapDirectory:
                     _commands.step(self.path)
                 else:
                     _commands.stage(self.path, stage)
+
+
+def _make_private_directory(parent: str) -> tuple[str, bool]:
+    """Gives its path, and whether it is on a mount."""
+    handle, location = _open_making_parents(parent)
+    try:
+        made = tempfile.mkdtemp(prefix=f"activations-{os.getpid()}-", dir=f"/proc/self/fd/{handle}")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, parent) from None
+    finally:
+        os.close(handle)
+    return os.path.join(os.path.abspath(parent), os.path.basename(made)), location.mount is not None
+
+
+def _open_making_parents(path: str) -> tuple[int, Location]:
+    """As `os.makedirs`, but never under a mount that has gone."""
+    try:
+        return open_handle(path)
+    except FileNotFoundError:
+        directory, name = os.path.split(path.rstrip("/"))
+        if not directory and name in ("", "."):
+            raise
+    parent, _ = _open_making_parents(directory or ".")
+    try:
+        os.mkdir(name, dir_fd=parent)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(parent)
+    return open_handle(path)
 
 
 def _remove(path: str, owner: int) -> None:
