@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.mounts import Mount
-from support.system import LIBC, REPOSITORY, is_running, open_fuse_to_all, run
+from support.system import LIBC, REPOSITORY, TIMEOUT_FACTOR, is_running, open_fuse_to_all, run
 
 CLONE_NEWNS = 0x20000
 
@@ -19,6 +19,16 @@ def pytest_configure():
         assert LIBC.unshare(CLONE_NEWNS) == 0, "cannot make a mount namespace"
         run("mount", "--make-rprivate", "/")
     os.umask(0o022)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Gives every test its time-out as a marker, scaled for this machine."""
+    default = config.getoption("timeout")
+    if default is None:
+        default = float(config.getini("timeout"))
+    for item in items:
+        marker = item.get_closest_marker("timeout") or pytest.mark.timeout(default).mark
+        item.add_marker(pytest.mark.timeout(marker.args[0] * TIMEOUT_FACTOR, **marker.kwargs), append=False)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -95,9 +105,10 @@ def volume(request, binary, scratch):
             if mount.pid:
                 os.kill(mount.pid, 9)
 
-    marker = request.node.get_closest_marker("timeout")
-    watchdog = threading.Timer(5 + (marker.args[0] if marker else int(request.config.getini("timeout"))), unblock)
-    watchdog.start()
+    seconds = request.node.get_closest_marker("timeout").args[0]
+    watchdog = threading.Timer(seconds + 5 * TIMEOUT_FACTOR, unblock)
+    if seconds:
+        watchdog.start()
     yield make
     watchdog.cancel()
     for mount in made:

@@ -15,6 +15,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("SPILLFS_TEST_CACHE", Path.home() / ".cache/spillfs-tests"))
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY, STRANGER = 65534, 54321
+EMULATED = os.environ.get("SPILLFS_EMULATED") == "1"
+TIMEOUT_FACTOR = 5 if EMULATED else 1
 LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.mmap.restype = ctypes.c_void_p
 
@@ -27,7 +29,7 @@ def run(*command, check=True, timeout=100, **options):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=timeout,
+        timeout=timeout and timeout * TIMEOUT_FACTOR,
         **options,
     )
     assert not check or done.returncode == 0, f"{command} exited with {done.returncode}:\n{done.stdout}\n{done.stderr}"
@@ -51,7 +53,7 @@ def noise(size, seed=0):
 
 
 def wait_until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * TIMEOUT_FACTOR
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.01)

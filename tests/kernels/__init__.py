@@ -1,0 +1,1 @@
+"""Tests on older kernels, in guests under software emulation."""

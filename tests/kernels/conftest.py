@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from kernels import debian
+from kernels.guest import Guest
+from support.system import EMULATED
+
+
+def pytest_runtest_setup(item):
+    if EMULATED:
+        pytest.skip("this is a guest already")
+    if reason := debian.why_unusable():
+        pytest.skip(reason)
+    if item.get_closest_marker("long") and os.environ.get("SPILLFS_LONG") != "1":
+        pytest.skip("runs only under tests/run --long")
+
+
+@pytest.fixture
+def new_guest(scratch):
+    return lambda version, sector_size=512: Guest(version, scratch, sector_size)

@@ -1,0 +1,36 @@
+"""The tests of mounts and of the control file, on older kernels.
+
+SPILLFS_GUEST_SELECTION, such as "-k agree", takes the place of each test's own selection.
+"""
+
+import os
+import shlex
+
+import pytest
+
+from kernels.downloads import RELEASES
+from kernels.guest import SECTOR_SIZES
+from kernels.guest_pytest import complaints_of_pytest
+
+# Each download and each guest has a time-out of its own.
+pytestmark = pytest.mark.timeout(0)
+
+DIRECTORIES = ("tests/mount", "tests/control")
+ALL_BUT_SHEER_SCALE = "-k 'not test_100_000_files'"
+
+
+def require_passes(guest, selection, seconds):
+    arguments = [*DIRECTORIES, *shlex.split(os.environ.get("SPILLFS_GUEST_SELECTION", selection))]
+    if complaints := complaints_of_pytest(guest, arguments, seconds):
+        pytest.fail(complaints, pytrace=False)
+
+
+def test_coherence_where_direct_writes_leave_cached_pages_alone(new_guest):
+    require_passes(new_guest("6.1"), "-m coherence", seconds=900)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sector_size", SECTOR_SIZES)
+@pytest.mark.parametrize("version", RELEASES)
+def test_mounts_and_the_control_file(new_guest, version, sector_size):
+    require_passes(new_guest(version, sector_size), ALL_BUT_SHEER_SCALE, seconds=7200)
