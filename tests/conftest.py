@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -19,6 +20,17 @@ def pytest_configure():
         assert LIBC.unshare(CLONE_NEWNS) == 0, "cannot make a mount namespace"
         run("mount", "--make-rprivate", "/")
     os.umask(0o022)
+    restore_signals()
+
+
+def restore_signals():
+    """A script's `&` and `nohup` leave signals ignored, which every child would inherit."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            # pytest still outlives the signal, but a handler does not outlive exec.
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):
