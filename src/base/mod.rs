@@ -1,12 +1,15 @@
 //! Small pieces that every layer uses.
 
+pub mod credentials;
 pub mod error;
 pub mod feed;
 pub mod measure;
 pub mod mounts;
 pub mod notices;
 pub mod process;
+pub mod quota;
 pub mod ranges;
 pub mod size;
+pub mod spare_threads;
 pub mod task;
 pub mod text;

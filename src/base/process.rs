@@ -10,27 +10,14 @@ pub struct Caller {
 }
 
 impl Caller {
-    fn status_field(&self, name: &str) -> Option<String> {
-        let status = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
-        // The process name comes first, and may hold any byte but a raw newline.
-        let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
-        Some(String::from_utf8_lossy(line).trim().to_owned())
+    /// Its name, which comes first, may hold any byte but a raw newline.
+    pub(super) fn status(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{}/status", self.thread)).ok()?).into_owned())
     }
 
     pub fn process(&self) -> u32 {
-        self.status_field("Tgid:").and_then(|id| id.parse().ok()).unwrap_or(self.thread)
-    }
-
-    /// `None` if the process cannot be seen.
-    pub fn is_in_group(&self, gid: u32) -> Option<bool> {
-        if gid == self.gid {
-            return Some(true);
-        }
-        Some(self.status_field("Groups:")?.split_whitespace().any(|group| group.parse() == Ok(gid)))
-    }
-
-    pub fn umask(&self) -> u32 {
-        self.status_field("Umask:").and_then(|mask| u32::from_str_radix(&mask, 8).ok()).unwrap_or(0o077)
+        let id = |status: String| status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+        self.status().and_then(id).unwrap_or(self.thread)
     }
 }
 
@@ -50,4 +37,14 @@ pub fn memory_limit() -> u64 {
     let files = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
     let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
     limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
+}
+
+/// The major and minor number of a kernel's release.
+pub fn version_of(release: &str) -> [u32; 2] {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    [(); 2].map(|()| numbers.next().unwrap_or(0))
+}
+
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
 }

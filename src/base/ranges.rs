@@ -51,6 +51,10 @@ impl Ranges {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn total(&self) -> u64 {
         self.iter().map(|span| length(&span)).sum()
     }

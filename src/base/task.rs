@@ -35,7 +35,7 @@ pub fn scope<T>(work: impl FnOnce() -> T) -> T {
 
 /// Runs `work` on a spare thread, where it may block.
 pub fn in_background(work: impl FnOnce() + Send + 'static) {
-    blocking::unblock(|| scope(work)).detach();
+    super::spare_threads::run(Box::new(|| scope(work)));
 }
 
 /// Queues a task, which is never cancelled.

@@ -84,7 +84,11 @@ impl Cache {
         state.keeper.advance_to(advice.now);
         state.hoping_for_room.wake();
         for &(id, index, outlook) in &advice.outlooks {
-            let Some(block) = state.block((id, index)).filter(|block| block.pin.is_none()) else { continue };
+            let block = state.block_mut((id, index));
+            let Some(block) = block.filter(|block| block.pin.is_none() && block.advised <= advice.serial) else {
+                continue;
+            };
+            block.advised = advice.serial;
             // Giving up a dirty block costs a write, which its overwrite or deletion may yet save.
             let outlook = if outlook == Outlook::Dead && !block.dirty.is_empty() { Outlook::Unknown } else { outlook };
             state.keeper.place((id, index), outlook, (id == file).then_some(priority));

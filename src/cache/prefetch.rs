@@ -106,7 +106,7 @@ impl Cache {
         }
         let size = file.stored.size();
         let wanted = overlap(&overlap(&whole, limit), &(0..size));
-        if wanted.is_empty() || file.stored.lost().touches(&wanted) {
+        if wanted.is_empty() || file.stored.has_lost_any(&wanted) {
             return Prefetch::On;
         }
         let (key, pages) = ((file.id, index), widen(&wanted, PAGE));

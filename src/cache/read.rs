@@ -79,6 +79,12 @@ impl Cache {
         Ok(lease)
     }
 
+    /// A read that went from the drive to the client is a miss too.
+    pub fn count_bypassing_read(&self, bytes: u64) {
+        self.stats.misses.add(bytes.div_ceil(self.block_size()));
+        self.stats.miss_bytes.add(bytes);
+    }
+
     /// Hands over `span` a block at a time, with each piece's offset. True if it was all in the cache.
     pub async fn read_each(
         self: &Arc<Self>,

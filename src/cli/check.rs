@@ -10,6 +10,7 @@ use super::output::{Progress, say};
 use crate::base::error::Result;
 use crate::base::size::format_size;
 use crate::store::Access;
+use crate::volume::Clients;
 
 #[derive(clap::Args)]
 #[command(
@@ -62,7 +63,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     });
     damaged += unreachable.len();
     unreachable.iter().for_each(|error| say(format_args!("damaged: {error}")));
-    volume.shut_down(false)?;
+    volume.shut_down(Clients::Gone)?;
 
     tally.progress.clear();
     let against = if volume.store.set.checksum { "against their checksums" } else { "without checksums" };

@@ -9,13 +9,14 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::mpsc;
+use std::thread::Builder;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use super::output::Progress;
-use super::{log, mountpoint, store_path};
+use super::{log, mountpoint};
 use crate::base::error::{Context, Error, Result};
 use crate::base::text::quoted;
 use crate::control::Control;
@@ -23,7 +24,7 @@ use crate::engine::EngineOptions;
 use crate::fuse::{self, MountOptions};
 use crate::gpu::GpuOptions;
 use crate::store::SetOptions;
-use crate::volume::{Volume, VolumeOptions};
+use crate::volume::{Clients, Volume, VolumeOptions};
 
 /// Set for the copy of this program that stays behind.
 const DETACHED: &str = "SPILLFS_DETACHED";
@@ -85,9 +86,9 @@ fn open_log(plan: &Plan, volume: &Volume) -> Result<()> {
     Ok(())
 }
 
-fn log_stores(volume: &Volume, was_found: bool) {
+fn log_stores(volume: &Volume) {
     let stores: Vec<String> = volume.store.set.members.iter().map(|member| quoted(&member.path)).collect();
-    let outcome = if was_found { "found an existing volume" } else { "made a new volume" };
+    let outcome = if volume.store.set.is_new { "made a new volume" } else { "found an existing volume" };
     tracing::info!("{outcome} in {} {}", if stores.len() == 1 { "store" } else { "stores" }, stores.join(", "));
 }
 
@@ -111,17 +112,17 @@ fn tell_systemd() -> Option<()> {
 
 pub fn serve(plan: &Plan) -> Result<()> {
     raise_limits();
-    let was_found = store_path::hold_a_volume(&plan.set.paths);
     let volume = Volume::open(&plan.set, plan.engine, plan.volume)?;
     open_log(plan, &volume)?;
-    log_stores(&volume, was_found);
+    log_stores(&volume);
     let mut progress = Progress::new();
-    volume.root.recover(false, |so_far| {
+    let recovered = volume.root.recover(false, |so_far| {
         if so_far.files >= 10_000 {
             progress.show(|| format!("scanning the store: {} files", so_far.files));
         }
-    })?;
+    });
     drop(progress);
+    recovered.inspect_err(|_| _ = volume.shut_down(Clients::Gone))?;
     std::env::set_current_dir("/")?;
 
     // Caught before the mount exists, so that no signal leaves a dead one. SIGXFSZ becomes EFBIG.
@@ -129,13 +130,17 @@ pub fn serve(plan: &Plan) -> Result<()> {
     let control = Control::new(volume.clone(), plan.mountpoint.clone(), plan.gpu.clone());
     let session = fuse::mount(&control, &plan.mountpoint, &plan.fuse)
         .context(|| format!("cannot mount {}", quoted(&plan.mountpoint)));
-    let session = session.inspect_err(|_| _ = volume.shut_down(false))?;
+    let session = session.inspect_err(|_| _ = volume.shut_down(Clients::Gone))?;
     let (on_signal, endings) = mpsc::channel();
     let on_unmount = on_signal.clone();
-    std::thread::spawn(move || on_unmount.send(Ending::Unmounted(session.run())));
-    std::thread::spawn(move || {
-        signals.forever().find(|&signal| signal != SIGXFSZ).map(|_| on_signal.send(Ending::Signal))
-    });
+    let await_signal =
+        move || signals.forever().find(|&signal| signal != SIGXFSZ).map(|_| on_signal.send(Ending::Signal));
+    let started = Builder::new()
+        .spawn(await_signal)
+        .and_then(|_| Builder::new().spawn(move || on_unmount.send(Ending::Unmounted(session.run()))));
+    started
+        .inspect_err(|_| _ = volume.shut_down(Clients::Gone))
+        .context(|| "cannot start threads; raise `ulimit -u`")?;
     if is_detached() {
         leave_terminal()?;
     }
@@ -153,7 +158,8 @@ pub fn serve(plan: &Plan) -> Result<()> {
         }
         ending = endings.recv_timeout(Duration::from_millis(500)).unwrap_or(Ending::Signal);
     }
-    volume.shut_down(matches!(ending, Ending::Signal))?;
+    let clients = if matches!(ending, Ending::Signal) { Clients::Connected } else { Clients::Gone };
+    volume.shut_down(clients).context(|| "unmounted, but not everything was written")?;
     tracing::info!("unmounted, with everything written");
     match ending {
         Ending::Unmounted(served) => served.context(|| "the connection to the kernel failed"),

@@ -15,7 +15,7 @@ use super::stats;
 use super::store_probe::StoreReport;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::mounts;
-use crate::base::process::memory_limit;
+use crate::base::process::{kernel_release, memory_limit, version_of};
 use crate::base::size::{GIB, format_size};
 use crate::base::text::{escaped, quoted, unescaped};
 use crate::engine::{IO_URING_FIX, MEMLOCK_FIX, probe_io_uring};
@@ -85,8 +85,8 @@ impl Doctor {
                 self.problem(grade, "fusermount3", "not on PATH, so only root can mount", "install the fuse3 package");
             }
         }
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        if kernel_version(&release) >= [6, 6] {
+        let release = kernel_release();
+        if version_of(&release) >= [6, 6] {
             self.fine("kernel", &release);
         } else {
             let finding = format!("on {release}, reads without O_DIRECT fill the page cache");
@@ -272,11 +272,6 @@ impl Doctor {
     }
 }
 
-fn kernel_version(release: &str) -> [u32; 2] {
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    [(); 2].map(|()| numbers.next().unwrap_or(0))
-}
-
 /// Of a store in the stats. It is escaped.
 fn path_of(store: &Value) -> &str {
     store["path"].as_str().unwrap_or_default()
@@ -336,7 +331,7 @@ mod tests {
 
     #[test]
     fn kernel_versions_compare_as_numbers() {
-        assert_eq!(["6.12.3-arch1", "5.15.0", "6.6-rc1"].map(kernel_version), [[6, 12], [5, 15], [6, 6]]);
+        assert_eq!(["6.12.3-arch1", "5.15.0", "6.6-rc1"].map(version_of), [[6, 12], [5, 15], [6, 6]]);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use super::options::EngineArguments;
 use super::{daemon, log, store_path};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::memory_limit;
+use crate::base::quota::Users;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
 use crate::base::text::{quoted, stable_hash};
 use crate::fuse::{self, MountOptions};
@@ -157,6 +158,7 @@ impl Arguments {
                 flush: self.flush,
                 learns: !self.no_learn,
                 read_only: self.read_only,
+                users: if self.allow_other { Users::Many } else { Users::One },
                 clock: std::time::Instant::elapsed,
             },
             engine: (&self.engine).into(),

@@ -9,6 +9,7 @@ use super::daemon::raise_limits;
 use super::mountpoint::resolved;
 use super::output::Progress;
 use crate::base::error::Result;
+use crate::base::quota::Users;
 use crate::base::size::{MIB, format_size};
 use crate::engine::EngineOptions;
 use crate::store::{Access, Entry, SetOptions};
@@ -24,6 +25,7 @@ pub fn open(paths: &[PathBuf], access: Access, purpose: &str) -> Result<Arc<Volu
         flush: FlushMode::Close,
         learns: false,
         read_only: true,
+        users: Users::One,
         clock: std::time::Instant::elapsed,
     };
     Volume::open(&SetOptions::new(paths, access, purpose), engine, options)

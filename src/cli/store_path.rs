@@ -1,6 +1,6 @@
 //! What a store's path says before the store is opened.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::Value;
 
@@ -47,11 +47,6 @@ pub fn read_manifest(store: &Path) -> Result<Option<Value>> {
     let text = if_exists(std::fs::read(store.join(MANIFEST))).context(|| format!("cannot read its {MANIFEST}"))?;
     let parsed = text.map(|text| serde_json::from_slice(&text)).transpose();
     parsed.map_err(|why| Error::invalid(format!("its {MANIFEST} is damaged: {why}")))
-}
-
-/// Whether mounting would find a volume, and not make one.
-pub fn hold_a_volume(stores: &[PathBuf]) -> bool {
-    stores.iter().filter_map(|store| read_manifest(store).ok()?).any(|manifest| manifest["complete"] == true)
 }
 
 #[cfg(test)]

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::quota::Share;
+use super::connection::Hold;
 use crate::base::error::{Errno, Error, Result};
+use crate::base::quota::Share;
 use crate::cache::RangeLock;
 use crate::engine::SharedMemory;
 use crate::gpu::Import;
@@ -22,11 +23,12 @@ pub struct Registered {
     /// Each transfer holds a shared claim on it.
     pub in_use: RangeLock,
     _shares: Vec<Share>,
+    _connection: Hold,
 }
 
 impl Registered {
-    pub fn new(memory: Memory, shares: Vec<Share>) -> Self {
-        Self { memory, in_use: RangeLock::default(), _shares: shares }
+    pub fn new(memory: Memory, shares: Vec<Share>, connection: Hold) -> Self {
+        Self { memory, in_use: RangeLock::default(), _shares: shares, _connection: connection }
     }
 
     /// Returns once the transfers are over and the client may free the memory.

@@ -1,19 +1,22 @@
-//! Reaching a client's descriptors through /proc. The client is blocked in its write meanwhile,
+//! Looking at a client's descriptors and system call through /proc. The client is blocked in its write meanwhile,
 //! so its thread id is still its own.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
 
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::Caller;
-use crate::engine::{SharedMemory, descriptor_path};
+use crate::engine::{PAGE, SharedMemory, descriptor_path};
 
 struct Descriptor {
     /// Opened with `O_PATH`, which has no effect on a device or a pipe.
     handle: OwnedFd,
     status: Statx,
     flags: OFlags,
+    /// Before Linux 5.14 nothing shows that `flags` are those of this very file.
+    is_verified: bool,
 }
 
 fn inspect(caller: &Caller, number: u32) -> Result<Descriptor> {
@@ -34,14 +37,13 @@ fn inspect(caller: &Caller, number: u32) -> Result<Descriptor> {
     let field = |name: &str, radix| {
         u64::from_str_radix(info.lines().find_map(|line| line.strip_prefix(name))?.trim(), radix).ok()
     };
+    let flags = field("flags:", 8).ok_or_else(|| Error::new(Errno::NOSYS, "the kernel shows no descriptor's flags"))?;
     // Another thread may have replaced the descriptor, to pair one file with another's access mode.
-    let (Some(inode), Some(mount), Some(flags)) = (field("ino:", 10), field("mnt_id:", 10), field("flags:", 8)) else {
-        return Err(Error::new(Errno::NOSYS, "naming a descriptor needs Linux 5.14"));
-    };
-    if (inode, mount) != (status.stx_ino, status.stx_mnt_id) {
+    let identity = field("ino:", 10).zip(field("mnt_id:", 10));
+    if identity.is_some_and(|identity| identity != (status.stx_ino, status.stx_mnt_id)) {
         return Err(Error::new(Errno::BADF, format!("descriptor {number} changed while it was inspected")));
     }
-    Ok(Descriptor { handle, status, flags: OFlags::from_bits_retain(flags as u32) })
+    Ok(Descriptor { handle, status, flags: OFlags::from_bits_retain(flags as u32), is_verified: identity.is_some() })
 }
 
 impl Descriptor {
@@ -58,6 +60,7 @@ pub fn map_memory(caller: &Caller, number: u32) -> Result<SharedMemory> {
     if fs::makedev(descriptor.status.stx_dev_major, descriptor.status.stx_dev_minor) != memfds {
         return Err(Error::invalid(format!("descriptor {number} is not a memfd of ordinary pages")));
     }
+    // Its owner could reopen it for writing anyway, so the flags need not be verified.
     if descriptor.status.stx_uid != caller.uid || !descriptor.allows(OFlags::RDWR) {
         return Err(Error::new(Errno::PERM, "the memfd must be the caller's own, and open for reading and writing"));
     }
@@ -69,6 +72,8 @@ pub struct OpenFile {
     pub id: u64,
     pub reads: bool,
     pub writes: bool,
+    /// If not, those two may be another file's.
+    pub is_verified: bool,
 }
 
 /// `device` is the mount's.
@@ -78,5 +83,27 @@ pub fn open_file(caller: &Caller, number: u32, device: Option<(u32, u32)>) -> Re
         return Err(Error::new(Errno::XDEV, format!("descriptor {number} is not a file on this mount")));
     }
     let (reads, writes) = (descriptor.allows(OFlags::RDONLY), descriptor.allows(OFlags::WRONLY));
-    Ok(OpenFile { id: descriptor.status.stx_ino, reads, writes })
+    Ok(OpenFile { id: descriptor.status.stx_ino, reads, writes, is_verified: descriptor.is_verified })
+}
+
+/// Whether a piece of `len` bytes is certainly all that the caller's system call writes.
+pub fn is_whole_write(caller: &Caller, len: u64) -> bool {
+    // The kernel cuts a write after this many pages or iovecs, each of which holds at least a byte.
+    const MOST_PAGES: u64 = 256;
+    if len < MOST_PAGES {
+        return true;
+    }
+    let read = || std::fs::read_to_string(format!("/proc/{}/syscall", caller.thread)).unwrap_or_default();
+    // It may not have gone to sleep on its request yet.
+    let retry = |text: &String| {
+        text.starts_with("running").then(|| std::thread::sleep(Duration::from_micros(100))).map(|()| read())
+    };
+    let call = std::iter::successors(Some(read()), retry).take(2000).last().unwrap_or_default();
+    let words: Vec<&str> = call.split(' ').collect();
+    let count = words.get(3).and_then(|count| u64::from_str_radix(count.strip_prefix("0x")?, 16).ok());
+    match (words[0].parse(), count) {
+        (Ok(libc::SYS_write), Some(bytes)) => bytes == len,
+        (Ok(libc::SYS_writev), Some(iovecs)) => iovecs.saturating_mul(2).saturating_add(len / PAGE) < MOST_PAGES,
+        _ => false,
+    }
 }

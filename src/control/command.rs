@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use super::typos::doubt_about;
 use super::words::{Words, shown};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::Span;
-use crate::base::text::from_hex;
+use crate::base::text::{from_hex, quoted};
 use crate::engine::PAGE;
 use crate::policy::Priority;
 use crate::volume::{Hint, Label, Pacing};
@@ -19,10 +20,27 @@ const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, regi
                      gpu-info, step, stage, label, plan, unplan and hello";
 
 #[derive(Debug, PartialEq)]
+pub struct GivenPath {
+    pub path: PathBuf,
+    /// Why it is refused unless it exists.
+    pub doubt: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
 pub enum Target {
-    Path(PathBuf),
+    Path(GivenPath),
     /// One of the caller's own descriptors.
     Descriptor(u32),
+}
+
+impl Target {
+    /// As the client named it. The file may have other paths, which are not the client's to know.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Path(given) => quoted(&given.path),
+            Self::Descriptor(number) => format!("descriptor {number}"),
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -47,8 +65,8 @@ pub enum Command {
     Hint { hint: Hint, target: Target, span: Span },
     Step(Option<u64>),
     Stage(String),
-    Label { path: PathBuf, label: Label },
-    Plan(PathBuf),
+    Label { path: GivenPath, label: Label },
+    Plan(GivenPath),
     Unplan,
     Sync,
 }
@@ -171,12 +189,15 @@ fn priority(text: &str) -> Result<Priority, String> {
     }
 }
 
-pub fn path(words: &mut Words) -> Result<PathBuf> {
+pub fn path(words: &mut Words) -> Result<GivenPath> {
     let operand = words.operand().filter(|path| !path.is_empty());
     match words.needs("a path", operand)? {
         path if path.len() >= LONGEST_PATH => Err(Error::new(Errno::NAMETOOLONG, "a path has at most 4095 bytes")),
         path if path.contains(&0) => Err(Error::invalid("a path cannot hold a zero byte")),
-        path => Ok(OsString::from_vec(path).into()),
+        path => {
+            let doubt = if words.is_quoted { None } else { doubt_about(&path, words.follows_a_number) };
+            Ok(GivenPath { path: OsString::from_vec(path).into(), doubt })
+        }
     }
 }
 

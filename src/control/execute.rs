@@ -5,20 +5,23 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use rustix::fs::FileType;
+use rustix::thread::CapabilitySet;
 
 use super::buffers::{MOST_BUFFERS, Memory, Registered};
-use super::command::{Command, PROTOCOL_VERSION, Target};
+use super::command::{Command, GivenPath, PROTOCOL_VERSION, Target};
 use super::lines::LONGEST_LINE;
 use super::reply::Fields;
 use super::session::MOST_TICKETS;
 use super::{Control, Session, client, plan};
-use crate::base::error::{Context, Errno, Error, Result};
-use crate::base::process::Caller;
+use crate::base::credentials::Credentials;
+use crate::base::error::{Context, Errno, Error, Result, if_exists};
+use crate::base::quota::Share;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::text::quoted;
 use crate::store::Entry;
-use crate::volume::{Hint, OpenMode, READ, WRITE};
+use crate::volume::{Handle, Hint, OpenMode, READ, Resolved, WRITE};
+
+const MOST_ATTEMPTS: usize = 100;
 
 pub enum Started {
     Done(Fields),
@@ -30,28 +33,47 @@ pub fn later(work: impl Future<Output = Result<Fields>> + Send + 'static) -> Res
 }
 
 impl Control {
-    /// An absolute path is taken if it lies under the mountpoint.
-    pub(super) fn relative<'a>(&self, path: &'a Path) -> &'a Path {
-        path.strip_prefix(&self.mountpoint).unwrap_or(path)
+    /// An absolute path is taken if it lies under the mountpoint, and a doubtful one if it exists.
+    pub(super) fn inside<'a>(&self, caller: &Credentials, given: &'a GivenPath) -> Result<&'a Path> {
+        let path = given.path.strip_prefix(&self.mountpoint).unwrap_or(&given.path);
+        let Some(doubt) = &given.doubt else { return Ok(path) };
+        match if_exists(self.volume.resolve(caller, path))? {
+            Some(Resolved::Found(_)) => Ok(path),
+            _ => Err(Error::invalid(format!("there is no such file, and {doubt} (or put the path in double quotes)"))),
+        }
+    }
+
+    /// Opens what `find` finds. If that is deleted in between, its name has another file by then, or none.
+    pub(super) fn open(&self, mode: OpenMode, find: impl Fn() -> Result<Arc<Entry>>) -> Result<Arc<Handle>> {
+        let mut attempts = std::iter::repeat_with(|| self.volume.open_file(&find()?, mode)).take(MOST_ATTEMPTS);
+        let is_stale = |opened: &Result<_>| opened.as_ref().is_err_and(|error| error.errno == Errno::STALE);
+        attempts.find(|opened| !is_stale(opened)).unwrap_or(Err(Errno::STALE.into()))
     }
 
     /// The file behind one of the caller's descriptors, whose access mode must pass `suffices`.
     pub(super) fn behind(
         &self,
-        caller: &Caller,
+        caller: &Credentials,
         number: u32,
         suffices: impl Fn(&client::OpenFile) -> bool,
     ) -> Result<Arc<Entry>> {
-        let file = client::open_file(caller, number, self.device.get().copied())?;
+        let mut file = client::open_file(&caller.caller, number, self.device.get().copied())?;
+        let entry = self.volume.entry(file.id);
+        let entry = entry.map_err(|_| Error::invalid(format!("descriptor {number} is not an ordinary file")))?;
+        if !file.is_verified {
+            // As the kernel would judge reopening it through /proc.
+            file.reads &= self.volume.permit(caller, &entry, READ).is_ok();
+            file.writes &= self.volume.permit(caller, &entry, WRITE).is_ok();
+        }
         if !suffices(&file) {
             return Err(Error::new(Errno::BADF, format!("descriptor {number} is not open for that kind of access")));
         }
-        self.volume.entry(file.id).map_err(|_| Error::invalid(format!("descriptor {number} is not an ordinary file")))
+        Ok(entry)
     }
 }
 
 impl Session {
-    pub(super) fn start(self: &Arc<Self>, caller: &Caller, command: Command) -> Result<Started> {
+    pub(super) fn start(self: &Arc<Self>, caller: &Credentials, command: Command) -> Result<Started> {
         let (control, volume, fields) = (&self.control, &self.control.volume, Fields::default());
         let done = match command {
             Command::Hello => fields
@@ -62,15 +84,18 @@ impl Session {
                 .with("max-buffers", MOST_BUFFERS)
                 .with("max-registered", control.registered_bytes.limit),
             Command::Register { descriptor } => {
-                let memory = client::map_memory(caller, descriptor)?;
-                let shares = vec![control.buffers.take(1)?, control.registered_bytes.take(memory.len() as u64)?];
-                self.register(Registered::new(Memory::Host(Arc::new(memory)), shares))?
+                let memory = client::map_memory(&caller.caller, descriptor)?;
+                let shares = vec![
+                    control.buffers.take(self.uid, 1)?,
+                    control.registered_bytes.take(self.uid, memory.len() as u64)?,
+                ];
+                self.register(Memory::Host(Arc::new(memory)), shares)?
             }
             Command::RegisterGpu { device, handle } => {
-                let (session, shares) = (self.clone(), vec![control.buffers.take(1)?]);
+                let (session, shares) = (self.clone(), vec![control.buffers.take(self.uid, 1)?]);
                 return later(async move {
                     let import = session.control.gpus.import(device, handle).await?;
-                    session.register(Registered::new(Memory::Gpu(import), shares))
+                    session.register(Memory::Gpu(import), shares)
                 });
             }
             Command::Unregister { buffer } => {
@@ -94,71 +119,87 @@ impl Session {
                 fields
             }
             Command::Label { path, label } => {
-                let canonical = volume.canonical(caller, control.relative(&path), WRITE).context(|| quoted(&path))?;
-                volume.labels.set(canonical, label).map(|()| fields)?
+                let canonical =
+                    control.inside(caller, &path).and_then(|inside| volume.canonical(caller, inside, WRITE));
+                volume.labels.set(self.uid, canonical.context(|| quoted(&path.path))?, label).map(|()| fields)?
             }
             Command::Plan(path) => {
                 let mode = OpenMode { reads: true, ..OpenMode::default() };
-                let opened =
-                    volume.find(caller, control.relative(&path), READ).and_then(|entry| volume.open_file(&entry, mode));
-                let handle = opened.and_then(plan::check_size).context(|| quoted(&path))?;
-                return later(plan::load(control.clone(), *caller, handle));
+                let opened = control.open(mode, || volume.find(caller, control.inside(caller, &path)?, READ));
+                let handle = opened.and_then(plan::check_size).context(|| quoted(&path.path))?;
+                let loading = plan::load(control.clone(), caller.captured(), handle);
+                return later(async move { loading.await.context(|| format!("plan {}", quoted(&path.path))) });
             }
             Command::Sync => {
-                let (volume, is_privileged) =
-                    (volume.clone(), [0, rustix::process::geteuid().as_raw()].contains(&caller.uid));
+                let (volume, is_privileged) = (volume.clone(), is_administrator(caller));
                 // Anyone may sync, as with sync(1), but the cause of a failure names someone's file.
                 let discreet = move |error: Error| if is_privileged { error } else { error.errno.into() };
                 return later(async move { volume.sync_all().await.map(|()| fields).map_err(discreet) });
             }
             Command::Unplan => {
-                volume.clear_plans(caller.uid);
+                volume.clear_plans(Some(self.uid).filter(|_| !caller.is_capable(CapabilitySet::SYS_ADMIN)));
                 fields
             }
         };
         Ok(Started::Done(done))
     }
 
-    fn register(&self, buffer: Registered) -> Result<Fields> {
+    fn register(&self, memory: Memory, shares: Vec<Share>) -> Result<Fields> {
+        let buffer = Registered::new(memory, shares, self.control.connection.hold()?);
         let size = buffer.size();
         Ok(Fields::default().with("buffer", self.buffers.lock().add(buffer)?).with("size", size))
     }
 
-    fn start_hint(&self, caller: &Caller, hint: Hint, target: &Target, span: Span) -> Result<Started> {
+    fn start_hint(&self, caller: &Credentials, hint: Hint, target: &Target, span: Span) -> Result<Started> {
         let (control, volume) = (&self.control, &self.control.volume);
-        let entry = match target {
+        let name = target.describe();
+        let find = || match target {
             Target::Descriptor(number) => {
-                control.behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))?
+                control.behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))
             }
             Target::Path(path) => {
-                let found = volume.find(caller, control.relative(path), 0);
-                found
-                    .and_then(|entry| volume.permit_hint(caller, &entry, hint).map(|()| entry))
-                    .context(|| quoted(path))?
+                let entry = volume.find(caller, control.inside(caller, path)?, 0)?;
+                volume.permit_hint(caller, &entry, hint).map(|()| entry)
             }
         };
-        if entry.kind == FileType::Directory {
-            if span != EVERYTHING {
-                return Err(Error::invalid("a directory takes no offset= or length="));
+        let handle = match control.open(OpenMode::default(), find) {
+            Err(error) if error.errno == Errno::ISDIR => {
+                return find()
+                    .and_then(|directory| self.start_tree_hint(caller, hint, directory, &span))
+                    .context(|| name);
             }
-            volume.permit_hint(caller, &entry, hint).context(|| entry.describe())?;
-            let (control, covering) = (control.clone(), volume.clone().hint_tree(*caller, entry, hint));
-            return later(async move {
-                let _turn = control.bulk_turns.acquire().await;
-                let covered = covering.await?;
-                Ok(Fields::default()
-                    .with("files", covered.files)
-                    .with("bytes", covered.bytes)
-                    .with("skipped", covered.skipped))
-            });
-        }
-        let handle = volume.open_file(&entry, OpenMode::default()).context(|| entry.describe())?;
+            opened => opened.context(|| &name)?,
+        };
         handle.check_hint(hint, &span)?;
         // Hints on one range keep their order among themselves, too.
         let turn = handle.take_turn(span.clone(), hint != Hint::Prefetch);
         later(async move {
             let _turn = turn.granted().await;
-            Ok(Fields::default().with("files", 1).with("bytes", handle.hint(hint, &span).await?))
+            Ok(Fields::default().with("files", 1).with("bytes", handle.hint(hint, &span).await.context(|| name)?))
         })
     }
+
+    fn start_tree_hint(&self, caller: &Credentials, hint: Hint, directory: Arc<Entry>, span: &Span) -> Result<Started> {
+        if *span != EVERYTHING {
+            return Err(Error::invalid("a directory takes no offset= or length="));
+        }
+        let control = self.control.clone();
+        control.volume.permit_hint(caller, &directory, hint)?;
+        let covering = control.volume.clone().hint_tree(caller.captured(), directory, hint);
+        later(async move {
+            let _turn = control.bulk_turns.acquire().await;
+            let covered = covering.await?;
+            Ok(Fields::default()
+                .with("files", covered.files)
+                .with("bytes", covered.bytes)
+                .with("skipped", covered.skipped))
+        })
+    }
+}
+
+/// Whether it may hear of any file: it can read them all, in the mount or in the stores.
+fn is_administrator(caller: &Credentials) -> bool {
+    let daemon = rustix::process::geteuid();
+    (caller.caller.uid == daemon.as_raw() && !daemon.is_root())
+        || caller.is_capable(CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH)
 }

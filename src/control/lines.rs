@@ -13,20 +13,21 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(Result<&[u8]>)) {
-        for part in bytes.split_inclusive(|&byte| byte == b'\n') {
-            let (text, is_finished) = part.strip_suffix(b"\n").map_or((part, false), |text| (text, true));
-            if !self.skipping && self.unfinished.len() + text.len() > LONGEST_LINE {
-                take(Err(Error::new(Errno::TOOBIG, format!("a line has at most {LONGEST_LINE} bytes"))));
-                *self = Self { unfinished: Vec::new(), skipping: true };
-            }
-            if !self.skipping {
-                self.unfinished.extend(text);
-            }
-            if is_finished && !std::mem::take(&mut self.skipping) {
-                take(Ok(&self.unfinished));
-                self.unfinished.clear();
-            }
+    /// Takes at most one line's worth of `bytes`, and gives the line if that finished it or made it too long.
+    pub fn feed(&mut self, bytes: &mut &[u8]) -> Option<Result<Vec<u8>>> {
+        let part = bytes.split_inclusive(|&byte| byte == b'\n').next()?;
+        *bytes = &bytes[part.len()..];
+        let (text, is_finished) = part.strip_suffix(b"\n").map_or((part, false), |text| (text, true));
+        if self.skipping {
+            self.skipping = !is_finished;
+            return None;
         }
+        if self.unfinished.len() + text.len() > LONGEST_LINE {
+            *self = Self { unfinished: Vec::new(), skipping: !is_finished };
+            return Some(Err(Error::new(Errno::TOOBIG, format!("a line has at most {LONGEST_LINE} bytes"))));
+        }
+        self.unfinished.reserve_exact(text.len());
+        self.unfinished.extend(text);
+        is_finished.then(|| Ok(std::mem::take(&mut self.unfinished)))
     }
 }

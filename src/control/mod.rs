@@ -3,14 +3,15 @@
 mod buffers;
 mod client;
 mod command;
+mod connection;
 mod execute;
 mod lines;
 mod metrics;
 mod plan;
-mod quota;
 mod reply;
 mod session;
 mod transfer;
+mod typos;
 mod words;
 
 use std::collections::BTreeMap;
@@ -28,10 +29,11 @@ pub use words::significant;
 use crate::base::error::Errno;
 use crate::base::measure::Counter;
 use crate::base::process::memory_limit;
+use crate::base::quota::Quota;
 use crate::base::text::escaped;
 use crate::gpu::{GpuOptions, Gpus};
 use crate::volume::Volume;
-use quota::Quota;
+use connection::Connection;
 
 /// What all sessions share.
 pub struct Control {
@@ -41,6 +43,7 @@ pub struct Control {
     pub device: OnceLock<(u32, u32)>,
     /// Whether buffered reads pass through the kernel's page cache.
     pub page_cache: AtomicBool,
+    pub connection: Arc<Connection>,
     gpus: Gpus,
     sessions: Arc<Quota>,
     tickets: Arc<Quota>,
@@ -51,6 +54,8 @@ pub struct Control {
     gpu_turns: async_lock::Semaphore,
     /// Plans and whole directories take memory and a thread each.
     bulk_turns: Arc<async_lock::Semaphore>,
+    /// Of all sessions' replies.
+    unread_bytes: Arc<Counter>,
     commands: Counter,
     failures: Counter,
     route_bytes: Mutex<BTreeMap<&'static str, u64>>,
@@ -58,23 +63,27 @@ pub struct Control {
 
 impl Control {
     pub fn new(volume: Arc<Volume>, mountpoint: PathBuf, gpu: GpuOptions) -> Arc<Self> {
+        let (users, connection) = (volume.options.users, Connection::new(volume.store.clone()));
         Arc::new(Self {
-            gpus: Gpus::new(gpu, volume.notices.clone()),
+            gpus: Gpus::new(gpu, volume.notices.clone(), connection.descriptor.clone()),
+            connection,
             volume,
             mountpoint,
             device: OnceLock::new(),
             page_cache: AtomicBool::new(false),
-            sessions: Quota::new(1024, "sessions may be open", Errno::MFILE),
-            tickets: Quota::new(32_768, "tickets may be pending on the mount; wait for some", Errno::AGAIN),
-            buffers: Quota::new(16_384, "buffers may be registered on the mount", Errno::NOBUFS),
+            sessions: Quota::new(1024, users, "sessions may be open", Errno::MFILE),
+            tickets: Quota::new(32_768, users, "tickets may be pending on the mount; wait for some", Errno::AGAIN),
+            buffers: Quota::new(16_384, users, "buffers may be registered on the mount", Errno::NOBUFS),
             registered_bytes: Quota::new(
                 2 * memory_limit(),
+                users,
                 "bytes of host memory may be registered on the mount",
                 Errno::NOMEM,
             ),
             host_turns: async_lock::Semaphore::new(128),
             gpu_turns: async_lock::Semaphore::new(16),
             bulk_turns: Arc::new(async_lock::Semaphore::new(2)),
+            unread_bytes: Arc::default(),
             commands: Counter::default(),
             failures: Counter::default(),
             route_bytes: Mutex::new(transfer::route_names().map(|name| (name, 0)).collect()),

@@ -1,27 +1,27 @@
 //! Plan files: one `read` or `write` a line, in the order of a step. Lines of the trace work too.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::command::GivenPath;
 use super::reply::Fields;
 use super::words::{Words, shown, significant};
 use super::{Control, command};
+use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Error, Result};
-use crate::base::process::Caller;
 use crate::base::size::{MIB, format_size};
 use crate::base::task;
 use crate::base::text::{quoted, unescaped};
 use crate::policy::{MOST_PLANNED_BLOCKS, PlannedAccess};
-use crate::volume::{Handle, READ, WRITE};
+use crate::volume::{Destination, Handle, READ, WRITE};
 
 const LARGEST_PLAN: u64 = 16 * MIB;
 
 #[derive(Debug, PartialEq)]
 struct Line {
     is_write: bool,
-    path: PathBuf,
+    path: GivenPath,
     offset: u64,
     length: Option<u64>,
 }
@@ -41,27 +41,29 @@ pub fn check_size(handle: Arc<Handle>) -> Result<Arc<Handle>> {
     (handle.size() <= LARGEST_PLAN).then_some(handle).ok_or_else(refusal)
 }
 
-pub async fn load(control: Arc<Control>, caller: Caller, handle: Arc<Handle>) -> Result<Fields> {
+pub async fn load(control: Arc<Control>, caller: Credentials, handle: Arc<Handle>) -> Result<Fields> {
     let _turn = control.bulk_turns.acquire_arc().await;
     let mut text = Vec::new();
-    handle.read(0, LARGEST_PLAN, |parts| parts.iter().for_each(|part| text.extend_from_slice(part))).await?;
+    handle
+        .read(0..LARGEST_PLAN, Destination::Client, |parts| parts.iter().for_each(|part| text.extend_from_slice(part)))
+        .await?;
     task::unblock(move || {
-        let accesses =
-            resolve_all(&control, &caller, &text).context(|| format!("plan {}", handle.entry().describe()))?;
-        control.volume.load_plan(caller.uid, &handle.entry().path().unwrap_or_default(), &accesses)?;
+        let accesses = resolve_all(&control, &caller, &text)?;
+        control.volume.load_plan(caller.caller.uid, &handle.entry().path().unwrap_or_default(), &accesses)?;
         Ok(Fields::default().with("accesses", accesses.len()))
     })
     .await
 }
 
-fn resolve_all(control: &Control, caller: &Caller, text: &[u8]) -> Result<Vec<PlannedAccess>> {
+fn resolve_all(control: &Control, caller: &Credentials, text: &[u8]) -> Result<Vec<PlannedAccess>> {
     if text.contains(&0) {
         return Err(Error::invalid("it is not UTF-8 text; if it is UTF-16, save it again as UTF-8"));
     }
     let separator = if text.contains(&b'\n') { b'\n' } else { b'\r' };
     let mut accesses = Vec::new();
     for (number, line) in (1..).zip(text.split(|&byte| byte == separator)) {
-        let resolved = parse(line).and_then(|line| line.map(|line| resolve(control, caller, &line)).transpose());
+        let resolve = |line: Line| resolve(control, caller, &line).context(|| quoted(&line.path.path));
+        let resolved = parse(line).and_then(|line| line.map(resolve).transpose());
         if let Some(access) = resolved.context(|| format!("line {number}"))?.filter(|access| !access.span.is_empty()) {
             add(&mut accesses, access);
         }
@@ -82,8 +84,8 @@ fn add(accesses: &mut Vec<PlannedAccess>, access: PlannedAccess) {
     }
 }
 
-fn resolve(control: &Control, caller: &Caller, line: &Line) -> Result<PlannedAccess> {
-    let (volume, path) = (&control.volume, control.relative(&line.path));
+fn resolve(control: &Control, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
+    let (volume, path) = (&control.volume, control.inside(caller, &line.path)?);
     let length = line.length.map_or_else(
         || {
             let entry =
@@ -92,8 +94,8 @@ fn resolve(control: &Control, caller: &Caller, line: &Line) -> Result<PlannedAcc
         },
         Ok::<_, Error>,
     );
-    let path = volume.canonical(caller, path, if line.is_write { WRITE } else { READ }).context(|| quoted(path))?;
-    let span = line.offset..line.offset.saturating_add(length.context(|| quoted(&path))?);
+    let path = volume.canonical(caller, path, if line.is_write { WRITE } else { READ })?;
+    let span = line.offset..line.offset.saturating_add(length?);
     Ok(PlannedAccess { path, span, is_write: line.is_write })
 }
 
@@ -102,10 +104,10 @@ fn parse(line: &[u8]) -> Result<Option<Line>> {
     let Some(line) = significant(line) else { return Ok(None) };
     if line.starts_with(b"{") {
         let traced: TraceLine = serde_json::from_slice(line).map_err(|why| Error::invalid(why.to_string()))?;
-        let path = unescaped(&traced.path)?.into();
+        let path = GivenPath { path: unescaped(&traced.path)?.into(), doubt: None };
         let line = Line { is_write: traced.op == "write", path, offset: traced.offset, length: traced.size };
         // An unlinked file has no path to find it by.
-        return Ok(((line.is_write || traced.op == "read") && line.path.is_relative()).then_some(line));
+        return Ok(((line.is_write || traced.op == "read") && line.path.path.is_relative()).then_some(line));
     }
     let (mut words, split) = Words::split(line);
     split?;

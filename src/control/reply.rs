@@ -5,6 +5,9 @@ use std::fmt::{Display, Write};
 use crate::base::error::Result;
 use crate::base::text::quoted;
 
+/// In characters.
+const LONGEST_MESSAGE: usize = 600;
+
 #[derive(Default)]
 pub struct Fields(String);
 
@@ -22,7 +25,22 @@ pub fn line(ticket: u64, outcome: &Result<Fields>) -> String {
     match outcome {
         Ok(fields) => format!("ok {ticket}{}", fields.0),
         Err(error) => {
-            format!("error {ticket} errno={} message={}", error.errno.raw_os_error(), quoted(error.to_string()))
+            format!(
+                "error {ticket} errno={} message={}",
+                error.errno.raw_os_error(),
+                quoted(shortened(error.to_string()))
+            )
         }
+    }
+}
+
+/// A long path gives way, since the cause comes last.
+fn shortened(message: String) -> String {
+    let letters: Vec<char> = message.chars().collect();
+    match letters.len().checked_sub(LONGEST_MESSAGE / 2) {
+        Some(tail) if letters.len() > LONGEST_MESSAGE => {
+            letters[..LONGEST_MESSAGE / 2].iter().chain(&['…']).chain(&letters[tail..]).collect()
+        }
+        _ => message,
     }
 }

@@ -6,19 +6,25 @@ use parking_lot::Mutex;
 
 use super::Control;
 use super::buffers::Buffers;
-use super::command;
 use super::execute::Started;
 use super::lines::Lines;
-use super::quota::{Quota, Share};
 use super::reply::{self, Fields};
 use super::words::significant;
+use super::{client, command};
+use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::feed::Feed;
 use crate::base::process::Caller;
+use crate::base::quota::{Quota, Share, Users};
 use crate::base::task;
 
 pub const MOST_TICKETS: u64 = 4096;
 const MOST_UNREAD: usize = 1 << 20;
+/// Once all sessions together have this much unread, each may have only `ASSURED_UNREAD`.
+const MOST_UNREAD_IN_ALL: u64 = 8 << 20;
+const ASSURED_UNREAD: usize = 8 << 10;
+/// What a pending ticket then counts as.
+const USUAL_REPLY: usize = 128;
 
 pub struct Session {
     pub(super) control: Arc<Control>,
@@ -26,65 +32,98 @@ pub struct Session {
     pub(super) client: u32,
     /// `None` if it was opened only for writing.
     pub replies: Option<Arc<Feed>>,
-    uid: u32,
-    /// The lines being put together, and how many commands there have been.
-    input: Mutex<(Lines, u64)>,
+    pub(super) uid: u32,
+    input: Mutex<Input>,
     tickets: Arc<Quota>,
     _share: Share,
+}
+
+#[derive(Default)]
+struct Input {
+    lines: Lines,
+    commands: u64,
+    /// The first refusal that neither a write nor a reply could report.
+    unreported: Option<Error>,
 }
 
 impl Session {
     pub fn open(control: &Arc<Control>, caller: &Caller, is_readable: bool) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            _share: control.sessions.take(1)?,
+            _share: control.sessions.take(caller.uid, 1)?,
             control: control.clone(),
             buffers: Mutex::default(),
             client: caller.process(),
-            replies: is_readable.then(Arc::default),
+            replies: is_readable.then(|| Arc::new(Feed::counted_in(control.unread_bytes.clone()))),
             uid: caller.uid,
             input: Mutex::default(),
-            tickets: Quota::new(MOST_TICKETS, "tickets may be pending in a session; wait for some", Errno::AGAIN),
+            tickets: Quota::new(
+                MOST_TICKETS,
+                Users::One,
+                "tickets may be pending in a session; wait for some",
+                Errno::AGAIN,
+            ),
         }))
     }
 
-    /// Every line is answered. Fails with the first refusal, if there was one.
-    pub fn write(self: &Arc<Self>, caller: &Caller, bytes: &[u8]) -> Result<()> {
+    /// Takes one of the pieces that the kernel cuts a write into, which starts `offset` bytes into that write.
+    /// Gives how many bytes it took. Every line that is taken is answered.
+    ///
+    /// The kernel drops the pieces after one that fails, and has the client repeat one that fails after others
+    /// succeeded. So a refusal fails only a piece that is the whole write.
+    pub fn write(self: &Arc<Self>, caller: &Caller, offset: u64, piece: &[u8]) -> Result<usize> {
         // A privileged program could otherwise be tricked into writing to an inherited descriptor.
         if caller.uid != self.uid {
             return Err(Error::new(Errno::PERM, "the session belongs to another user"));
         }
-        let is_backed_up = |limit| self.replies.as_ref().is_some_and(|replies| replies.unread_bytes() > limit);
-        if is_backed_up(MOST_UNREAD) {
+        if self.is_backed_up(MOST_UNREAD) {
             return Err(Errno::OVERFLOW.into());
         }
-        let (lines, count) = &mut *self.input.lock();
-        let mut outcome = Ok(());
-        lines.feed(bytes, |line| {
-            let (ticket, command) = match line.map(significant) {
-                Ok(None) => return,
-                Ok(Some(line)) => command::parse(line),
-                Err(error) => (None, Err(error)),
-            };
-            *count += 1;
+        let (input, credentials) = (&mut *self.input.lock(), Credentials::of(*caller));
+        let (mut rest, mut refusal) = (piece, None);
+        while !rest.is_empty() {
+            let (ticket, command) =
+                match input.lines.feed(&mut rest).as_ref().map(|line| line.as_deref().map(significant)) {
+                    None | Some(Ok(None)) => continue,
+                    Some(Ok(Some(line))) => command::parse(line),
+                    Some(Err(error)) => (None, Err(error.clone())),
+                };
+            input.commands += 1;
+            let accepted = self.accept(&credentials, ticket.unwrap_or(input.commands), command);
+            refusal = refusal.or(accepted.err());
             // One write of short, bad lines could otherwise fill memory with their refusals.
-            let accepted = match is_backed_up(4 * MOST_UNREAD) {
-                true => Err(Errno::OVERFLOW.into()),
-                false => self.accept(caller, ticket.unwrap_or(*count), command),
-            };
-            outcome = std::mem::replace(&mut outcome, Ok(())).and(accepted);
-        });
-        outcome
+            if self.is_backed_up(4 * MOST_UNREAD) {
+                break;
+            }
+        }
+        match refusal {
+            Some(error) if offset == 0 && rest.is_empty() && client::is_whole_write(caller, piece.len() as u64) => {
+                return Err(error);
+            }
+            Some(error) if self.replies.is_none() => _ = input.unreported.get_or_insert(error),
+            _ => {}
+        }
+        Ok(piece.len() - rest.len())
+    }
+
+    fn is_backed_up(&self, most_unread: usize) -> bool {
+        let Some(unread) = self.replies.as_ref().map(|replies| replies.unread_bytes()) else { return false };
+        let is_scarce = self.control.unread_bytes.get() > MOST_UNREAD_IN_ALL;
+        unread > most_unread || (is_scarce && unread + self.tickets.used() as usize * USUAL_REPLY > ASSURED_UNREAD)
     }
 
     /// At close: a shell's `printf` may leave its last line open.
     pub fn flush(self: &Arc<Self>, caller: &Caller) -> Result<()> {
-        if self.replies.is_none() && caller.uid == self.uid { self.write(caller, b"\n") } else { Ok(()) }
+        if self.replies.is_some() || caller.uid != self.uid {
+            return Ok(());
+        }
+        let last_line = self.write(caller, 0, b"\n").map(drop);
+        self.input.lock().unreported.take().map_or(last_line, Err)
     }
 
-    fn accept(self: &Arc<Self>, caller: &Caller, ticket: u64, command: Result<command::Command>) -> Result<()> {
+    fn accept(self: &Arc<Self>, caller: &Credentials, ticket: u64, command: Result<command::Command>) -> Result<()> {
         self.control.commands.add(1);
         let started = command.and_then(|command| {
-            let shares = (self.tickets.take(1)?, self.control.tickets.take(1)?);
+            let shares = (self.tickets.take(self.uid, 1)?, self.control.tickets.take(self.uid, 1)?);
             Ok((self.start(caller, command)?, shares))
         });
         match started {

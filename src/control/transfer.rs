@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
+use rustix::thread::CapabilitySet;
 
 use super::buffers::{Memory, Registered};
 use super::command::{Target, Transfer};
 use super::execute::{Started, later};
 use super::reply::Fields;
 use super::{Control, Session};
+use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
-use crate::base::process::Caller;
 use crate::base::ranges::{Ranges, Span, cut, length};
 use crate::base::size::MIB;
-use crate::base::text::quoted;
 use crate::engine::{PAGE, Segment};
 use crate::gpu::{Direction, Extent, Import, Route, STAGING_SIZE};
 use crate::volume::{Handle, Loan, Moved, OpenMode, Pacing, READ};
@@ -32,7 +32,7 @@ pub fn route_names() -> impl Iterator<Item = &'static str> {
 type Tally = Vec<(&'static str, u64)>;
 
 impl Session {
-    pub(super) fn start_transfer(&self, caller: &Caller, transfer: Transfer) -> Result<Started> {
+    pub(super) fn start_transfer(&self, caller: &Credentials, transfer: Transfer) -> Result<Started> {
         let Transfer { is_write, target, buffer: number, at, offset, length, pacing } = transfer;
         let (control, buffer) = (self.control.clone(), self.buffers.lock().get(number)?);
         let size = buffer.size();
@@ -42,30 +42,24 @@ impl Session {
         }
         let (volume, mode) =
             (&control.volume, OpenMode { writes: is_write, client: self.client, ..OpenMode::default() });
-        let handle = match &target {
-            Target::Descriptor(number) => {
-                let entry = control.behind(caller, *number, |file| if is_write { file.writes } else { file.reads })?;
-                volume.open_file(&entry, mode).context(|| entry.describe())?
-            }
-            Target::Path(path) => {
-                let inside = control.relative(path);
-                let found =
-                    if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) };
-                found
-                    .and_then(|entry| volume.open_file(&entry, OpenMode { reads: !is_write, ..mode }))
-                    .context(|| quoted(path))?
-            }
+        let opened = match &target {
+            Target::Descriptor(number) => control
+                .open(mode, || control.behind(caller, *number, |file| if is_write { file.writes } else { file.reads })),
+            Target::Path(path) => control.open(OpenMode { reads: !is_write, ..mode }, || {
+                let inside = control.inside(caller, path)?;
+                if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
+            }),
         };
-        if is_write && caller.uid != 0 {
-            volume.drop_set_id(handle.entry())?;
+        let handle = opened.context(|| target.describe())?;
+        if is_write {
+            volume.drop_set_id(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
         let turn = handle.take_turn(offset..offset + len, is_write);
         let using = buffer.in_use.claim(0..1, false);
         later(async move {
             let (_turn, _using) = (turn.granted().await, using);
             let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write, pacing).await;
-            moved
-                .context(|| format!("cannot {} {}", if is_write { "write" } else { "read" }, handle.entry().describe()))
+            moved.context(|| format!("cannot {} {}", if is_write { "write" } else { "read" }, target.describe()))
         })
     }
 }

@@ -9,16 +9,25 @@ use crate::base::size::parse_size;
 use crate::base::text::{escaped, unquote};
 
 /// Words that start with one of these and `=` are options. Anything else belongs to the operand.
-const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 14] = [
     "ticket", "buffer", "at", "offset", "length", "fd", "device", "handle", "kind", "priority", "version", "block",
     "depth", "refill",
 ];
+const SIZE_KEYS: [&str; 4] = ["at", "offset", "length", "block"];
 
 #[derive(Debug, Default)]
 pub struct Words {
     pub verb: String,
     options: BTreeMap<&'static str, String>,
     operand: Option<Vec<u8>>,
+    pub is_quoted: bool,
+    /// The word before the operand is a size with no unit.
+    pub follows_a_number: bool,
+}
+
+pub fn is_size_unit(word: &[u8]) -> bool {
+    word.first().is_some_and(|letter| b"KMGTP".contains(&letter.to_ascii_uppercase()))
+        && parse_size(&format!("1{}", String::from_utf8_lossy(word))).is_ok()
 }
 
 pub fn shown(bytes: &[u8]) -> String {
@@ -48,6 +57,7 @@ impl Words {
     fn read(&mut self, mut rest: &[u8]) -> Result<()> {
         // Bare words in a row are one operand, with the spaces between them.
         let mut continues_operand = false;
+        let mut size_without_unit = None;
         while !rest.trim_ascii_start().is_empty() {
             let (space, text) = rest.split_at(rest.len() - rest.trim_ascii_start().len());
             let (word, after) = split_word(text);
@@ -56,23 +66,33 @@ impl Words {
                 .iter()
                 .position(|&byte| byte == b'=')
                 .and_then(|end| KEYS.into_iter().find(|key| key.as_bytes().eq_ignore_ascii_case(&word[..end])));
+            let open_size = size_without_unit.take();
             match (key, &mut self.operand) {
                 (Some(key), _) => {
                     if self.options.insert(key, String::from_utf8_lossy(&word[key.len() + 1..]).into()).is_some() {
                         return Err(Error::invalid(format!("{key}= is given twice")));
                     }
                     continues_operand = false;
+                    size_without_unit =
+                        Some(key).filter(|key| SIZE_KEYS.contains(key) && word.last().is_some_and(u8::is_ascii_digit));
                 }
                 (None, Some(operand)) if continues_operand => operand.extend([space, word].concat()),
+                (None, Some(_)) if word[0] == b'#' => break,
                 (None, Some(_)) => {
-                    return Err(Error::invalid(format!("{} is neither an option nor part of the path", shown(word))));
+                    let size = open_size.filter(|_| is_size_unit(word)).and_then(|key| self.options.get_mut(key));
+                    let refusal =
+                        || Error::invalid(format!("{} is neither an option nor part of the path", shown(word)));
+                    size.ok_or_else(refusal)?.push_str(&String::from_utf8_lossy(word));
                 }
                 (None, None) if word[0] == b'"' => {
                     let operand;
                     (operand, rest) = unquote(&text[1..])?;
-                    self.operand = Some(operand);
+                    (self.operand, self.is_quoted) = (Some(operand), true);
                 }
-                (None, None) => (self.operand, continues_operand) = (Some(word.into()), true),
+                (None, None) => {
+                    (self.operand, self.follows_a_number) = (Some(word.into()), open_size.is_some());
+                    continues_operand = true;
+                }
             }
         }
         Ok(())

@@ -81,6 +81,21 @@ pub trait Backend: Send + Sync {
     fn has_registered_buffers(&self) -> bool {
         false
     }
+
+    /// Blocks, for callers that hold a lock.
+    fn sync_now(&self, file: &OwnedFd) -> Result<()> {
+        Ok(rustix::fs::fsync(file)?)
+    }
+
+    /// Blocks.
+    fn sync_filesystem(&self, directory: &OwnedFd) -> Result<()> {
+        Ok(rustix::fs::syncfs(directory)?)
+    }
+
+    /// Has `file` outlive the daemon for as long as its I/O does, even after SIGKILL. `None` lets go of it.
+    fn keep_open(&self, _file: Option<BorrowedFd>) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -130,7 +145,7 @@ pub struct Drives<'a> {
 }
 
 impl Engine {
-    pub fn start(options: EngineOptions, pool: &Arc<Pool>, drives: &Drives, notices: &Notices) -> Result<Self> {
+    pub fn start(options: EngineOptions, pool: &Arc<Pool>, drives: &Drives, notices: &Arc<Notices>) -> Result<Self> {
         let stats = EngineStats::new(drives.locks.len());
         let backend: Box<dyn Backend> = match uring::Rings::start(options, pool, &drives.locks, &stats, notices) {
             Ok(rings) => Box::new(rings),

@@ -1,4 +1,4 @@
-//! A job is cut into pieces of one block. Short transfers, EINTR and EAGAIN are handled here alone.
+//! A job is cut into pieces of one block. Short transfers and passing errors are handled here alone.
 #![allow(unsafe_code)]
 
 use std::os::fd::AsRawFd;
@@ -165,7 +165,7 @@ impl Piece {
     fn advance(&mut self, result: Result<usize, Errno>) -> Option<Result<()>> {
         let reached = match result {
             Ok(count) => self.moved + count,
-            Err(Errno::INTR | Errno::AGAIN) => self.moved,
+            Err(Errno::INTR | Errno::AGAIN | Errno::CANCELED | Errno::NOMEM) => self.moved,
             Err(errno) => return Some(Err(errno.into())),
         };
         if result.is_ok() && reached >= self.segment.required {

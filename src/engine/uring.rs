@@ -7,23 +7,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use io_uring::{IoUring, opcode, squeue, types::Fd};
+use io_uring::{IoUring, opcode, squeue, types::Fd, types::Timespec};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Backend, EngineOptions, EngineStats, MEMLOCK_FIX, Operation, Piece, Pool};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::notices::Notices;
+use crate::base::process::{kernel_release, version_of};
 use crate::base::task;
 
 /// The kernel's limit on one registered buffer.
 const REGISTERED_CHUNK: usize = 1 << 30;
 const DOORBELL_TAG: u64 = u64::MAX;
+const TIMER_TAG: u64 = u64::MAX - 1;
+const CANCEL_TAG: u64 = u64::MAX - 2;
+const REGISTER_FILES_UPDATE: libc::c_uint = 6;
+/// How often a ring with work in flight checks that it is not waiting for a thread that cannot be had.
+static STALL_CHECK: Timespec = Timespec::new().sec(1);
+const THREADS_NOTICE: &str = "io_uring cannot start its worker threads, so some I/O is done one block at a time; \
+                              raise `ulimit -u`, or the container's limit on pids";
 
 pub struct Rings {
     inboxes: Vec<Arc<Inbox>>,
     next: AtomicUsize,
-    registered: bool,
+    registered_bytes: usize,
+    descriptors: Vec<OwnedFd>,
 }
 
 struct Inbox {
@@ -52,7 +61,7 @@ impl Inbox {
 
 /// Makes a ring, and proves that it runs what we need.
 fn new_ring(queue_depth: usize) -> Result<IoUring> {
-    let entries = (queue_depth as u32 + 1).next_power_of_two();
+    let entries = (queue_depth as u32 + 2).next_power_of_two();
     let ring = IoUring::builder().setup_coop_taskrun().build(entries).or_else(|_| IoUring::new(entries))?;
     let mut supported = io_uring::Probe::new();
     ring.submitter().register_probe(&mut supported)?;
@@ -67,12 +76,18 @@ pub fn probe() -> Result<()> {
     new_ring(1).map(drop)
 }
 
-fn register_pool(ring: &IoUring, pool: &Pool) -> std::io::Result<()> {
+/// The kernel compares each huge page with all that it has registered before, so the time is quadratic and only
+/// the start of a large pool is registered. Before Linux 6.12 it even goes through those by small pages.
+fn worth_registering(pool: &Pool) -> usize {
+    pool.mapping.len().min(if version_of(&kernel_release()) < [6, 12] { 256 << 20 } else { 4 << 30 })
+}
+
+fn register_pool(ring: &IoUring, pool: &Pool, bytes: usize) -> std::io::Result<()> {
     let chunk = |at: usize| {
-        let len = REGISTERED_CHUNK.min(pool.mapping.len() - at);
+        let len = REGISTERED_CHUNK.min(bytes - at);
         libc::iovec { iov_base: pool.mapping.pointer(at, len).cast(), iov_len: len }
     };
-    let chunks: Vec<_> = (0..pool.mapping.len()).step_by(REGISTERED_CHUNK).map(chunk).collect();
+    let chunks: Vec<_> = (0..bytes).step_by(REGISTERED_CHUNK).map(chunk).collect();
     // SAFETY: the kernel touches these pages only for pieces, and each piece keeps the pool alive.
     unsafe { ring.submitter().register_buffers(&chunks) }
 }
@@ -83,30 +98,39 @@ impl Rings {
         pool: &Pool,
         locks: &[BorrowedFd],
         stats: &Arc<EngineStats>,
-        notices: &Notices,
+        notices: &Arc<Notices>,
     ) -> Result<Self> {
         let rings = (0..options.io_threads).map(|_| new_ring(options.queue_depth)).collect::<Result<Vec<_>>>()?;
-        let registration = rings.iter().try_for_each(|ring| register_pool(ring, pool));
-        if let Err(error) = &registration {
+        let mut registered_bytes = worth_registering(pool);
+        if let Err(error) = rings.iter().try_for_each(|ring| register_pool(ring, pool, registered_bytes)) {
+            registered_bytes = 0;
             rings.iter().for_each(|ring| _ = ring.submitter().unregister_buffers());
             notices.add(format!("io_uring runs without registered buffers ({error}), which costs CPU; {MEMLOCK_FIX}"));
         }
-        let mut all = Self { inboxes: Vec::new(), next: AtomicUsize::new(0), registered: registration.is_ok() };
-        let locks: Vec<_> = locks.iter().map(AsRawFd::as_raw_fd).collect();
+        let mut all =
+            Self { inboxes: Vec::new(), next: AtomicUsize::new(0), registered_bytes, descriptors: Vec::new() };
+        // The first place is for `keep_open`.
+        let locks: Vec<_> = [-1].into_iter().chain(locks.iter().map(AsRawFd::as_raw_fd)).collect();
         for (index, ring) in rings.into_iter().enumerate() {
             ring.submitter().register_files(&locks)?;
+            // SAFETY: the ring is open for as long as this borrow.
+            all.descriptors.push(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?);
             let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             let inbox = Arc::new(Inbox { mail: Mutex::default(), doorbell });
             let driver = Driver {
                 ring,
                 options,
-                registered: all.registered,
+                registered_bytes,
+                notices: notices.clone(),
                 inbox: inbox.clone(),
                 stats: stats.clone(),
                 slots: (0..options.queue_depth).map(|_| None).collect(),
                 free_slots: (0..options.queue_depth).collect(),
                 finished: VecDeque::new(),
                 doorbell_armed: false,
+                timer_armed: false,
+                has_progressed: false,
+                lacks_threads: false,
             };
             std::thread::Builder::new().name(format!("ring-{index}")).spawn(move || driver.run())?;
             all.inboxes.push(inbox);
@@ -129,7 +153,24 @@ impl Backend for Rings {
     }
 
     fn has_registered_buffers(&self) -> bool {
-        self.registered
+        self.registered_bytes > 0
+    }
+
+    /// A ring lets go of its registered files only after its last request.
+    fn keep_open(&self, file: Option<BorrowedFd>) -> Result<()> {
+        let number = file.map_or(-1, |file| file.as_raw_fd());
+        // `struct io_uring_files_update`: the place, and the address of the descriptors to put there.
+        let update = [0, (&raw const number).expose_provenance() as u64];
+        for ring in &self.descriptors {
+            // SAFETY: the update and the one descriptor that it points to outlive the call.
+            if unsafe {
+                libc::syscall(libc::SYS_io_uring_register, ring.as_raw_fd(), REGISTER_FILES_UPDATE, &update, 1)
+            } < 0
+            {
+                return Err(std::io::Error::last_os_error().into());
+            }
+        }
+        Ok(())
     }
 }
 
@@ -142,7 +183,8 @@ impl Drop for Rings {
 struct Driver {
     ring: IoUring,
     options: EngineOptions,
-    registered: bool,
+    registered_bytes: usize,
+    notices: Arc<Notices>,
     inbox: Arc<Inbox>,
     stats: Arc<EngineStats>,
     /// Pieces the kernel holds, by tag.
@@ -150,6 +192,11 @@ struct Driver {
     free_slots: Vec<usize>,
     finished: VecDeque<(Piece, Result<usize, Errno>)>,
     doorbell_armed: bool,
+    timer_armed: bool,
+    /// A piece has completed since the timer was armed.
+    has_progressed: bool,
+    /// The kernel had no worker thread for a piece, so this thread makes the calls itself.
+    lacks_threads: bool,
 }
 
 impl Driver {
@@ -159,7 +206,11 @@ impl Driver {
             self.reap();
             // The drive gets new work before each completion's task runs, since that may copy a block.
             self.submit_waiting();
-            if let Some((piece, result)) = self.finished.pop_front() {
+            if let Some((mut piece, mut result)) = self.finished.pop_front() {
+                if result == Err(Errno::CANCELED) {
+                    self.fall_back();
+                    result = piece.attempt_blocking(usize::MAX);
+                }
                 if let Some(again) = task::scope(|| piece.attempted(result)) {
                     self.inbox.mail.lock().pieces.push_back(again);
                 }
@@ -177,12 +228,39 @@ impl Driver {
         if self.options.sequential && self.in_flight() > 0 { 0 } else { self.free_slots.len() }
     }
 
+    fn fall_back(&mut self) {
+        if !std::mem::replace(&mut self.lacks_threads, true) {
+            self.notices.add(THREADS_NOTICE.into());
+        }
+    }
+
+    /// With no thread to be had, Linux 6.1 cancels a request that needs one. Later kernels leave it waiting.
+    fn check_for_stall(&mut self) {
+        let is_stalled = !std::mem::take(&mut self.has_progressed) && self.in_flight() > 0;
+        if !is_stalled && !self.lacks_threads {
+            return;
+        }
+        self.lacks_threads = false;
+        if std::thread::Builder::new().spawn(|| ()).is_err() {
+            self.fall_back();
+            for slot in 0..self.slots.len() {
+                if self.slots[slot].is_some() {
+                    self.push(&opcode::AsyncCancel::new(slot as u64).build().user_data(CANCEL_TAG));
+                }
+            }
+            self.enter(0);
+        }
+    }
+
     fn submit_waiting(&mut self) {
         let batch: Vec<Piece> = {
             let mut mail = self.inbox.mail.lock();
             let count = self.room().min(mail.pieces.len());
             mail.pieces.drain(..count).collect()
         };
+        if self.lacks_threads {
+            return self.finished.extend(batch.into_iter().map(|piece| (piece, Err(Errno::CANCELED))));
+        }
         if !batch.is_empty() && self.in_flight() > 0 {
             self.stats.overlapped_submits.add(1);
         }
@@ -207,7 +285,8 @@ impl Driver {
         let pointer = piece.begin_attempt();
         let (offset, len) = piece.remaining();
         let len = len as u32;
-        let chunk = piece.pool_offset().filter(|_| self.registered).map(|at| (at / REGISTERED_CHUNK) as u16);
+        let chunk =
+            piece.pool_offset().filter(|&at| at < self.registered_bytes).map(|at| (at / REGISTERED_CHUNK) as u16);
         match (piece.operation(), chunk) {
             (Operation::Read, Some(chunk)) => opcode::ReadFixed::new(file, pointer, len, chunk).offset(offset).build(),
             (Operation::Read, None) => opcode::Read::new(file, pointer, len).offset(offset).build(),
@@ -220,7 +299,8 @@ impl Driver {
     }
 
     fn push(&mut self, entry: &squeue::Entry) {
-        // SAFETY: an entry's piece, with its file and memory, stays in `slots` until it completes.
+        // SAFETY: an entry's piece, with its file and memory, stays in `slots` until it completes, and the
+        // timer's period is static.
         while unsafe { self.ring.submission().push(entry) }.is_err() {
             self.enter(0);
         }
@@ -237,17 +317,26 @@ impl Driver {
     }
 
     fn reap(&mut self) {
+        let mut has_timed_out = false;
         for completion in self.ring.completion() {
-            if completion.user_data() == DOORBELL_TAG {
-                self.doorbell_armed = false;
-                _ = rustix::io::read(&self.inbox.doorbell, &mut [0; 8]);
-                continue;
+            match completion.user_data() {
+                DOORBELL_TAG => {
+                    self.doorbell_armed = false;
+                    _ = rustix::io::read(&self.inbox.doorbell, &mut [0; 8]);
+                }
+                TIMER_TAG => (self.timer_armed, has_timed_out) = (false, true),
+                CANCEL_TAG => {}
+                slot => {
+                    let code = completion.result();
+                    let result = usize::try_from(code).map_err(|_| Errno::from_raw_os_error(-code));
+                    self.finished.extend(self.slots[slot as usize].take().map(|piece| (piece, result)));
+                    self.free_slots.push(slot as usize);
+                    self.has_progressed = true;
+                }
             }
-            let slot = completion.user_data() as usize;
-            let code = completion.result();
-            let result = usize::try_from(code).map_err(|_| Errno::from_raw_os_error(-code));
-            self.finished.extend(self.slots[slot].take().map(|piece| (piece, result)));
-            self.free_slots.push(slot);
+        }
+        if has_timed_out {
+            self.check_for_stall();
         }
     }
 
@@ -266,6 +355,9 @@ impl Driver {
         if !std::mem::replace(&mut self.doorbell_armed, true) {
             let doorbell = Fd(self.inbox.doorbell.as_raw_fd());
             self.push(&opcode::PollAdd::new(doorbell, libc::POLLIN as u32).build().user_data(DOORBELL_TAG));
+        }
+        if (self.in_flight() > 0 || self.lacks_threads) && !std::mem::replace(&mut self.timer_armed, true) {
+            self.push(&opcode::Timeout::new(&STALL_CHECK).build().user_data(TIMER_TAG));
         }
         self.enter(1);
         self.inbox.mail.lock().wants_doorbell = false;

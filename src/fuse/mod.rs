@@ -1,24 +1,26 @@
 //! The fuser adapter. It translates, and decides nothing.
 
 mod convert;
+mod kernel;
+mod listing;
 mod opened;
 mod operations;
 mod special;
 mod stream;
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fuser::{Config, INodeNo, InitFlags, KernelConfig, MountOption, Notifier, Session, SessionACL};
+use fuser::{Config, InitFlags, KernelConfig, MountOption, Session, SessionACL};
 
 use crate::base::error::{Errno, Error, Result};
-use crate::base::measure::Counter;
-use crate::base::ranges::{Span, length};
+use crate::base::quota::Quota;
 use crate::base::{mounts, task};
 use crate::cache::LONGEST_READ;
 use crate::control::Control;
-use crate::volume::{KernelCache, Volume};
+use crate::volume::Volume;
 
 pub const FUSE_DEVICE: &str = "/dev/fuse";
 /// The kernel's read-ahead, which only mapped files use.
@@ -37,12 +39,15 @@ pub struct Adapter {
     control: Arc<Control>,
     opened: Arc<opened::Table>,
     waiting: Arc<stream::Waiting>,
-    /// Bytes of writes that were copied aside to wait for their range.
-    parked_bytes: Arc<Counter>,
+    arrivals: Arc<kernel::Arrivals>,
+    /// Open stats and metrics, each of which holds its text.
+    reports: Arc<Quota>,
+    /// Whether a handle that bypasses the page cache can be mapped.
+    maps_direct_handles: bool,
 }
 
 impl Adapter {
-    fn negotiate(&self, config: &mut KernelConfig) {
+    fn negotiate(&mut self, config: &mut KernelConfig) {
         let wanted = [
             InitFlags::FUSE_ASYNC_DIO,
             InitFlags::FUSE_ATOMIC_O_TRUNC,
@@ -51,37 +56,17 @@ impl Adapter {
             InitFlags::FUSE_HANDLE_KILLPRIV_V2,
         ];
         wanted.into_iter().for_each(|flag| _ = config.add_capabilities(flag));
-        if config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_err() {
+        self.maps_direct_handles = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
+        if !self.maps_direct_handles {
             self.control.page_cache.store(true, Relaxed);
             self.volume.notices.add(
-                "this kernel cannot map files that bypass its page cache, so reads without O_DIRECT pass through it; \
+                "this kernel cannot map files that bypass its page cache, so files opened for reading without O_DIRECT pass through it; \
                  Linux 6.6 lifts that"
                     .into(),
             );
         }
         _ = config.set_max_write(LONGEST_READ as u32);
         _ = config.set_max_background(128);
-    }
-}
-
-struct Kernel(Notifier);
-
-impl KernelCache for Kernel {
-    fn drop_pages(&self, id: u64, span: &Span) {
-        let start = span.start.min(i64::MAX as u64 / 2);
-        // A length of zero means "to the end".
-        let len = if span.end > i64::MAX as u64 { 0 } else { length(span) };
-        _ = self.0.inval_inode(INodeNo(id), start as i64, len as i64);
-    }
-
-    fn drop_attributes(&self, id: u64) {
-        _ = self.0.inval_inode(INodeNo(id), -1, 0);
-    }
-
-    fn note_growth(&self, id: u64, size: u64, last_byte: u8) {
-        // Appends and asynchronous reads trust the cached size even when it is marked stale.
-        // Storing data at the new end is the one notification that sets it.
-        _ = self.0.store(INodeNo(id), size - 1, &[last_byte]);
     }
 }
 
@@ -115,17 +100,22 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     // A writer may block its thread while it waits for a buffer, so even two cores get four.
     config.n_threads = Some(task::cores().clamp(4, 16));
-    config.clone_fd = true;
     control.page_cache.store(options.page_cache, Relaxed);
+    let arrivals = Arc::<kernel::Arrivals>::default();
     let adapter = Adapter {
         volume: volume.clone(),
         control: control.clone(),
         opened: Arc::default(),
         waiting: Arc::default(),
-        parked_bytes: Arc::default(),
+        arrivals: arrivals.clone(),
+        reports: Quota::new(1024, volume.options.users, "stats and metrics files may be open", Errno::MFILE),
+        maps_direct_handles: false,
     };
     let session = Session::new(adapter, mountpoint, &config).map_err(|error| Error::io(error.to_string().trim()))?;
-    _ = volume.kernel.set(Box::new(Kernel(session.notifier())));
+    // The threads share this one descriptor, so whoever keeps it open keeps every request from being aborted.
+    let connection = Arc::new(session.as_fd().try_clone_to_owned()?);
+    _ = control.connection.descriptor.set(connection.clone());
+    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier: session.notifier(), connection, arrivals }));
     if let Some(mount) = mounts::spillfs_at(mountpoint) {
         _ = control.device.set(mount.device);
         // Only root may; `spillfs doctor` tells others.

@@ -12,19 +12,18 @@ use parking_lot::{Mutex, RwLock};
 use super::stream::Stream;
 use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
+use crate::base::quota::Share;
 use crate::control::Session;
-use crate::store::Listed;
-use crate::volume::Handle;
+use crate::volume::{Handle, Listing};
 
 const KNOWN_THREADS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 #[derive(Clone)]
 pub enum Opened {
     File(Arc<Handle>),
-    /// The names as they were at the last rewind, so that a listing is stable.
-    Directory(Arc<Mutex<Vec<Listed>>>),
+    Directory(Arc<Mutex<Listing>>),
     /// Stats or metrics, as they were at the last read from the start.
-    Report(Arc<Mutex<Vec<u8>>>),
+    Report(Arc<(Mutex<Vec<u8>>, Share)>),
     Control(Arc<Session>, Option<Arc<Stream>>),
     Trace(Arc<Stream>),
 }

@@ -20,13 +20,10 @@ use super::convert::{self, TTL};
 use super::opened::Opened;
 use super::special::Special;
 use crate::base::error::{Errno, Error, Result};
-use crate::base::size::MIB;
 use crate::base::task;
 use crate::engine::PAGE;
-use crate::store::{Attributes, Entry, Listed, ROOT_ID, Template};
-use crate::volume::{Changes, Handle, OpenMode};
-
-const MOST_PARKED_BYTES: u64 = 32 * MIB;
+use crate::store::{Attributes, Entry, Template};
+use crate::volume::{Changes, Destination, OpenMode, Source, WriteRequest};
 
 /// Gives the value, or answers the request with the error and returns.
 macro_rules! or_reply {
@@ -97,10 +94,13 @@ impl Adapter {
     fn open_mode(&self, request: &Request, flags: i32) -> (OpenMode, FopenFlags) {
         let access = flags & libc::O_ACCMODE;
         let client = self.opened.process_of(&convert::caller(request));
-        let mode =
-            OpenMode { reads: access != libc::O_WRONLY, writes: access != libc::O_RDONLY, by_kernel: true, client };
+        let (reads, writes, appends) =
+            (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
+        let mode = OpenMode { reads, writes, appends, by_kernel: true, client };
         let mut reply = FopenFlags::empty();
-        let may_cache = self.control.page_cache.load(Relaxed) && mode.reads && flags & libc::O_DIRECT == 0;
+        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
+        let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;
+        let may_cache = reads && (wants_cache || !self.maps_direct_handles);
         reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
         reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes);
         (mode, reply)
@@ -113,50 +113,6 @@ impl Adapter {
             task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
         let handle = self.opened.add(Opened::File(or_reply!(reply, opened)));
         reply.created(&TTL, &attributes, Generation(0), handle, open_flags);
-    }
-
-    fn write_file(&self, file: Arc<Handle>, offset: u64, data: &[u8], is_synchronous: bool, reply: ReplyWrite) {
-        let (len, queued) = (data.len() as u64, or_reply!(reply, file.queue_write(offset, data.len() as u64)));
-        let must_wait = queued.must_wait();
-        let write = async move |data: &[u8]| {
-            let mut reply = Some(reply);
-            let acknowledge =
-                || reply.take_if(|_| !is_synchronous).into_iter().for_each(|reply| reply.written(len as u32));
-            let written = file.write(queued, data, acknowledge).await;
-            let Some(reply) = reply else { return };
-            or_reply!(reply, written);
-            if is_synchronous {
-                or_reply!(reply, file.sync().await);
-            }
-            reply.written(len as u32);
-        };
-        // The range may be lent to a transfer for long, and the mount must go on meanwhile.
-        if must_wait && self.parked_bytes.get() < MOST_PARKED_BYTES {
-            let (copy, parked_bytes) = (data.to_vec(), self.parked_bytes.clone());
-            parked_bytes.add(len);
-            task::start(async move {
-                write(&copy).await;
-                parked_bytes.subtract(len);
-            });
-        } else {
-            task::block_on(write(data));
-        }
-    }
-
-    fn listing(&self, inode: INodeNo) -> Result<Vec<Listed>> {
-        let (parent, mut names) = match Special::of(inode) {
-            Some(_) => (ROOT_ID, Special::listing()),
-            None => {
-                self.entry(inode).and_then(|entry| Ok((entry.parent().map_or(ROOT_ID, |up| up.id), entry.list()?)))?
-            }
-        };
-        let dots = [(".", inode.0), ("..", parent)].map(|(name, id)| Listed {
-            id,
-            kind: FileType::Directory,
-            name: name.into(),
-        });
-        names.splice(..0, dots);
-        Ok(names)
     }
 }
 
@@ -308,7 +264,7 @@ impl Filesystem for Adapter {
         let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
         task::start(async move {
             if drops_set_id {
-                or_reply!(reply, volume.drop_set_id(&entry));
+                or_reply!(reply, volume.drop_set_id(&entry, || false));
             }
             let opened = match flags.0 & libc::O_TRUNC {
                 0 => volume.open_file(&entry, mode),
@@ -362,7 +318,7 @@ impl Filesystem for Adapter {
         offset: u64,
         size: u32,
         flags: OpenFlags,
-        _: Option<LockOwner>,
+        lock_owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
         match or_reply!(reply, self.opened.get(handle)) {
@@ -370,12 +326,15 @@ impl Filesystem for Adapter {
                 let mut reply = Some(reply);
                 let send =
                     |parts: &[std::io::IoSlice]| reply.take().into_iter().for_each(|reply| reply.data_vectored(parts));
-                if let (Err(error), Some(reply)) = (file.read(offset, size.into(), send).await, reply) {
+                // Only a read that goes straight to a client names the owner of its locks.
+                let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
+                let wanted = offset..offset.saturating_add(size.into());
+                if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
                     reply.error(error.into());
                 }
             }),
-            Opened::Report(text) => {
-                let mut text = text.lock();
+            Opened::Report(report) => {
+                let mut text = report.0.lock();
                 if offset == 0 || text.is_empty() {
                     *text = self.report(inode);
                 }
@@ -398,27 +357,40 @@ impl Filesystem for Adapter {
         data: &[u8],
         write_flags: WriteFlags,
         flags: OpenFlags,
-        _: Option<LockOwner>,
+        lock_owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match or_reply!(reply, self.opened.get(handle)) {
-            Opened::File(file) => {
-                if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                    or_reply!(reply, self.volume.drop_set_id(file.entry()));
+        let (caller, len) = (convert::caller(request), data.len() as u32);
+        // The kernel leaves O_SYNC to us when a file bypasses its cache.
+        let (syncs, is_write_back) = (flags.0 & libc::O_DSYNC != 0, write_flags.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let queued = if is_write_back {
+            let write = WriteRequest { offset, source: Source::Mapping, syncs: false };
+            self.arrivals.while_queueing(|| self.opened.file(handle)?.queue_write(write, len.into()))
+        } else {
+            match or_reply!(reply, self.opened.get(handle)) {
+                Opened::File(file) => {
+                    if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
+                        or_reply!(reply, self.volume.drop_set_id(file.entry(), || false));
+                    }
+                    file.note_writer(self.opened.process_of(&caller));
+                    let source =
+                        if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
+                    file.queue_write(WriteRequest { offset, source, syncs }, len.into())
                 }
-                if !write_flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
-                    file.note_writer(self.opened.process_of(&convert::caller(request)));
+                // The commands start once the write has been answered.
+                Opened::Control(session, _) => {
+                    return task::scope(move || {
+                        let taken = or_reply!(reply, session.write(&caller, offset, data));
+                        reply.written(taken as u32);
+                    });
                 }
-                // The kernel leaves O_SYNC to us when a file bypasses its cache.
-                self.write_file(file, offset, data, flags.0 & libc::O_DSYNC != 0, reply);
+                _ => Err(Errno::BADF.into()),
             }
-            // The commands start once the write has been answered.
-            Opened::Control(session, _) => task::scope(move || {
-                or_reply!(reply, session.write(&convert::caller(request), data));
-                reply.written(data.len() as u32);
-            }),
-            _ => reply.error(fuser::Errno::EBADF),
-        }
+        };
+        or_reply!(reply, queued).run(data, move |written| {
+            or_reply!(reply, written);
+            reply.written(len);
+        });
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -443,7 +415,9 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         task::scope(|| {
-            self.opened.remove(handle);
+            if let Some(Opened::File(file)) = self.opened.remove(handle) {
+                file.release();
+            }
             reply.ok();
         });
     }
@@ -459,17 +433,9 @@ impl Filesystem for Adapter {
         reply.opened(self.opened.add(Opened::Directory(Arc::default())), FopenFlags::empty());
     }
 
-    fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let Ok(Opened::Directory(names)) = self.opened.get(handle) else { return reply.error(fuser::Errno::EBADF) };
-        let mut names = names.lock();
-        if offset == 0 || names.is_empty() {
-            *names = or_reply!(reply, self.listing(inode));
-        }
-        for (index, item) in names.iter().enumerate().skip(offset as usize) {
-            if reply.add(INodeNo(item.id), index as u64 + 1, convert::kind(item.kind), &item.name) {
-                break;
-            }
-        }
+    fn readdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let Ok(Opened::Directory(listing)) = self.opened.get(handle) else { return reply.error(fuser::Errno::EBADF) };
+        or_reply!(reply, self.list(&convert::caller(request), inode, &mut listing.lock(), offset, &mut reply));
         reply.ok();
     }
 
@@ -485,13 +451,8 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
-        let volume = self.volume.clone();
-        finish_later(reply, async move { volume.sync_all().await });
-    }
-
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let usage = or_reply!(reply, self.volume.store.usage());
+        let usage = or_reply!(reply, self.volume.usage());
         let (total, free, available) =
             (usage.total / PAGE, usage.total.saturating_sub(usage.used) / PAGE, usage.available / PAGE);
         reply.statfs(total, free, available, usage.files, usage.free_files, PAGE as u32, 255, PAGE as u32);

@@ -13,7 +13,7 @@ use super::stream::Stream;
 use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
 use crate::control::Session;
-use crate::store::{Attributes, Listed, Owner, ROOT_ID};
+use crate::store::{Attributes, Owner, ROOT_ID};
 use crate::volume::{OpenMode, SPECIAL_DIRECTORY};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,8 +70,8 @@ impl Special {
         }
     }
 
-    pub fn listing() -> Vec<Listed> {
-        FILES.iter().map(|file| Listed { id: file.0.id(), kind: FileType::RegularFile, name: file.1.into() }).collect()
+    pub fn files() -> impl Iterator<Item = (u64, &'static str)> {
+        FILES.iter().map(|file| (file.0.id(), file.1))
     }
 }
 
@@ -93,7 +93,10 @@ impl Adapter {
             Special::Trace => {
                 Ok((Opened::Trace(Stream::new(self.volume.trace.subscribe()?, &self.waiting)), streaming))
             }
-            _ => Ok((Opened::Report(Arc::default()), FopenFlags::FOPEN_DIRECT_IO)),
+            _ => {
+                let report = Arc::new((Default::default(), self.reports.take(caller.uid, 1)?));
+                Ok((Opened::Report(report), FopenFlags::FOPEN_DIRECT_IO))
+            }
         }
     }
 

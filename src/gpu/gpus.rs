@@ -1,6 +1,7 @@
 //! The workers, one a device, each started on first use.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -18,6 +19,8 @@ use crate::base::notices::Notices;
 pub struct Gpus {
     options: GpuOptions,
     notices: Arc<Notices>,
+    /// The mount's, which each worker holds so that no client hears of the daemon's death before the worker's.
+    connection: Arc<OnceLock<Arc<OwnedFd>>>,
     counters: Arc<Counters>,
     devices: Mutex<BTreeMap<DeviceId, Arc<Device>>>,
     /// One start at a time, so a flood of unknown UUIDs costs one process.
@@ -27,8 +30,9 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    pub fn new(options: GpuOptions, notices: Arc<Notices>) -> Self {
+    pub fn new(options: GpuOptions, notices: Arc<Notices>, connection: Arc<OnceLock<Arc<OwnedFd>>>) -> Self {
         Self {
+            connection,
             options,
             notices,
             counters: Arc::default(),
@@ -113,7 +117,8 @@ impl Gpus {
     async fn start_worker(&self, device: DeviceId) -> Result<(Supervisor, Arc<Slots>)> {
         let (slots, memfd) = Slots::create()?;
         let worker = Supervisor::start(self.options.timeout(), self.notices.clone(), self.counters.clone())?;
-        match worker.call(Request::Start { device }, vec![Arc::new(memfd)]).await {
+        let files = [Arc::new(memfd)].into_iter().chain(self.connection.get().cloned()).collect();
+        match worker.call(Request::Start { device }, files).await {
             Ok(()) => Ok((worker, slots)),
             Err(error) => {
                 worker.stop().await;

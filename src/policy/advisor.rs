@@ -9,11 +9,12 @@ use std::time::Duration;
 use lru::LruCache;
 use serde::Serialize;
 
+use super::Outlook;
 use super::history::{History, Lookahead, Place};
 use super::pace::Pace;
+use super::pause::Pause;
 use super::plan::{Plan, PlannedAccess};
 use super::rhythm::{MOST_DISORDER, Rhythm};
-use super::{MOST_PLANNED_BLOCKS, Outlook};
 use crate::base::ranges::{Span, cut, length, round_down};
 use crate::base::text::stable_hash;
 
@@ -51,6 +52,8 @@ pub struct Access<'a> {
 #[derive(Default)]
 pub struct Advice {
     pub now: u64,
+    /// Counts up with each access, so that later advice on a block stands even if it is taken first.
+    pub serial: u64,
     /// File, block, and what will become of it.
     pub outlooks: Vec<(u64, u64, Outlook)>,
     /// The order is known, so `next_fetch` has something to say and read-ahead is not needed.
@@ -114,13 +117,14 @@ pub struct Advisor {
     path_bytes: usize,
     events: usize,
     tick: u64,
+    serial: u64,
     foreseen: u64,
 }
 
 impl Advisor {
     pub fn new(limits: Limits) -> Self {
         let (clients, paths) = (LruCache::new(MOST_CLIENTS), LruCache::unbounded());
-        Self { limits, clients, plans: Vec::new(), paths, path_bytes: 0, events: 0, tick: 0, foreseen: 0 }
+        Self { limits, clients, plans: Vec::new(), paths, path_bytes: 0, events: 0, tick: 0, serial: 0, foreseen: 0 }
     }
 
     /// Every call is followed by one to `finish`.
@@ -128,7 +132,8 @@ impl Advisor {
         let Limits { block_size, least_window, most_window, .. } = self.limits;
         self.remember_path(access.path_hash, access.path);
         self.admit(access.client);
-        let mut advice = Advice::default();
+        self.serial += 1;
+        let mut advice = Advice { serial: self.serial, ..Advice::default() };
         let Some(client) = self.clients.get_mut(&access.client) else { return advice };
         let mut pause = client.pace.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
@@ -233,13 +238,23 @@ impl Advisor {
         }
     }
 
-    /// Adds a plan, or replaces the owner's plan of that name. False if plans would cover too many blocks.
-    pub fn load_plan(&mut self, owner: u32, name: &Path, accesses: &[PlannedAccess]) -> bool {
+    /// Adds a plan, or replaces the owner's plan of that name. False if the owner's plans would cover more
+    /// blocks than its `allowance`, given how many those of others cover.
+    pub fn load_plan(
+        &mut self,
+        owner: u32,
+        name: &Path,
+        accesses: &[PlannedAccess],
+        allowance: impl FnOnce(u64) -> u64,
+    ) -> bool {
         let (key, block_size) = ((owner, name.to_owned()), self.limits.block_size);
         let blocks = |span: &Span| span.end.div_ceil(block_size) - span.start / block_size;
-        let others = self.plans.iter().filter(|(known, _)| *known != key).map(|(_, plan)| plan.period.max(1000));
-        let total = others.chain(accesses.iter().map(|access| blocks(&access.span))).fold(0, u64::saturating_add);
-        if total > MOST_PLANNED_BLOCKS {
+        let staying = |is_own: bool| {
+            let plans = self.plans.iter().filter(|(known, _)| *known != key && (known.0 == owner) == is_own);
+            plans.map(|(_, plan)| plan.period.max(1000)).sum::<u64>()
+        };
+        let own = accesses.iter().map(|access| blocks(&access.span)).fold(staying(true), u64::saturating_add);
+        if own > allowance(staying(false)) {
             return false;
         }
         self.drop_plans(|known| *known == key);
@@ -248,8 +263,8 @@ impl Advisor {
         true
     }
 
-    pub fn clear_plans(&mut self, owner: u32) {
-        self.drop_plans(|(known, _)| *known == owner || owner == 0);
+    pub fn clear_plans(&mut self, owner: Option<u32>) {
+        self.drop_plans(|(known, _)| owner.is_none_or(|owner| *known == owner));
     }
 
     fn drop_plans(&mut self, unwanted: impl Fn(&(u32, PathBuf)) -> bool) {
@@ -302,7 +317,8 @@ impl Client {
         let now = self.history.push(place, is_write, bytes, tick);
         self.events_this_step = self.events_this_step.map(|count| count + 1);
         let beat = self.rhythm.observe(&self.history, now);
-        self.history.note_pause(now, pause, beat.as_ref().and_then(|beat| beat.matched));
+        let earlier = beat.as_ref().and_then(|beat| beat.matched).map(|index| self.history.pause_near(index));
+        self.history.set_pause(now, Pause::new(pause, earlier.unwrap_or_default()));
         let guide = beat.as_ref().map_or(Guide::None, |beat| Guide::Period(beat.period));
         if std::mem::replace(&mut self.guide, guide) != guide {
             self.ahead.frontier = 0;

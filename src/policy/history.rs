@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::Outlook;
+use super::pause::Pause;
 
 /// Files are known by a hash of their path, so one that is made anew each step stays the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,9 +19,7 @@ pub struct Event {
     pub tick: u64,
     /// Bytes read up to and including this event.
     pub bytes_read: u64,
-    /// Seconds that the client was idle before it, and the least of that over the last two steps.
-    pause: f32,
-    usual_pause: f32,
+    pub pause: Pause,
     /// Distances to the block's neighbouring events; zero for none.
     back: u32,
     forward: u32,
@@ -29,8 +28,6 @@ pub struct Event {
 /// With parallel requests, a pause may come this many events from where it came before.
 const PAUSE_DISORDER: u64 = 3;
 
-/// In seconds. Anything shorter is the client's own overhead between calls.
-const SHORTEST_PAUSE: f32 = 0.001;
 const LONGEST_FORECAST: usize = 16_384;
 
 /// Events keep their index when older ones are dropped.
@@ -69,16 +66,7 @@ impl History {
             distance
         });
         let bytes_read = self.events.back().map_or(0, |last| last.bytes_read) + if is_write { 0 } else { bytes };
-        self.events.push_back(Event {
-            place,
-            is_write,
-            tick,
-            bytes_read,
-            pause: 0.0,
-            usual_pause: 0.0,
-            back,
-            forward: 0,
-        });
+        self.events.push_back(Event { place, is_write, tick, bytes_read, pause: Pause::default(), back, forward: 0 });
         index
     }
 
@@ -123,15 +111,15 @@ impl History {
         }
     }
 
-    /// Notes the pause before the event at `index`, which repeats the one at `earlier`.
-    pub fn note_pause(&mut self, index: u64, pause: f32, earlier: Option<u64>) {
-        let around = |earlier: u64| {
-            (earlier.saturating_sub(PAUSE_DISORDER)..=earlier + PAUSE_DISORDER).filter_map(|near| self.get(near))
-        };
-        let before = earlier.map_or(pause, |earlier| around(earlier).map(|event| event.pause).fold(0.0, f32::max));
+    /// The longest pause before the event at `index` or one near it.
+    pub fn pause_near(&self, index: u64) -> Pause {
+        let near = (index.saturating_sub(PAUSE_DISORDER)..=index + PAUSE_DISORDER).filter_map(|near| self.get(near));
+        near.map(|event| event.pause).max_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or_default()
+    }
+
+    pub fn set_pause(&mut self, index: u64, pause: Pause) {
         if let Some(event) = index.checked_sub(self.first).and_then(|at| self.events.get_mut(at as usize)) {
-            (event.pause, event.usual_pause) =
-                (pause, Some(pause.min(before)).filter(|&usual| usual >= SHORTEST_PAUSE).unwrap_or(0.0));
+            event.pause = pause;
         }
     }
 
@@ -139,7 +127,7 @@ impl History {
     /// pauses are too short for, as far as this one is long enough.
     pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
         let Some(now) = self.get(cursor) else { return 0 };
-        let worth = |event: &Event| (f64::from(event.usual_pause) * bytes_per_second) as u64;
+        let worth = |event: &Event| (f64::from(event.pause.expected()) * bytes_per_second) as u64;
         let mut following = (cursor + 1..).map_while(|index| self.get(index));
         let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
         // Twice over, since the estimate is rough and a fetch that is late costs less than none.

@@ -4,6 +4,7 @@ mod advisor;
 mod history;
 mod keeper;
 mod pace;
+mod pause;
 mod plan;
 mod rhythm;
 mod streams;

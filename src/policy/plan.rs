@@ -1,9 +1,11 @@
 //! An order of accesses given in advance, followed in place of a learned one.
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use super::Outlook;
 use super::history::{History, Lookahead, Place};
+use super::pause::Pause;
 use crate::base::ranges::{Span, cut, length};
 use crate::base::text::stable_hash;
 
@@ -24,6 +26,8 @@ pub struct Plan {
     pub history: History,
     pub ahead: Lookahead,
     pub period: u64,
+    /// The pauses of the last few events, which wait here so that they are not taken for the last step's.
+    fresh_pauses: VecDeque<(u64, Pause)>,
 }
 
 impl Plan {
@@ -37,7 +41,8 @@ impl Plan {
             }
         }
         let period = history.len() as u64 / 2;
-        Self { history, period, ahead: Lookahead { cursor: period.saturating_sub(1), frontier: 0 } }
+        let ahead = Lookahead { cursor: period.saturating_sub(1), frontier: 0 };
+        Self { history, period, ahead, fresh_pauses: VecDeque::new() }
     }
 
     /// Finds an access in the plan and moves there. `None` if the plan does not have it.
@@ -52,7 +57,13 @@ impl Plan {
             let wrapped = if index <= cursor { period } else { 0 };
             self.ahead = Lookahead { cursor: index, frontier: self.ahead.frontier.saturating_sub(wrapped) };
         }
-        [index, index + period].into_iter().for_each(|copy| self.history.note_pause(copy, pause, Some(copy)));
+        self.fresh_pauses.push_back((index, Pause::new(pause, self.history.pause_near(index))));
+        if self.fresh_pauses.len() as u64 > DISORDER.min(period / 2)
+            && let Some((index, pause)) = self.fresh_pauses.pop_front()
+        {
+            self.history.set_pause(index, pause);
+            self.history.set_pause(index + period, pause);
+        }
         Some(self.history.outlook_after(index))
     }
 }

@@ -6,7 +6,6 @@ use rustix::fs::{self, Advice, FallocateFlags, OFlags};
 
 use super::extents::allocated_in;
 use super::file::{Shape, StoredFile};
-use super::record::Mark;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up, widen};
 use crate::base::size::MIB;
@@ -18,6 +17,13 @@ const LARGEST_GUESS: u64 = 256 * MIB;
 /// Past this many on one store, the rest of the file counts as lost.
 const MOST_MISSING_STRIPES: usize = 4096;
 const SURVEY_UNIT: u64 = 256 * MIB;
+
+/// What reserving space past the end does to the size.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Growth {
+    Extend,
+    KeepSize,
+}
 
 impl StoredFile {
     /// Counts stripes that should be there, and are not, as lost.
@@ -34,7 +40,9 @@ impl StoredFile {
             let is_news = missing.iter().any(|span| !state.lost.covers(&span));
             missing.iter().for_each(|span| state.lost.insert(span));
             drop(state);
-            shape.ragged |= !missing.is_empty();
+            if !missing.is_empty() {
+                shape.write_state.stripes_found_missing();
+            }
             if is_news {
                 let store = self.store().set.describe(layout.store_of(self.identity().unwrap_or(0), lane));
                 tracing::error!(
@@ -78,7 +86,8 @@ impl StoredFile {
     /// Makes the backing files exactly those of a file of `size` bytes.
     pub(super) fn resize(&self, shape: &mut Shape, size: u64) -> Result<()> {
         let layout = self.layout();
-        let may_have_more = std::mem::replace(&mut shape.ragged, true) || shape.interrupted;
+        let may_have_more = shape.write_state.needs_resize();
+        shape.write_state.resize_begun();
         let mut shrank = false;
         for lane in 0..layout.stores {
             let wanted = layout.lane_length(size, lane);
@@ -101,24 +110,37 @@ impl StoredFile {
         if shrank {
             shape.reserved.remove(&(round_up(size, PAGE)..u64::MAX));
         }
-        (shape.length, shape.ragged) = (size, false);
+        shape.length = size;
+        shape.write_state.resize_done();
         Ok(())
     }
 
-    /// Makes sure that `span` has space on the drives. The file must be marked.
-    pub(super) fn reserve(&self, shape: &mut Shape, span: &Span, guess_ahead: bool) -> Result<()> {
-        if shape.ragged {
+    /// Makes sure that `span` has space on the drives. An intent must be on record.
+    pub(super) fn reserve(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+        self.reserve_with(shape, span, |_| 0)
+    }
+
+    /// Extending writes run one at a time, so a file that keeps growing gets room in advance.
+    pub(super) fn reserve_ahead(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+        let pages = widen(span, PAGE);
+        self.reserve_with(shape, span, |length| match length > 0 && pages.contains(&round_up(length, PAGE)) {
+            true => self.affordable_guess(pages.end),
+            false => 0,
+        })
+    }
+
+    /// `extra` gives how much more to try for, from the length of the backing files.
+    fn reserve_with(&self, shape: &mut Shape, span: &Span, extra: impl FnOnce(u64) -> u64) -> Result<()> {
+        if shape.write_state.needs_resize() {
             self.resize(shape, shape.length)?;
         }
         let pages = widen(span, PAGE);
         self.survey(shape, &pages)?;
         self.reserve_sums(shape, &pages)?;
         if !shape.reserved.covers(&pages) || pages.end > round_up(shape.length, PAGE) {
-            // Extending writes run one at a time, so a file that keeps growing gets room in advance.
-            let keeps_growing = guess_ahead && shape.length > 0 && pages.contains(&round_up(shape.length, PAGE));
-            let ahead = if keeps_growing { self.affordable_guess(pages.end) } else { 0 };
-            if ahead == 0 || self.allocate(shape, pages.start..pages.end + ahead, true).is_err() {
-                self.allocate(shape, span.clone(), true)?;
+            let ahead = extra(shape.length);
+            if ahead == 0 || self.allocate(shape, pages.start..pages.end + ahead, Growth::Extend).is_err() {
+                self.allocate(shape, span.clone(), Growth::Extend)?;
             }
         }
         (shape.claimed, shape.length) = (shape.claimed.max(span.end), shape.length.max(span.end));
@@ -130,7 +152,8 @@ impl StoredFile {
         round_up(end.min(LARGEST_GUESS).min(available / 16), PAGE).min((i64::MAX as u64).saturating_sub(end))
     }
 
-    fn allocate(&self, shape: &mut Shape, span: Span, grow: bool) -> Result<()> {
+    fn allocate(&self, shape: &mut Shape, span: Span, growth: Growth) -> Result<()> {
+        let grow = growth == Growth::Extend;
         self.survey(shape, &span)?;
         let gaps = shape.reserved.gaps(&widen(&span, PAGE));
         self.entry.charge(gaps.iter().map(length).sum())?;
@@ -159,7 +182,7 @@ impl StoredFile {
             Ok(()) => gaps.into_iter().for_each(|gap| shape.reserved.insert(gap)),
             Err(_) => {
                 // What a failed attempt took goes back, but not a page that a write in flight needs.
-                shape.ragged = true;
+                shape.write_state.resize_begun();
                 _ = self.shrink_to_claim(shape);
             }
         }
@@ -167,7 +190,7 @@ impl StoredFile {
     }
 
     /// Lengthens the lanes that are too short for a file of `size` bytes.
-    fn grow(&self, size: u64) -> Result<()> {
+    pub(super) fn grow(&self, size: u64) -> Result<()> {
         let lengthen = |file: &OwnedFd, wanted: u64| match fs::fstat(file)?.st_size as u64 {
             actual if actual < wanted => fs::ftruncate(file, wanted),
             _ => Ok(()),
@@ -195,39 +218,25 @@ impl StoredFile {
         if shape.length > round_up(shape.claimed, PAGE) { self.shrink_to_claim(&mut shape) } else { Ok(()) }
     }
 
-    /// `fallocate`. Without `grow`, the size stays as it is.
-    pub fn preallocate(&self, span: &Span, grow: bool) -> Result<()> {
+    /// `fallocate`.
+    pub fn preallocate(&self, span: &Span, growth: Growth) -> Result<()> {
         let mut shape = self.shape.lock();
         let size = self.size();
-        self.mark_unchanged(&mut shape)?;
-        if shape.ragged {
+        self.record_intent(&mut shape, |shape, size| shape.write_state.intent_so_far(size))?;
+        if shape.write_state.needs_resize() {
             self.resize(&mut shape, size)?;
         }
-        if grow {
-            self.reserve(&mut shape, span, false)?;
-        } else {
-            self.allocate(&mut shape, span.clone(), false)?;
+        if growth == Growth::KeepSize {
+            return self.allocate(&mut shape, span.clone(), growth);
         }
-        let mut state = self.state.lock();
-        if grow && span.end > size {
+        self.reserve(&mut shape, span)?;
+        if span.end > size {
+            shape.write_state.hole_added(span.end);
+            let mut state = self.state.lock();
             state.size = span.end;
             state.touch();
         }
         Ok(())
-    }
-
-    /// Marks the file so that a crash undoes any growth, and harms nothing else.
-    fn mark_unchanged(&self, shape: &mut Shape) -> Result<()> {
-        let size = self.size();
-        self.set_mark(shape, shape.mark.unwrap_or(Mark { keep: size, size }))
-    }
-
-    /// Marks the file so that a crash completes its truncation to `size`.
-    pub fn prepare_truncate(&self, size: u64) -> Result<()> {
-        let mut shape = self.shape.lock();
-        let old = self.size();
-        let mark = shape.mark.unwrap_or(Mark { keep: old, size: old });
-        self.set_mark(&mut shape, Mark { keep: mark.keep.min(size), size: mark.size.min(size) })
     }
 
     /// The caller has zeroed the rest of the last page, and dropped what it had cached beyond it.
@@ -235,7 +244,8 @@ impl StoredFile {
         let mut shape = self.shape.lock();
         let old = self.size();
         if size > old {
-            self.grow(size).inspect_err(|_| shape.ragged = true)?;
+            self.grow(size).inspect_err(|_| shape.write_state.resize_begun())?;
+            shape.write_state.hole_added(size);
             shape.length = shape.length.max(size);
         }
         let mut state = self.state.lock();
@@ -251,15 +261,12 @@ impl StoredFile {
         Ok(())
     }
 
-    /// Marks the file for `O_TRUNC`: a crash before the first write is a crash in an overwrite too.
-    pub fn expect_rewrite(&self) -> Result<()> {
-        self.set_mark(&mut self.shape.lock(), Mark { keep: 0, size: 1 })
-    }
-
     /// Frees whole pages. Nothing of them may be dirty in the cache.
     pub fn punch(&self, pages: &Span) -> Result<()> {
         let mut shape = self.shape.lock();
-        self.mark_for(&mut shape, &(pages.start..pages.end.min(self.size())))?;
+        self.record_intent(&mut shape, |shape, size| {
+            shape.write_state.intent_to_write(size, &(pages.start..pages.end.min(size)))
+        })?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
         let punched = punched.and_then(|()| self.clear_sums(pages));

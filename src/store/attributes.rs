@@ -74,13 +74,13 @@ impl Entry {
     pub fn attributes(&self) -> Result<Attributes> {
         let status = self.status()?;
         let is_file = self.kind == FileType::RegularFile;
-        let mark = self.record.lock().mark;
+        let intent = self.record.lock().intent;
         Ok(Attributes {
             id: self.id,
             kind: self.kind,
             owner: self.owner_given(&status),
             links: status.st_nlink as _,
-            size: mark.map_or(status.st_size as u64, |mark| mark.size),
+            size: intent.map_or(status.st_size as u64, |intent| intent.size),
             held_bytes: if is_file { self.held_bytes().unwrap_or(0) } else { status.st_blocks as u64 * 512 },
             device: status.st_rdev,
             accessed: from_parts(status.st_atime, status.st_atime_nsec),

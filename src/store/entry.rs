@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
@@ -16,7 +16,7 @@ use super::Store;
 use super::descriptors::Part;
 use super::member::open_directory;
 use super::record::Record;
-use crate::base::error::{Errno, Result, if_exists};
+use crate::base::error::{Errno, Result};
 use crate::base::text::quoted;
 use crate::engine::descriptor_path;
 
@@ -66,6 +66,8 @@ pub(super) struct Whereabouts {
     pub parked: bool,
     /// That link is its only one.
     pub unlinked: bool,
+    /// The directory that its last name was in.
+    pub last_directory: Option<Arc<Entry>>,
     /// How it looked when its last known name went.
     pub last_seen: Option<Box<Stat>>,
 }
@@ -75,6 +77,8 @@ pub struct Entry {
     pub kind: FileType,
     pub store: Arc<Store>,
     pub(super) inode: u64,
+    /// It has no name and no user, and its data is being deleted.
+    pub condemned: AtomicBool,
     /// Of a directory: held to read or change its names.
     pub(super) listing: RwLock<()>,
     /// Of a directory: its names may have changed since it was last synced.
@@ -94,6 +98,7 @@ impl Entry {
             kind: FileType::from_raw_mode(status.st_mode),
             store: store.clone(),
             inode: status.st_ino,
+            condemned: AtomicBool::new(false),
             listing: RwLock::default(),
             unsynced: AtomicBool::new(true),
             syncing: async_lock::Mutex::new(()),
@@ -133,6 +138,10 @@ impl Entry {
             if entry.has_record() {
                 let loaded = store.set.records.load(&descriptor_path(directory).join(name), status.st_ino);
                 *record = loaded.inspect_err(|_| record.lost.insert(crate::base::ranges::EVERYTHING))?;
+                if let Some(unsynced) = record.unsynced.take_if(|since| store.epochs.is_lost(since.epoch)) {
+                    let size = record.intent.map_or(status.st_size as u64, |intent| intent.size);
+                    record.intent = Some(unsynced.after_power_loss(size));
+                }
             }
             drop(record);
             return Ok(entry);
@@ -227,7 +236,7 @@ impl Entry {
     pub fn purge(&self) {
         if let Err(error) = self.try_purge() {
             tracing::warn!("cannot free the space of {} before the next mount: {error}", self.describe());
-            self.store.needs_scan.store(true, Relaxed);
+            self.store.scan_at_next_mount();
         }
     }
 
@@ -236,7 +245,7 @@ impl Entry {
             return Ok(());
         }
         let held = self.held_bytes().unwrap_or(0);
-        let identity = self.record.lock().identity;
+        let record = self.record.lock().clone();
         let mut place = self.whereabouts.lock();
         if !std::mem::take(&mut place.parked) {
             return Ok(());
@@ -245,17 +254,14 @@ impl Entry {
         self.store.set.records.forget(self.inode)?;
         fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty())?;
         drop(place);
-        self.delete_data(identity, held)
+        self.delete_data(&record, held)
     }
 
     /// Follows the removal of its last link.
-    pub(super) fn delete_data(&self, identity: Option<u64>, held: u64) -> Result<()> {
-        let store = &self.store;
-        let areas = store.set.members.iter().map(|member| &member.stripes).chain([&store.set.sums]);
-        let deleted = identity.map(data_name).iter().try_for_each(|name| {
-            areas.clone().try_for_each(|area| if_exists(fs::unlinkat(area, name, AtFlags::empty())).map(drop))
-        });
+    pub(super) fn delete_data(&self, record: &Record, held: u64) -> Result<()> {
+        let (store, last_directory) = (&self.store, self.whereabouts.lock().last_directory.take());
         store.descriptors.close(self.id, store.set.layout.stores);
+        let deleted = store.delete_data(record, last_directory);
         store.space.release(held);
         store.unlinked.lock().remove(&self.id);
         deleted

@@ -1,11 +1,10 @@
-//! A regular file in the store: its size, its mark, and the ranges it has lost.
+//! A regular file in the store: its size, and the ranges it has lost.
 //!
 //! The caller keeps conflicting operations apart. Writes to different ranges may run together,
 //! while `commit` and `truncate` run with no write under way.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -14,11 +13,12 @@ use rustix::fs::OFlags;
 use super::descriptors::Part;
 use super::entry::{Entry, data_name};
 use super::layout::Layout;
-use super::record::Mark;
+use super::record::Record;
+use super::write_state::WriteState;
 use super::{Attributes, Store};
 use crate::base::error::{Context, Errno, Error, Result};
-use crate::base::ranges::{EVERYTHING, Ranges, Span, length};
-use crate::base::size::MIB;
+use crate::base::ranges::{Ranges, Span, length, round_down};
+use crate::engine::PAGE;
 
 pub struct StoredFile {
     pub entry: Arc<Entry>,
@@ -30,7 +30,7 @@ pub struct StoredFile {
 
 #[derive(Default)]
 pub(super) struct Shape {
-    pub mark: Option<Mark>,
+    pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
     /// The end of the furthest write that was promised space. Beyond it, space is a guess.
@@ -40,12 +40,6 @@ pub(super) struct Shape {
     pub surveyed: Ranges,
     /// The same for the file of sums, by its own offsets.
     pub sums_reserved: Ranges,
-    /// The backing files may not match `length`.
-    pub ragged: bool,
-    /// The mark was left by a crash, and not yet acted on.
-    pub interrupted: bool,
-    /// The page where settled data ends is being rewritten, together with its checksum.
-    pub extends_a_page: bool,
 }
 
 #[derive(Default)]
@@ -56,7 +50,7 @@ pub(super) struct State {
     pub lost: Ranges,
     /// Written since the last sync.
     pub unsynced: Ranges,
-    /// While marked: the modification and change times, which late writes to the drive would disturb.
+    /// Until the commit: the modification and change times, which late writes to the drive would disturb.
     pub times: Option<(SystemTime, SystemTime)>,
     /// After a crash, a page whose checksum may belong to bytes that were rolled back.
     pub unchecked_page: Option<u64>,
@@ -66,22 +60,26 @@ impl StoredFile {
     /// At most one may exist for an entry. Finishes what a crash interrupted.
     pub fn open(entry: Arc<Entry>) -> Result<Self> {
         let record = entry.record.lock().clone();
-        let size = match record.mark {
-            Some(mark) => mark.size,
+        let size = match record.intent {
+            Some(intent) => intent.size,
             None => entry.status()?.st_size as u64,
         };
         let mut lost: Ranges = record.lost.within(&(0..size)).collect();
-        lost.insert(record.mark.map_or(0..0, |mark| mark.keep..mark.size));
-        let interrupted = record.mark.is_some();
-        let shape = Shape { mark: record.mark, length: size, claimed: size, interrupted, ..Shape::default() };
-        let unchecked_page = record.mark.and_then(|mark| super::sums::page_cut_at(mark.keep));
+        lost.insert(record.intent.map_or(0..0, |intent| intent.keep..intent.size));
+        let write_state = WriteState::found(record.intent);
+        let shape = Shape { write_state, length: size, claimed: size, ..Shape::default() };
+        let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
+        let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
         let state = State { size, data_end: size, lost, unchecked_page, ..State::default() };
         entry.held_bytes()?;
         let file = Self { entry, shape: Mutex::new(shape), state: Mutex::new(state) };
         file.find_missing_stripes()?;
-        if interrupted && file.store().set.writable {
-            // On a full drive this may fail, and the file must still be readable and removable.
-            _ = file.commit().inspect_err(|error| tracing::warn!("cannot tidy {}: {error}", file.entry.describe()));
+        // On a full drive this may fail, and the file must still be readable and removable.
+        if file.store().set.writable
+            && let Err(error) = file.commit()
+        {
+            tracing::warn!("cannot tidy {}: {error}", file.entry.describe());
+            file.store().scan_at_next_mount();
         }
         Ok(file)
     }
@@ -116,10 +114,6 @@ impl StoredFile {
         self.state.lock().size
     }
 
-    pub fn is_marked(&self) -> bool {
-        self.shape.lock().mark.is_some()
-    }
-
     /// Whether any of `span` may be other than zero on the drive.
     pub fn may_hold_data(&self, span: &Span) -> bool {
         let state = self.state.lock();
@@ -145,55 +139,6 @@ impl StoredFile {
         Ok(())
     }
 
-    pub(super) fn set_mark(&self, shape: &mut Shape, mark: Mark) -> Result<()> {
-        if shape.mark == Some(mark) {
-            return Ok(());
-        }
-        let store = self.store();
-        let needs_identity = self.layout().is_striped() || store.set.checksum;
-        let lost = self.lost();
-        self.entry.update_record(|record| {
-            if needs_identity && record.identity.is_none() {
-                record.identity = Some(store.next_identity.fetch_add(1, Relaxed));
-            }
-            (record.mark, record.lost) = (Some(mark), lost);
-        })?;
-        shape.mark = Some(mark);
-        Ok(())
-    }
-
-    fn finish_recovery(&self, shape: &mut Shape) -> Result<()> {
-        if shape.interrupted { self.commit_shape(shape) } else { Ok(()) }
-    }
-
-    /// Marks the file ahead of a change to `span`.
-    pub(super) fn mark_for(&self, shape: &mut Shape, span: &Span) -> Result<()> {
-        self.finish_recovery(shape)?;
-        let size = self.size();
-        let mark = shape.mark.unwrap_or(Mark { keep: size, size });
-        if mark.keep > 0 && span.start >= mark.keep {
-            self.set_mark(shape, mark)?;
-            return self.protect_last_page(shape, mark.keep);
-        }
-        // The recorded size only has to be one that the client has asked for, so it may lag.
-        let end = size.max(span.end);
-        let is_current = mark.keep == 0 && mark.size > 0 && end < mark.size + MIB;
-        self.set_mark(shape, Mark { keep: 0, size: if is_current { mark.size } else { end } })
-    }
-
-    /// Marks the file and reserves space, so that a write to `span` may be acknowledged.
-    pub fn prepare_write(&self, span: &Span, guess_ahead: bool) -> Result<()> {
-        let mut shape = self.shape.lock();
-        self.finish_recovery(&mut shape)?;
-        let size = self.size();
-        let unchanged = shape.mark.unwrap_or(Mark { keep: size, size });
-        self.mark_for(&mut shape, span)?;
-        // A refused write must not show in what a crash leaves.
-        self.reserve(&mut shape, span, guess_ahead).inspect_err(|_| _ = self.set_mark(&mut shape, unchanged))?;
-        self.state.lock().touch();
-        Ok(())
-    }
-
     /// Shows a prepared write in the size before its bytes are in place.
     pub fn foresee_write(&self, span: &Span) {
         let mut state = self.state.lock();
@@ -207,62 +152,19 @@ impl StoredFile {
         state.lost.remove(span);
     }
 
-    /// After a lazy close: a crash must now show as an error, not as a shorter file.
-    pub fn promise(&self) -> Result<()> {
-        let mut shape = self.shape.lock();
-        match shape.mark {
-            Some(mark) => self.set_mark(&mut shape, Mark { size: self.size().max(mark.keep), ..mark }),
-            None => Ok(()),
-        }
-    }
-
-    /// Trims the backing files and takes the mark off. Everything accepted must have been written.
-    pub fn commit(&self) -> Result<()> {
-        self.commit_shape(&mut self.shape.lock())
-    }
-
-    fn commit_shape(&self, shape: &mut Shape) -> Result<()> {
-        let Some(mark) = shape.mark else { return Ok(()) };
-        let mut steps = || {
-            if shape.interrupted {
-                // Stripes found missing must be on record before they are made anew as holes.
-                shape.mark = None;
-                self.set_mark(shape, mark).inspect_err(|_| shape.mark = Some(mark))?;
-            }
-            self.resize(shape, self.size())?;
-            self.settle_last_page(shape)?;
-            let lost = self.lost();
-            let times = self.state.lock().times;
-            if let Some((modified, _)) = times {
-                self.entry.set_times(None, Some(modified))?;
-            }
-            self.entry.update_record(|record| (record.mark, record.lost) = (None, lost))?;
-            (shape.mark, shape.interrupted, shape.claimed) = (None, false, self.size());
-            self.state.lock().times = None;
-            self.entry.settle_charge()
-        };
-        steps().inspect_err(|_| self.store().needs_scan.store(true, Relaxed))
-    }
-
-    /// For an unlinked file about to be purged: there is nothing left to commit.
-    pub fn abandon(&self) {
-        *self.shape.lock() = Shape::default();
-        self.state.lock().lost.insert(EVERYTHING);
-    }
-
     pub fn lost(&self) -> Ranges {
         self.state.lock().lost.clone()
     }
 
-    /// Fails if any of `span` was lost.
+    pub fn has_lost_any(&self, span: &Span) -> bool {
+        self.state.lock().lost.touches(span)
+    }
+
+    /// Fails if any of `span` was lost. The error names no path, since the client may not know them all.
     pub fn check_intact(&self, span: &Span) -> Result<()> {
         let Some(lost) = self.state.lock().lost.within(span).next() else { return Ok(()) };
-        Err(Error::io(format!(
-            "bytes {} to {} of {} were lost; rewrite them, truncate them away or remove the file",
-            lost.start,
-            lost.end,
-            self.entry.describe()
-        )))
+        let advice = "rewrite them, truncate them away or remove the file";
+        Err(Error::io(format!("bytes {} to {} were lost; {advice}", lost.start, lost.end)))
     }
 
     /// Records that acknowledged bytes are gone.
@@ -274,9 +176,12 @@ impl StoredFile {
         let (Some(first), Some(last)) = (within.first(), within.last()) else { return };
         self.store().lost_bytes.add(within.iter().map(length).sum());
         tracing::error!("{} lost data between bytes {} and {}: {cause}", self.entry.describe(), first.start, last.end);
-        if self.store().set.writable {
-            // If this fails, the mark or the checksum still tells the next mount.
-            _ = self.entry.update_record(|record| within.into_iter().for_each(|span| record.lost.insert(span)));
+        let record_loss = |record: &mut Record| within.iter().for_each(|span| record.lost.insert(span.clone()));
+        if self.store().set.writable
+            && let Err(error) = self.entry.update_record(record_loss)
+        {
+            // The intent or the checksum still tells the next mount.
+            tracing::warn!("cannot record the loss in {}: {error}", self.entry.describe());
         }
     }
 }

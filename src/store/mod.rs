@@ -2,8 +2,11 @@
 
 mod allocation;
 mod attributes;
+mod commit;
+mod deletion;
 mod descriptors;
 mod entry;
+mod epochs;
 mod extents;
 mod file;
 mod layout;
@@ -17,7 +20,9 @@ mod scan;
 mod set;
 mod space;
 mod sums;
+mod sync;
 mod transfer;
+mod write_state;
 mod xattr;
 
 use std::collections::HashMap;
@@ -26,13 +31,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+pub use allocation::Growth;
 pub use attributes::{Attributes, Owner};
 pub use entry::{Entry, ROOT_ID};
 pub use file::StoredFile;
 pub use manifest::FORMAT_VERSION;
 pub use member::probe_direct_io;
-pub use namespace::{Listed, Template};
+pub use namespace::Template;
 pub use set::{Access, SetOptions, StoreSet};
+pub use space::Usage;
+pub use write_state::Writer;
 
 use crate::base::error::Result;
 use crate::base::measure::Counter;
@@ -50,8 +58,10 @@ pub struct Store {
     /// Transfers in flight, each of which keeps descriptors open outside the cache of them.
     transfer_slots: async_lock::Semaphore,
     space: space::Space,
+    epochs: epochs::Epochs,
+    deletions: deletion::Deletions,
     next_identity: AtomicU64,
-    /// Some file kept its mark, or some data was not removed, so the next mount must scan.
+    /// Some file kept its intent, or some data was not removed, so the next mount must scan.
     needs_scan: AtomicBool,
 }
 
@@ -68,6 +78,8 @@ impl Store {
             descriptors: descriptors::Descriptors::new(budget),
             transfer_slots: async_lock::Semaphore::new((budget / (set.members.len() + 1)).max(4)),
             space: space::Space::new(set.capacity),
+            epochs: epochs::Epochs::load(&set)?,
+            deletions: Default::default(),
             next_identity: AtomicU64::new(fastrand::u64(..)),
             needs_scan: AtomicBool::new(false),
             set,
@@ -76,9 +88,15 @@ impl Store {
         Ok((store, root))
     }
 
+    pub fn scan_at_next_mount(&self) {
+        self.needs_scan.store(true, Relaxed);
+    }
+
     /// Syncs the stores, and records a clean stop if it is one. Every file must have been committed.
-    pub fn close(&self, has_clients: bool) -> Result<()> {
-        let is_tidy = !has_clients && !self.needs_scan.load(Relaxed);
-        self.set.close(is_tidy && namespace::list_directory(&self.set.unlinked)?.is_empty())
+    pub fn close(&self) -> Result<()> {
+        self.finish_deletions();
+        self.sync()?;
+        let is_tidy = !self.needs_scan.load(Relaxed) && namespace::list_directory(&self.set.unlinked)?.is_empty();
+        self.set.close(is_tidy)
     }
 }

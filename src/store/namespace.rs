@@ -11,7 +11,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 
 use super::Owner;
 use super::descriptors::Part;
-use super::entry::{Entry, Name, Whereabouts};
+use super::entry::{Entry, Name, ROOT_ID, Whereabouts};
 use super::member::open_directory;
 use crate::base::error::{Errno, Result, if_exists};
 
@@ -153,19 +153,19 @@ impl Entry {
     /// Runs `removal`, which takes one of this entry's names away.
     fn lose_name(
         self: &Arc<Self>,
-        parent: &Self,
+        parent: &Arc<Self>,
         directory: &OwnedFd,
         name: &OsStr,
         removal: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         // Holding the inode keeps its number from being reused until the table has let it go.
         let inode = fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-        let (held, identity) = (self.held_bytes().unwrap_or(0), self.record.lock().identity);
+        let (held, record) = (self.held_bytes().unwrap_or(0), self.record.lock().clone());
         let mut place = self.whereabouts.lock();
         let is_last_link = self.kind == FileType::Directory || fs::fstat(&inode)?.st_nlink == 1;
         let home = &self.store.set.unlinked;
         // Even with no room to park it, a file must be deletable. Its users then get ESTALE.
-        let parked = self.kind == FileType::RegularFile
+        let parked = matches!(self.kind, FileType::RegularFile | FileType::Symlink)
             && place.names.len() == 1
             && fs::linkat(directory, name, home, self.parked_name(), AtFlags::empty()).is_ok();
         if let Err(error) = removal() {
@@ -175,6 +175,7 @@ impl Entry {
             return Err(error);
         }
         place.names.retain(|known| !known.is(parent, name));
+        place.last_directory = (is_last_link && self.kind == FileType::RegularFile).then(|| parent.clone());
         if let Ok(mut status) = fs::fstat(&inode) {
             status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(parked) as libc::nlink_t };
             place.last_seen = Some(Box::new(status));
@@ -186,7 +187,7 @@ impl Entry {
             drop(place);
             self.retire_inode();
             self.store.set.records.forget(self.inode)?;
-            self.delete_data(identity, held)?;
+            self.delete_data(&record, held)?;
         }
         Ok(())
     }
@@ -241,21 +242,48 @@ impl Entry {
         listed.iter_mut().for_each(|item| item.id = table.id_of(item.id));
         Ok(listed)
     }
+
+    /// Hands `take` each id, offset of the next name, kind and name from `offset` on, until it gives false.
+    pub fn list_from(&self, offset: u64, mut take: impl FnMut(u64, u64, FileType, &OsStr) -> bool) -> Result<()> {
+        let _names_stay = self.listing.read();
+        read_directory(&*self.directory()?, offset, |inode, next, kind, name| {
+            let is_outside = self.id == ROOT_ID && name == "..";
+            let id = if is_outside { ROOT_ID } else { self.store.entries.lock().id_of(inode) };
+            take(id, next, kind, name)
+        })
+    }
 }
 
-pub(super) fn list_directory(directory: &OwnedFd) -> Result<Vec<Listed>> {
-    let mut listed = Vec::new();
-    for item in fs::Dir::new(open_directory(directory, ".")?)? {
+fn read_directory(
+    directory: &OwnedFd,
+    offset: u64,
+    mut take: impl FnMut(u64, u64, FileType, &OsStr) -> bool,
+) -> Result<()> {
+    let reader = open_directory(directory, ".")?;
+    fs::seek(&reader, fs::SeekFrom::Start(offset))?;
+    for item in fs::Dir::new(reader)? {
         let item = item?;
         let name = OsStr::from_bytes(item.file_name().to_bytes());
         let kind = match item.file_type() {
-            _ if name == "." || name == ".." => continue,
             FileType::Unknown => {
                 FileType::from_raw_mode(fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
             }
             kind => kind,
         };
-        listed.push(Listed { id: item.ino(), kind, name: name.into() });
+        if !take(item.ino(), item.offset() as u64, kind, name) {
+            break;
+        }
     }
+    Ok(())
+}
+
+pub(super) fn list_directory(directory: &OwnedFd) -> Result<Vec<Listed>> {
+    let mut listed = Vec::new();
+    read_directory(directory, 0, |id, _, kind, name| {
+        if name != "." && name != ".." {
+            listed.push(Listed { id, kind, name: name.into() });
+        }
+        true
+    })?;
     Ok(listed)
 }

@@ -1,4 +1,4 @@
-//! The few bytes kept beside a file: its identity, its mark and what it has lost.
+//! The few bytes kept beside a file: its identity, the intent to change it, and what it has lost.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -13,16 +13,35 @@ use crate::base::ranges::{EVERYTHING, Ranges};
 pub const RECORD_XATTR: &str = "user.spillfs";
 const MOST_LOST_RANGES: usize = 200;
 const LONGEST_RECORD: usize = 64 + 16 * MOST_LOST_RANGES;
+/// With every field, and one lost range.
+const FULL_RECORD: usize = 69;
 
 const HAS_IDENTITY: u8 = 1;
 const HAS_OWNER: u8 = 2;
-const HAS_MARK: u8 = 4;
+const HAS_INTENT: u8 = 4;
+/// Set in the start of a range that is no loss, since it ends before it starts. Every reader skips such a range.
+const IS_EPOCH: u64 = 1 << 63;
 
 /// What a crash turns a file into: `size` bytes long, and lost from `keep` on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mark {
+pub struct Intent {
     pub keep: u64,
     pub size: u64,
+}
+
+/// The file was changed in `epoch`, and not synced since.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unsynced {
+    pub epoch: u32,
+    /// The size that was last synced, if the file has only been appended to since. Otherwise zero.
+    pub synced_size: u64,
+}
+
+impl Unsynced {
+    /// What a power loss in that epoch turns a file of `size` bytes into.
+    pub fn after_power_loss(self, size: u64) -> Intent {
+        Intent { keep: self.synced_size, size: if self.synced_size > 0 { self.synced_size } else { size.max(1) } }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,7 +50,8 @@ pub struct Record {
     pub identity: Option<u64>,
     /// Set where the backing file cannot carry the true owner and mode.
     pub owner: Option<Owner>,
-    pub mark: Option<Mark>,
+    pub intent: Option<Intent>,
+    pub unsynced: Option<Unsynced>,
     pub lost: Ranges,
 }
 
@@ -46,11 +66,12 @@ impl Record {
             bytes[0] |= HAS_OWNER;
             bytes.extend([uid, gid, mode].iter().flat_map(|field| field.to_le_bytes()));
         }
-        if let Some(Mark { keep, size }) = self.mark {
-            bytes[0] |= HAS_MARK;
+        if let Some(Intent { keep, size }) = self.intent {
+            bytes[0] |= HAS_INTENT;
             bytes.extend([keep, size].iter().flat_map(|field| field.to_le_bytes()));
         }
-        for span in self.lost.coarsened(most_lost_ranges).iter() {
+        let epoch = self.unsynced.map(|since| IS_EPOCH | u64::from(since.epoch)..since.synced_size);
+        for span in epoch.into_iter().chain(self.lost.coarsened(most_lost_ranges).iter()) {
             bytes.extend([span.start, span.end].iter().flat_map(|field| field.to_le_bytes()));
         }
         bytes
@@ -62,7 +83,7 @@ impl Record {
         }
         let long = |rest: &mut &[u8]| take(rest).map(u64::from_le_bytes);
         let short = |rest: &mut &[u8]| take(rest).map(u32::from_le_bytes);
-        let (&flags, mut rest) = bytes.split_first().filter(|(flags, _)| **flags < HAS_MARK << 1)?;
+        let (&flags, mut rest) = bytes.split_first().filter(|(flags, _)| **flags < HAS_INTENT << 1)?;
         let rest = &mut rest;
         let mut record = Self::default();
         if flags & HAS_IDENTITY != 0 {
@@ -71,17 +92,22 @@ impl Record {
         if flags & HAS_OWNER != 0 {
             record.owner = Some(Owner { uid: short(rest)?, gid: short(rest)?, mode: short(rest)? });
         }
-        if flags & HAS_MARK != 0 {
-            let mark = Mark { keep: long(rest)?, size: long(rest)? };
-            record.mark = Some((mark.keep <= mark.size && mark.size <= i64::MAX as u64).then_some(mark)?);
+        if flags & HAS_INTENT != 0 {
+            let intent = Intent { keep: long(rest)?, size: long(rest)? };
+            record.intent = Some((intent.keep <= intent.size && intent.size <= i64::MAX as u64).then_some(intent)?);
         }
         while !rest.is_empty() {
-            record.lost.insert(long(rest)?..long(rest)?);
+            match (long(rest)?, long(rest)?) {
+                (start @ IS_EPOCH.., synced_size @ ..IS_EPOCH) => {
+                    record.unsynced = Some(Unsynced { epoch: start as u32, synced_size });
+                }
+                (start, end) => record.lost.insert(start..end),
+            }
         }
         Some(record)
     }
 
-    /// A record that cannot be read may have held a mark, so its file is not trusted.
+    /// A record that cannot be read may have held an intent, so its file is not trusted.
     fn unreadable() -> Self {
         Self { lost: EVERYTHING.into(), ..Self::default() }
     }
@@ -112,9 +138,16 @@ impl Records {
     pub fn save(&self, file: &OwnedFd, inode: u64, record: &Record) -> Result<()> {
         match (self, *record == Record::default()) {
             (Self::InXattrs, false) => {
-                let save = |ranges| fs::fsetxattr(file, RECORD_XATTR, &record.encode(ranges), XattrFlags::empty());
+                let save = |bytes: Vec<u8>| fs::fsetxattr(file, RECORD_XATTR, &bytes, XattrFlags::empty());
                 // A short record fits inside the inode, and so needs no space.
-                Ok(save(MOST_LOST_RANGES).or_else(|_| save(1))?)
+                match save(record.encode(MOST_LOST_RANGES)).or_else(|_| save(record.encode(1))) {
+                    Err(Errno::NOSPC) if !record.lost.is_empty() => {
+                        let all_lost =
+                            Record { identity: record.identity, owner: record.owner, ..Record::unreadable() };
+                        Ok(save(all_lost.encode(1))?)
+                    }
+                    other => Ok(other?),
+                }
             }
             (Self::InXattrs, true) => match fs::fremovexattr(file, RECORD_XATTR) {
                 Err(Errno::NODATA) => Ok(()),
@@ -125,6 +158,22 @@ impl Records {
             }
             (Self::InFiles(_), true) => self.forget(inode),
         }
+    }
+
+    /// Runs `action` while the record takes as much room as it may ever need, so that `action` cannot take that.
+    pub fn reserving_room<T>(&self, file: &OwnedFd, record: &Record, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        if let Self::InFiles(_) = self {
+            return action();
+        }
+        let mut padded = record.encode(MOST_LOST_RANGES);
+        while padded.len() < FULL_RECORD {
+            // An empty range, which says nothing.
+            padded.extend([0; 16]);
+        }
+        fs::fsetxattr(file, RECORD_XATTR, &padded, XattrFlags::empty())?;
+        let outcome = action();
+        _ = self.save(file, 0, record);
+        outcome
     }
 
     /// Called when an inode number is freed or taken anew.
@@ -147,9 +196,11 @@ mod tests {
         let record = Record {
             identity: Some(7),
             owner: Some(Owner { uid: 1, gid: 2, mode: 0o444 }),
-            mark: Some(Mark { keep: 3, size: 9 }),
+            intent: Some(Intent { keep: 3, size: 9 }),
+            unsynced: Some(Unsynced { epoch: 4, synced_size: 3 }),
             lost: Ranges::from_iter([0..1, 5..6]),
         };
+        assert_eq!(record.encode(1).len(), FULL_RECORD);
         let bytes = record.encode(MOST_LOST_RANGES);
         assert_eq!(Record::decode(&bytes), Some(record));
         assert_eq!(Record::decode(&bytes[..bytes.len() - 1]), None);

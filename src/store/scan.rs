@@ -17,7 +17,7 @@ use crate::base::text::quoted;
 #[derive(Debug, Default)]
 pub struct Recovery {
     pub files: u64,
-    /// Files that a crash left marked.
+    /// Files that a crash caught in a change.
     pub interrupted: u64,
     /// Stripes, sums and unlinked files that belonged to no file.
     pub orphans: u64,
@@ -43,13 +43,43 @@ impl Entry {
     }
 
     /// Of the root. Scans if there is a reason to, or if `always`. A read-only set is only counted.
-    pub fn recover(self: &Arc<Self>, always: bool, mut progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+    pub fn recover(self: &Arc<Self>, always: bool, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+        let (store, set) = (&self.store, &self.store.set);
+        let follows_power_loss = store.epochs.follows_power_loss();
+        if follows_power_loss {
+            tracing::warn!("the machine or a drive stopped uncleanly, so files that were not synced count as lost");
+        } else if set.was_unclean {
+            tracing::warn!("the last daemon stopped uncleanly or with files open, so the stores are scanned");
+        }
+        if set.writable {
+            // Neither may keep a full or failing drive from mounting, so that files can be read and deleted.
+            if let Err(error) = store.record_uptime() {
+                tracing::warn!("{}: a power loss may go unnoticed: cannot save its epochs: {error}", set.describe(0));
+            }
+            // What a killed daemon removed must stay removed once its stripes are swept.
+            if let Err(error) = if set.was_unclean { store.sync() } else { Ok(()) } {
+                tracing::warn!("cannot sync {error}");
+            }
+        }
+        let sums_change = set.checksum != set.manifest.checksum;
+        if !(always || set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change) {
+            return Ok(Recovery::default());
+        }
+        let recovery = self.scan(progress).inspect_err(|_| store.needs_scan.store(set.was_unclean, Relaxed))?;
+        if set.was_unclean {
+            let Recovery { files, interrupted, orphans } = recovery;
+            tracing::info!("scanned {files} files: {interrupted} interrupted, {orphans} orphans");
+        }
+        if follows_power_loss && set.writable && !store.needs_scan.load(Relaxed) {
+            store.forget_lost_epochs()?;
+        }
+        Ok(recovery)
+    }
+
+    fn scan(self: &Arc<Self>, mut progress: impl FnMut(&Recovery)) -> Result<Recovery> {
         let set = &self.store.set;
         let mut recovery = Recovery::default();
         let sums_change = set.checksum != set.manifest.checksum;
-        if !(always || set.was_unclean || set.capacity.is_some() || sums_change) {
-            return Ok(recovery);
-        }
         recovery.orphans += self.sweep(&set.unlinked, &HashSet::new())?;
         if sums_change && set.checksum {
             tracing::info!("computing checksums for the files already in the store");
@@ -67,12 +97,12 @@ impl Entry {
             recovery.files += 1;
             self.store.space.count(entry.held_bytes()?);
             let record = entry.record.lock().clone();
-            recovery.interrupted += u64::from(record.mark.is_some());
+            recovery.interrupted += u64::from(record.intent.is_some());
             every_owner_is_known &= record.identity.is_some() || status.st_size == 0 || !set.layout.is_striped();
-            if record.mark.is_some() || (sums_change && set.checksum) {
+            if record.intent.is_some() || (sums_change && set.checksum) {
                 let file = StoredFile::open(entry.clone())?;
-                if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| record.mark.is_some()) {
-                    tracing::error!("{}: the daemon stopped in the middle of a write: {error}", set.describe(0));
+                if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| record.intent.is_some()) {
+                    tracing::error!("{}: {} was left unfinished: {error}", set.describe(0), entry.describe());
                 }
                 if sums_change && set.checksum {
                     file.adopt_sums()?;
@@ -82,9 +112,15 @@ impl Entry {
             progress(&recovery);
             Ok(())
         });
+        if let Some(failure) = failures.first().filter(|_| sums_change && set.checksum) {
+            // A file without its sums would read as damaged.
+            self.sweep(&set.sums, &HashSet::new())?;
+            let advice = "no data was changed, and the stores still mount without --checksum";
+            return Err(Error::new(failure.errno, format!("cannot turn checksums on: {failure}; {advice}")));
+        }
         for failure in &failures {
             tracing::error!("{failure}");
-            self.store.needs_scan.store(true, Relaxed);
+            self.store.scan_at_next_mount();
             every_owner_is_known = false;
         }
         if !every_owner_is_known {
@@ -100,7 +136,7 @@ impl Entry {
             recovery.orphans += self.sweep(&set.sums, &owned)?;
         }
         if sums_change {
-            fs::syncfs(&set.sums)?;
+            self.store.sync_filesystems()?;
             set.save_settings(set.checksum)?;
         }
         Ok(recovery)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, XattrFlags};
 
+use super::epochs::Uptime;
 use super::layout::Layout;
 use super::lock::{self, Holder, STATE_FILE};
 use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
@@ -66,7 +67,10 @@ pub struct StoreSet {
     pub checksum: bool,
     pub capacity: Option<u64>,
     pub writable: bool,
+    /// This very open made the set.
+    pub is_new: bool,
     pub was_unclean: bool,
+    pub uptime: Uptime,
     pub(super) layout: Layout,
     pub(super) manifest: Manifest,
     pub(super) files: Arc<OwnedFd>,
@@ -108,7 +112,8 @@ impl StoreSet {
             options.memory.iter().for_each(|memory| remembered::remember(memory, path));
         }
         let first = members[0].path.clone();
-        Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options).context(|| about(&first))
+        let set = Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options);
+        Ok(Self { is_new: !exists, ..set.context(|| about(&first))? })
     }
 
     fn assemble(members: Vec<Member>, manifest: Manifest, options: &SetOptions) -> Result<Self> {
@@ -128,7 +133,9 @@ impl StoreSet {
             checksum: options.checksum.unwrap_or(manifest.checksum),
             capacity: options.capacity.unwrap_or(manifest.capacity),
             writable: options.access != Access::ReadOnly,
+            is_new: false,
             was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
+            uptime: Uptime::now(&members),
             layout: Layout { stores: members.len() as u64, stripe_size: manifest.stripe_size },
             files: open_area(first, "files")?.into(),
             unlinked: open_area(first, "unlinked")?,
@@ -155,12 +162,7 @@ impl StoreSet {
         self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
     }
 
-    pub fn sync(&self) -> Result<()> {
-        self.members.iter().try_for_each(|member| fs::syncfs(&member.directory).context(|| about(&member.path)))
-    }
-
     pub(super) fn close(&self, is_clean: bool) -> Result<()> {
-        self.sync()?;
         for member in self.members.iter().rev().filter(|_| self.writable && is_clean) {
             if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
             // The rings would hold it until the kernel has torn them down.

@@ -1,6 +1,7 @@
 //! How much the volume holds, and may hold.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, AtFlags, FileType, Stat};
 
@@ -74,11 +75,16 @@ impl Store {
         Ok(usage)
     }
 
-    /// How many files are unlinked but still in use, and the space they hold.
-    pub fn unlinked_usage(&self) -> (usize, u64) {
+    /// The files that have no name, and are still in use.
+    pub fn unlinked_entries(&self) -> Vec<Arc<Entry>> {
         let entries: Vec<_> = self.unlinked.lock().values().cloned().collect();
-        let held = entries.iter().filter_map(|entry| entry.upgrade()?.held_bytes().ok());
-        (entries.len(), held.sum())
+        entries.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// How many those are, and the space they hold.
+    pub fn unlinked_usage(&self) -> (usize, u64) {
+        let entries = self.unlinked_entries();
+        (entries.len(), entries.iter().filter_map(|entry| entry.held_bytes().ok()).sum())
     }
 }
 

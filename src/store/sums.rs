@@ -10,7 +10,7 @@ use super::descriptors::Part;
 use super::entry::data_name;
 use super::file::{Shape, StoredFile};
 use crate::base::error::{Context, Errno, Result, if_exists};
-use crate::base::ranges::{Ranges, Span, cut, length, round_down, widen};
+use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
 use crate::engine::PAGE;
 
@@ -20,11 +20,6 @@ static CRC_OF_ZEROS: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(&[0; PAGE 
 /// Zero for a page of zeros, so that holes in the data match holes in the sums.
 pub fn sum_of(page: &[u8]) -> [u8; SUM_SIZE as usize] {
     (crc32fast::hash(page) ^ *CRC_OF_ZEROS).to_le_bytes()
-}
-
-/// The page that `offset` lies strictly inside of.
-pub fn page_cut_at(offset: u64) -> Option<u64> {
-    (!offset.is_multiple_of(PAGE)).then(|| round_down(offset, PAGE))
 }
 
 fn place_of(span: &Span) -> Span {
@@ -99,27 +94,13 @@ impl StoredFile {
         Ok(fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, place.start, length(&place))?)
     }
 
-    /// An append rewrites the page that settled data ends in. Were power lost between that page
-    /// and its sum, synced bytes would raise a false alarm, so the mark is made durable first.
-    pub(super) fn protect_last_page(&self, shape: &mut Shape, settled: u64) -> Result<()> {
-        if self.store().set.checksum && page_cut_at(settled).is_some() && !shape.extends_a_page {
-            fs::fsync(self.entry.descriptor()?)?;
-            shape.extends_a_page = true;
-        }
-        Ok(())
-    }
-
-    /// Before the mark goes: the page that an append rewrote agrees with its sum, durably.
-    pub(super) fn settle_last_page(&self, shape: &mut Shape) -> Result<()> {
+    /// After a crash, the sum of the page that an append began in may be that of bytes that were rolled back.
+    pub(super) fn recompute_cut_page(&self) -> Result<()> {
         let unchecked = self.state.lock().unchecked_page;
         if let Some(page) = unchecked.filter(|_| self.store().set.checksum) {
             self.compute_sums(&(page..page + PAGE))?;
         }
         self.state.lock().unchecked_page = None;
-        if shape.extends_a_page {
-            self.data_files()?.iter().try_for_each(|(_, file)| fs::fdatasync(file))?;
-            shape.extends_a_page = false;
-        }
         Ok(())
     }
 

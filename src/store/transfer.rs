@@ -1,18 +1,15 @@
-//! Moving a file's bytes to and from its lanes, and making them durable.
+//! Moving a file's bytes to and from its lanes.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::OFlags;
 
 use super::Store;
-use super::entry::Entry;
 use super::file::StoredFile;
 use super::sums::sum_of;
-use crate::base::error::{Errno, Error, Result, if_exists};
+use crate::base::error::{Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up};
 use crate::engine::{Buffer, DriveError, PAGE, Segment, SharedMemory, descriptor_path};
 
@@ -21,7 +18,7 @@ const MOST_UNSYNCED_RANGES: usize = 64;
 
 impl Store {
     /// Whatever the drive said, the client's bytes did not move: that is EIO.
-    fn blame(&self, failure: DriveError) -> Error {
+    pub(super) fn blame(&self, failure: DriveError) -> Error {
         Error::io(format!("{}: {}", self.set.describe(failure.drive), failure.error))
     }
 }
@@ -60,7 +57,32 @@ impl StoredFile {
     }
 
     /// Reads whole pages into a buffer that starts at file offset `base`. Damage is recorded as loss.
-    pub async fn read(&self, mut buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<()>) {
+    pub async fn read(&self, buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<()>) {
+        let (buffer, suspect) = self.read_and_verify(buffer, base, pages).await;
+        let suspect = match suspect {
+            Ok(suspect) if !suspect.is_empty() => suspect,
+            other => return (buffer, other.map(drop)),
+        };
+        // The fault may have been on the way from the drive, and a loss is for good.
+        let (buffer, damaged) = self.read_and_verify(buffer, base, &suspect).await;
+        let result = damaged.and_then(|damaged| {
+            if damaged.is_empty() {
+                self.store().engine.stats.retries.add(1);
+                let store = self.describe_store_of(&suspect);
+                tracing::warn!("{store}: a read of {} matched its checksum only when repeated", self.entry.describe());
+                return Ok(());
+            }
+            let error =
+                Error::io(format!("{}: the data does not match its checksum", self.describe_store_of(&damaged)));
+            self.store().checksum_failures.add(damaged.total() / PAGE);
+            self.lose(&damaged, &error);
+            Err(error)
+        });
+        (buffer, result)
+    }
+
+    /// Gives the pages that do not match their sums.
+    async fn read_and_verify(&self, mut buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<Ranges>) {
         let _slot = self.store().transfer_slots.acquire().await;
         let data_end = self.data_end();
         let mut segments = Vec::new();
@@ -77,23 +99,21 @@ impl StoredFile {
         }
         let (buffer, result) = self.store().engine.read(buffer, segments).await;
         let result = result.map_err(|failure| self.store().blame(failure));
-        let result = result
-            .inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()))
-            .and_then(|()| pages.iter().try_for_each(|span| self.verify(&buffer, base, &span)));
-        (buffer, result)
+        let result = result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()));
+        let mismatches = result.and_then(|()| {
+            let mut found = Vec::new();
+            for stored in pages.within(&(0..round_up(data_end, PAGE))) {
+                found.extend(self.mismatches(&stored, |page| sum_of(page_in(&buffer, page - base)))?.iter());
+            }
+            Ok(found.into_iter().collect())
+        });
+        (buffer, mismatches)
     }
 
-    fn verify(&self, buffer: &[u8], base: u64, pages: &Span) -> Result<()> {
-        let stored = pages.start..pages.end.min(round_up(self.data_end(), PAGE));
-        let damaged = self.mismatches(&stored, |page| sum_of(page_in(buffer, page - base)))?;
-        let Some((_, lane, _)) = damaged.iter().flat_map(|span| self.layout().pieces(&span)).next() else {
-            return Ok(());
-        };
-        let store = self.store().set.describe(self.layout().store_of(self.identity().unwrap_or(0), lane));
-        let error = Error::io(format!("{store}: the data does not match its checksum"));
-        self.store().checksum_failures.add(damaged.total() / PAGE);
-        self.lose(&damaged, &error);
-        Err(error)
+    /// The store that holds the first of `pages`.
+    fn describe_store_of(&self, pages: &Ranges) -> String {
+        let lane = pages.iter().flat_map(|span| self.layout().pieces(&span)).next().map_or(0, |(_, lane, _)| lane);
+        self.store().set.describe(self.layout().store_of(self.identity().unwrap_or(0), lane))
     }
 
     /// Writes whole pages from a buffer that starts at file offset `base`. A failure is recorded as loss.
@@ -122,7 +142,7 @@ impl StoredFile {
             state.data_end = state.data_end.max(span.end.min(state.size));
             state.unsynced.insert(span);
         }
-        if state.unsynced.iter().nth(MOST_UNSYNCED_RANGES).is_some() {
+        if state.unsynced.len() > MOST_UNSYNCED_RANGES {
             state.unsynced = state.unsynced.coarsened(MOST_UNSYNCED_RANGES / 2);
         }
     }
@@ -157,70 +177,5 @@ impl StoredFile {
             _ = rustix::fs::fadvise(&plain, 0, None, rustix::fs::Advice::DontNeed);
         }
         Ok(())
-    }
-
-    /// Every lane that exists, and the sums.
-    pub(super) fn data_files(&self) -> Result<Vec<(usize, Arc<OwnedFd>)>> {
-        let lanes =
-            (0..self.layout().stores).filter_map(|lane| if_exists(self.lane(lane, OFlags::empty())).transpose());
-        let mut files = lanes.collect::<Result<Vec<_>>>()?;
-        files.extend(self.sums_file(OFlags::empty())?.map(|sums| (0, sums)));
-        Ok(files)
-    }
-
-    /// Makes the committed file durable, with every directory entry it depends on.
-    pub async fn sync(&self) -> Result<()> {
-        let (set, engine) = (&self.store().set, &self.store().engine);
-        let slot = self.store().transfer_slots.acquire().await;
-        let mut files = self.data_files()?;
-        if set.layout.is_striped() {
-            files.push((0, self.entry.descriptor()?));
-            files.extend(set.members.iter().map(|member| member.stripes.clone()).enumerate());
-        }
-        files.extend(set.checksum.then(|| (0, set.sums.clone())));
-        let at_stake = self.state.lock().unsynced.clone();
-        let result = engine.sync(files).await.map_err(|failure| self.store().blame(failure));
-        drop(slot);
-        // After a failed flush the drive may have dropped anything it had not yet made durable.
-        result.inspect_err(|error| self.lose(&at_stake, error))?;
-        self.state.lock().unsynced = Ranges::default();
-        self.entry.sync_ancestors().await
-    }
-}
-
-impl Entry {
-    pub async fn sync_directory(&self) -> Result<()> {
-        self.unsynced.store(true, Relaxed);
-        self.sync_names().await?;
-        self.sync_ancestors().await
-    }
-
-    async fn sync_ancestors(&self) -> Result<()> {
-        let parents: Vec<_> = self.whereabouts.lock().names.iter().map(|name| name.parent.clone()).collect();
-        for parent in parents {
-            for directory in std::iter::successors(Some(parent), |entry| entry.parent()) {
-                directory.sync_names().await?;
-            }
-        }
-        Ok(())
-    }
-
-    fn take_unsynced(&self) -> bool {
-        let _no_change_under_way = self.listing.read();
-        self.unsynced.swap(false, Relaxed)
-    }
-
-    async fn sync_names(&self) -> Result<()> {
-        // One at a time, or a second caller would return while the first is still syncing.
-        let _syncing = self.syncing.lock().await;
-        if !self.take_unsynced() {
-            return Ok(());
-        }
-        let directory = match self.descriptor() {
-            Err(error) if error.errno == Errno::STALE => return Ok(()),
-            other => other,
-        };
-        let synced = async { self.store.engine.sync(vec![(0, directory?)]).await.map_err(|f| self.store.blame(f)) };
-        synced.await.inspect_err(|_| self.unsynced.store(true, Relaxed))
     }
 }

@@ -43,7 +43,12 @@ impl Entry {
 
     pub fn set_xattr(&self, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
         let name = stored_name(name)?;
-        self.by_path(|path| fs::lsetxattr(path, name, value, flags))
+        let set = || self.by_path(|path| fs::lsetxattr(path, name, value, flags));
+        if !self.has_record() {
+            return set();
+        }
+        let record = self.record.lock();
+        self.store.set.records.reserving_room(&*self.descriptor()?, &record, set)
     }
 
     pub fn remove_xattr(&self, name: &OsStr) -> Result<()> {

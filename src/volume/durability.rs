@@ -7,10 +7,17 @@ use std::time::Instant;
 use futures::{StreamExt, stream};
 
 use super::{FlushMode, Handle, Volume};
-use crate::base::error::{Context, Result};
+use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::cache::{CachedFile, Claim};
+
+/// Whether the kernel may still send requests when the volume shuts down.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Clients {
+    Gone,
+    Connected,
+}
 
 impl Handle {
     pub fn note_writer(&self, process: u32) {
@@ -22,40 +29,81 @@ impl Handle {
         if !self.mode.writes {
             return Ok(());
         }
-        if [self.mode.client, self.last_writer.load(SeqCst)].contains(&process) {
-            return self.finish_writing(&EVERYTHING).await;
-        }
+        self.is_closed.store(true, SeqCst);
+        let (started, _no_writes) = (Instant::now(), self.file.ranges.shared(EVERYTHING).await);
+        task::leave_io_thread().await;
         // A child that lets go of an inherited descriptor says nothing of whether its parent is
-        // done, so the mark stays. If that was the last close after all, the release follows.
-        let _no_writes = self.file.ranges.shared(EVERYTHING).await;
-        if !self.volume.defers(&self.file) {
-            self.volume.cache.flush(&self.file, &EVERYTHING).await;
-        }
-        self.file.stored.check_intact(&EVERYTHING)
+        // done. If that was the last close after all, the release follows.
+        let is_own = [self.mode.client, self.last_writer.load(SeqCst)].contains(&process);
+        let has_finished = is_own && self.finish_as_writer()?;
+        self.store_closed_data(has_finished, &EVERYTHING, started).await
     }
 
-    /// Keeps the promise of the flush mode, and reports any loss in `span`.
-    pub(super) async fn finish_writing(&self, span: &Span) -> Result<()> {
-        let started = Instant::now();
-        let finished = if self.volume.defers(&self.file) {
-            // Writes that were acknowledged early are in the cache, or on record as lost, after this.
-            let _no_writes = self.file.ranges.shared(span.clone()).await;
-            task::leave_io_thread().await;
-            self.file.stored.promise()
-        } else {
-            self.volume.commit(&self.file).await.map(drop)
-        };
-        self.volume.counters.flush_latency.record(started.elapsed());
-        self.file.stored.check_intact(span).and(finished)
+    /// A write transfer has the standing of a write that was closed.
+    pub(super) async fn finish_transfer(&self, span: &Span) -> Result<()> {
+        let (started, waits_for) = (Instant::now(), if self.volume.defers(&self.file) { span } else { &EVERYTHING });
+        let _no_writes = self.file.ranges.shared(waits_for.clone()).await;
+        task::leave_io_thread().await;
+        self.file.stored.finish_writer(None);
+        self.store_closed_data(true, span, started).await
+    }
+
+    /// False if it has changed nothing since it last finished. The caller keeps writes out.
+    fn finish_as_writer(&self) -> Result<bool> {
+        let stored = &self.file.stored;
+        if !stored.is_unfinished(self.id) {
+            return Ok(false);
+        }
+        // A writer that has just been refused may close because of that, and not because it is done.
+        if self.volume.closing.load(SeqCst) {
+            return Err(Error::new(Errno::NOTCONN, "the volume was unmounted while the file was being written"));
+        }
+        stored.finish_writer(Some(self.id));
+        Ok(true)
+    }
+
+    /// Does what the flush mode promises of a close, and reports any loss in `span`.
+    async fn store_closed_data(&self, has_finished: bool, span: &Span, started: Instant) -> Result<()> {
+        let (volume, stored) = (&self.volume, &self.file.stored);
+        let committed = if volume.defers(&self.file) { Ok(()) } else { volume.commit_claimed(&self.file).await };
+        let recorded =
+            if has_finished || !stored.has_unfinished_writers() { stored.record_closed_size() } else { Ok(()) };
+        volume.counters.flush_latency.record(started.elapsed());
+        stored.check_intact(span).and(committed).and(recorded)
     }
 
     /// What `fsync` does.
     pub async fn sync(&self) -> Result<()> {
-        let started = Instant::now();
-        let _no_writes = self.volume.commit(&self.file).await?;
+        let (started, _no_writes) = (Instant::now(), self.file.ranges.shared(EVERYTHING).await);
+        task::leave_io_thread().await;
+        let has_finished = self.finish_as_writer()?;
+        self.volume.commit_claimed(&self.file).await?;
+        if has_finished {
+            self.file.stored.record_closed_size()?;
+        }
         self.file.stored.sync().await?;
         self.volume.counters.flush_latency.record(started.elapsed());
         self.file.stored.check_intact(&EVERYTHING)
+    }
+
+    /// Says that its last descriptor and mapping are gone.
+    pub fn release(&self) {
+        self.is_closed.store(true, SeqCst);
+    }
+
+    /// A handle that goes away unclosed was cut off from its client, and stays unfinished.
+    pub(super) fn finish_on_drop(&self) {
+        let has_finished = self.is_closed.load(SeqCst) && self.finish_as_writer().unwrap_or(false);
+        let (volume, file) = (self.volume.clone(), self.file.clone());
+        task::spawn(async move {
+            task::leave_io_thread().await;
+            if file.stored.has_intent()
+                && !volume.closing.load(SeqCst)
+                && let Err(error) = volume.settle(&file, has_finished).await
+            {
+                tracing::error!("{}: {error}", file.stored.entry.describe());
+            }
+        });
     }
 }
 
@@ -65,47 +113,51 @@ impl Volume {
         self.options.flush == FlushMode::Lazy || file.stored.entry.is_unlinked()
     }
 
-    /// Writes what is dirty and takes the mark off. The claim it gives keeps writers out.
-    pub(super) async fn commit(&self, file: &CachedFile) -> Result<Claim> {
+    /// Writes what is dirty, and commits unless a writer is unfinished. The claim it gives keeps writers out.
+    pub(super) async fn commit(&self, file: &Arc<CachedFile>) -> Result<Claim> {
         let no_writes = file.ranges.shared(EVERYTHING).await;
         self.commit_claimed(file).await.map(|()| no_writes)
     }
 
-    async fn commit_claimed(&self, file: &CachedFile) -> Result<()> {
+    async fn commit_claimed(&self, file: &Arc<CachedFile>) -> Result<()> {
         self.cache.flush(file, &EVERYTHING).await;
         task::leave_io_thread().await;
-        file.stored.commit().context(|| format!("cannot finish writing {}", file.stored.entry.describe()))
+        self.commit_clean(file)
     }
 
-    /// Follows a writer's last close, which mapped writes may have come after.
-    pub(super) fn settle_later(self: &Arc<Self>, file: &Arc<CachedFile>) {
-        let (volume, file) = (self.clone(), file.clone());
-        task::spawn(async move {
-            task::leave_io_thread().await;
-            if file.stored.is_marked()
-                && let Err(error) = volume.settle(&file).await
-            {
-                tracing::error!("{error}");
-            }
-        });
+    /// The caller keeps writers out, and nothing of the file is dirty.
+    pub(super) fn commit_clean(&self, file: &Arc<CachedFile>) -> Result<()> {
+        let committed = file.stored.commit().context(|| "cannot finish writing");
+        self.keep_until_committed(file);
+        committed
     }
 
-    async fn settle(&self, file: &CachedFile) -> Result<()> {
-        // A writer that has it open again may be in mid-file, and settles it when it is done.
-        let has_writers = || self.nodes.update(&file.stored.entry, |node| node.writers > 0);
-        let no_writes = file.ranges.shared(EVERYTHING).await;
-        if has_writers() {
-            return Ok(());
+    /// Were the file forgotten with its intent on record, its next open would take that for a crash.
+    fn keep_until_committed(&self, file: &Arc<CachedFile>) {
+        if file.stored.has_intent() && !file.stored.entry.condemned.load(SeqCst) {
+            self.uncommitted.lock().insert(file.id, file.clone());
+        } else {
+            self.uncommitted.lock().remove(&file.id);
+        }
+    }
+
+    /// Follows the end of a handle that could write, which mapped writes may have come after its close.
+    async fn settle(&self, file: &Arc<CachedFile>, has_finished: bool) -> Result<()> {
+        let (stored, no_writes) = (&file.stored, file.ranges.shared(EVERYTHING).await);
+        task::leave_io_thread().await;
+        self.keep_until_committed(file);
+        if stored.has_unfinished_writers() {
+            // They settle it when they are done.
+            return if has_finished { stored.record_closed_size() } else { Ok(()) };
         }
         if !self.defers(file) {
             return self.commit_claimed(file).await;
         }
-        task::leave_io_thread().await;
-        file.stored.promise()?;
-        file.stored.release_guess()?;
+        stored.record_closed_size()?;
+        stored.release_guess()?;
         drop(no_writes);
         let set_settling =
-            |settling| self.nodes.update(&file.stored.entry, |node| std::mem::replace(&mut node.settling, settling));
+            |settling| self.nodes.update(&stored.entry, |node| std::mem::replace(&mut node.settling, settling));
         if set_settling(true) {
             return Ok(());
         }
@@ -115,41 +167,58 @@ impl Volume {
             if self.cache.is_clean(file.id) {
                 task::leave_io_thread().await;
                 set_settling(false);
-                return if has_writers() { Ok(()) } else { file.stored.commit() };
+                return if self.closing.load(SeqCst) { Ok(()) } else { self.commit_clean(file) };
             }
         }
     }
 
-    /// Commits every file. Reports the first that has lost data on the way.
-    pub async fn flush_all(&self) -> Result<()> {
-        let commit = async |file: Arc<CachedFile>| {
-            let was_marked = file.stored.is_marked() && !file.stored.entry.is_unlinked();
-            if was_marked || self.closing.load(SeqCst) && !file.stored.entry.is_unlinked() {
-                self.commit(&file).await?;
+    /// Writes every file out. Reports the first that has lost data on the way.
+    async fn flush_all(&self) -> Result<()> {
+        let is_last = self.closing.load(SeqCst);
+        let flush = async |file: Arc<CachedFile>| {
+            let stored = &file.stored;
+            if stored.entry.is_unlinked() || !(is_last || stored.has_intent()) {
+                return Ok(());
             }
-            if was_marked { file.stored.check_intact(&EVERYTHING) } else { Ok(()) }
+            let _no_writes = file.ranges.shared(EVERYTHING).await;
+            task::leave_io_thread().await;
+            if !stored.has_intent() {
+                return Ok(());
+            }
+            if is_last {
+                // First, since a block that is written heals nothing, and a salvage should find it.
+                self.cache.flush(&file, &EVERYTHING).await;
+                task::leave_io_thread().await;
+                stored.cut_off_writers();
+            }
+            let committed = self.commit_claimed(&file).await.inspect_err(|_| self.store.scan_at_next_mount());
+            committed.and_then(|()| stored.check_intact(&EVERYTHING)).context(|| stored.entry.describe())
         };
         let outcomes: Vec<Result<()>> =
-            stream::iter(self.cache.all_files()).map(commit).buffer_unordered(64).collect().await;
+            stream::iter(self.cache.all_files()).map(flush).buffer_unordered(64).collect().await;
         outcomes.into_iter().collect()
     }
 
-    /// What `syncfs` does.
+    /// Makes the whole volume durable.
     pub async fn sync_all(&self) -> Result<()> {
         let flushed = self.flush_all().await;
-        task::leave_io_thread().await;
-        self.store.set.sync().and(flushed)
+        let store = self.store.clone();
+        task::unblock(move || store.sync()).await.and(flushed)
     }
 
-    /// Writes everything out, and refuses changes from then on. `has_clients` if the mount is still served.
-    pub fn shut_down(&self, has_clients: bool) -> Result<()> {
+    /// Writes everything out, and refuses changes from then on.
+    pub fn shut_down(&self, clients: Clients) -> Result<()> {
         _ = self.store.set.announce(true);
-        if let Some(kernel) = self.kernel.get().filter(|_| has_clients) {
+        if let Some(kernel) = self.kernel.get().filter(|_| clients == Clients::Connected) {
             self.nodes.open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));
+            kernel.await_write_backs();
+            // They may yet unlink a file, which the next mount must then sweep up.
+            self.store.scan_at_next_mount();
         }
         self.closing.store(true, SeqCst);
         let flushed = task::block_on(self.flush_all());
+        self.uncommitted.lock().clear();
         self.cache.wake_prefetchers();
-        self.store.close(has_clients).and(flushed)
+        self.store.close().and(flushed)
     }
 }

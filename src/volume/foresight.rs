@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use rustix::fs::FileType;
 
-use super::{Handle, Volume};
+use super::{Handle, OpenMode, Volume};
 use crate::base::error::{Error, Result};
 use crate::base::ranges::{Span, length};
 use crate::base::size::MIB;
@@ -104,8 +103,8 @@ impl Drop for Watch {
         state.advisor.finish(self.client, (volume.options.clock)(&volume.started));
         volume.serve(&mut state, self.client);
         drop(state);
-        volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);
         volume.trace.record(self, &label, wait, volume.started.elapsed());
+        volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);
     }
 }
 
@@ -145,9 +144,8 @@ impl Volume {
         }
     }
 
-    fn file_at(&self, path: &Path) -> Option<Arc<CachedFile>> {
-        let entry = self.entry_at(path).ok()?;
-        (entry.kind == FileType::RegularFile).then(|| self.cache.open(&entry).ok())?
+    fn file_at(self: &Arc<Self>, path: &Path) -> Option<Arc<CachedFile>> {
+        Some(self.open_file(&self.entry_at(path).ok()?, OpenMode::default()).ok()?.file.clone())
     }
 
     /// Without a number, the step after the last.
@@ -163,12 +161,14 @@ impl Volume {
     }
 
     pub fn load_plan(&self, owner: u32, name: &Path, accesses: &[PlannedAccess]) -> Result<()> {
-        let is_loaded = self.foresight.state.lock().advisor.load_plan(owner, name, accesses);
+        let allowance = |others| self.options.users.allowance(MOST_PLANNED_BLOCKS, others);
+        let is_loaded = self.foresight.state.lock().advisor.load_plan(owner, name, accesses, allowance);
         let refusal = || Error::invalid(format!("plans may cover at most {MOST_PLANNED_BLOCKS} blocks in all"));
         is_loaded.then_some(()).ok_or_else(refusal)
     }
 
-    pub fn clear_plans(&self, owner: u32) {
+    /// Without an owner, everyone's.
+    pub fn clear_plans(&self, owner: Option<u32>) {
         self.foresight.state.lock().advisor.clear_plans(owner);
     }
 }

@@ -2,23 +2,26 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use rustix::fs::FileType;
 
 use super::Volume;
+use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::{EVERYTHING, Span};
+use crate::base::task;
 use crate::base::text::stable_hash;
 use crate::cache::{CachedFile, Claim};
 use crate::policy::Streams;
-use crate::store::Entry;
+use crate::store::{Entry, Writer};
 
 #[derive(Clone, Copy, Default)]
 pub struct OpenMode {
     pub reads: bool,
     pub writes: bool,
+    pub appends: bool,
     /// The kernel may keep pages of the file while this handle lasts.
     pub by_kernel: bool,
     /// The process whose accesses these are.
@@ -26,6 +29,7 @@ pub struct OpenMode {
 }
 
 pub struct Handle {
+    pub(super) id: u64,
     pub(super) volume: Arc<Volume>,
     pub(super) file: Arc<CachedFile>,
     pub(super) mode: OpenMode,
@@ -35,10 +39,22 @@ pub struct Handle {
     pub(super) streams: Mutex<Streams>,
     /// The process that last wrote through it.
     pub(super) last_writer: AtomicU32,
+    /// A descriptor of it was closed since it was last written through.
+    pub(super) is_closed: AtomicBool,
+    pub(super) kernel_pages: Arc<KernelPages>,
 }
 
 impl Volume {
     pub fn open_file(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
+        let handle = self.open_even_if_lost(entry, mode)?;
+        if mode.reads {
+            // Some clients check nothing but `open`.
+            handle.file.stored.check_intact(&EVERYTHING)?;
+        }
+        Ok(handle)
+    }
+
+    fn open_even_if_lost(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
         match entry.kind {
             FileType::RegularFile => {}
             FileType::Directory => return Err(Errno::ISDIR.into()),
@@ -47,38 +63,51 @@ impl Volume {
         if mode.writes {
             self.check_writable()?;
         }
-        let file = self.cache.open(entry)?;
-        if mode.reads {
-            // Some clients check nothing but `open`.
-            file.stored.check_intact(&EVERYTHING)?;
-        }
-        self.nodes.update(entry, |node| {
-            if node.condemned || (node.lookups == 0 && node.handles == 0 && entry.is_unlinked()) {
+        // Counted first, so that an unlink cannot delete the data while it is being opened.
+        let kernel_pages = self.nodes.update(entry, |node| {
+            if entry.condemned.load(SeqCst) {
                 return Err(Errno::STALE);
             }
             node.handles += 1;
-            node.writers += u32::from(mode.writes);
             node.kernel_handles += u32::from(mode.by_kernel);
-            Ok(())
+            Ok(node.kernel_pages.get_or_insert_default().clone())
         })?;
+        let file = self.cache.open(entry).inspect_err(|_| self.uncount_handle(entry, mode))?;
         let path: Arc<Path> = entry.path().unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
-        let path_hash = stable_hash(&*path);
         Ok(Arc::new(Handle {
+            id: self.next_handle.fetch_add(1, SeqCst),
             volume: self.clone(),
             file,
             mode,
+            path_hash: stable_hash(&*path),
             path,
-            path_hash,
             streams: Mutex::default(),
             last_writer: mode.client.into(),
+            is_closed: AtomicBool::new(false),
+            kernel_pages,
         }))
+    }
+
+    fn uncount_handle(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) {
+        let leaves_pages = self.nodes.update(entry, |node| {
+            node.handles -= 1;
+            node.kernel_handles -= u32::from(mode.by_kernel);
+            let kernel_pages = if node.handles == 0 { node.kernel_pages.take() } else { node.kernel_pages.clone() };
+            node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
+        });
+        if leaves_pages {
+            // The next open would drop them unused.
+            let (volume, id) = (self.clone(), entry.id);
+            task::spawn(volume.on_kernel(move |kernel| kernel.drop_pages(id, &EVERYTHING)));
+        }
+        self.reap_later(entry.clone());
     }
 
     /// Opens with `O_TRUNC`.
     pub async fn open_emptied(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
-        // Whatever it had lost is about to go.
-        let handle = self.open_file(entry, OpenMode { reads: false, ..mode })?;
-        self.truncate(&handle.file, 0, mode.writes).await?;
+        let handle = self.open_even_if_lost(entry, mode)?;
+        let rewriter = mode.writes.then_some(Writer { id: handle.id, only_appends: false });
+        self.truncate(&handle.file, 0, rewriter).await?;
         Ok(handle)
     }
 }
@@ -86,6 +115,10 @@ impl Volume {
 impl Handle {
     pub fn entry(&self) -> &Arc<Entry> {
         &self.file.stored.entry
+    }
+
+    pub fn can_read(&self) -> bool {
+        self.mode.reads
     }
 
     pub fn size(&self) -> u64 {
@@ -101,14 +134,9 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.volume.nodes.update(self.entry(), |node| {
-            node.handles -= 1;
-            node.writers -= u32::from(self.mode.writes);
-            node.kernel_handles -= u32::from(self.mode.by_kernel);
-        });
-        self.volume.reap_later(self.entry().clone());
         if self.mode.writes {
-            self.volume.settle_later(&self.file);
+            self.finish_on_drop();
         }
+        self.volume.uncount_handle(self.entry(), self.mode);
     }
 }

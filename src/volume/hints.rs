@@ -1,5 +1,6 @@
 //! Cache commands: prefetch, evict, flush, pin and unpin.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
@@ -7,10 +8,11 @@ use rustix::fs::FileType;
 
 use super::paths::{READ, SEARCH, WRITE};
 use super::{Handle, OpenMode, Volume};
+use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Result};
-use crate::base::process::Caller;
 use crate::base::ranges::{EVERYTHING, Span, length, overlap, round_up, widen};
 use crate::base::task;
+use crate::base::text::quoted;
 use crate::engine::PAGE;
 use crate::store::Entry;
 
@@ -29,7 +31,8 @@ impl Hint {
     }
 }
 
-type FileRange = (Arc<Entry>, Span);
+/// With the path that the caller knows it by, which for a hard link may not be the entry's.
+type FileRange = (Arc<Entry>, PathBuf, Span);
 
 #[derive(Default)]
 pub struct Covered {
@@ -51,7 +54,7 @@ impl Handle {
     pub async fn hint(&self, hint: Hint, span: &Span) -> Result<u64> {
         let (cache, file) = (&self.volume.cache, &self.file);
         if matches!(hint, Hint::Flush | Hint::Evict) {
-            self.drop_kernel_pages(span).await;
+            self.collect_mapped_writes(span).await;
         }
         let within = || overlap(span, &(0..self.size()));
         match hint {
@@ -86,7 +89,7 @@ impl Handle {
 
 impl Volume {
     /// Loading needs the right to read; the other hints need the right to read or to write.
-    pub fn permit_hint(&self, caller: &Caller, entry: &Entry, hint: Hint) -> Result<()> {
+    pub fn permit_hint(&self, caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()> {
         match self.permit(caller, entry, if entry.kind == FileType::Directory { READ | SEARCH } else { READ }) {
             Err(_) if !hint.loads() && entry.kind == FileType::RegularFile => self.permit(caller, entry, WRITE),
             other => other,
@@ -94,14 +97,14 @@ impl Volume {
     }
 
     /// Applies a hint to every file below a directory that the caller may use.
-    pub async fn hint_tree(self: Arc<Self>, caller: Caller, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
+    pub async fn hint_tree(self: Arc<Self>, caller: Credentials, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
         let volume = self.clone();
         let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
-        let apply = async |(entry, span): FileRange| {
+        let apply = async |(entry, path, span): FileRange| {
             let applied = async { self.open_file(&entry, OpenMode::default())?.hint(hint, &span).await };
             match applied.await {
                 Err(error) if error.errno == Errno::STALE => Ok(0),
-                other => other.context(|| entry.describe()),
+                other => other.context(|| quoted(path)),
             }
         };
         let outcomes: Vec<Result<u64>> = stream::iter(files).map(apply).buffer_unordered(16).collect().await;
@@ -112,10 +115,11 @@ impl Volume {
         Ok(covered)
     }
 
-    fn files_below(&self, caller: &Caller, top: Arc<Entry>, hint: Hint) -> Result<(Vec<FileRange>, Covered)> {
+    fn files_below(&self, caller: &Credentials, top: Arc<Entry>, hint: Hint) -> Result<(Vec<FileRange>, Covered)> {
         let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
         let mut room = self.cache.holding_limit();
         while let Some(directory) = directories.pop() {
+            let directory_path = directory.path().unwrap_or_default();
             let mut listed = directory.list().unwrap_or_default();
             listed.sort_by(|a, b| a.name.cmp(&b.name));
             // Only a file that the cache knows has anything to evict, flush or unpin.
@@ -125,6 +129,7 @@ impl Volume {
             };
             for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
                 let Ok(entry) = directory.lookup(&item.name) else { continue };
+                let path = directory_path.join(&item.name);
                 if self.permit_hint(caller, &entry, hint).is_err() {
                     covered.skipped += 1;
                 } else if entry.kind == FileType::Directory {
@@ -132,13 +137,13 @@ impl Volume {
                 } else if hint.loads() {
                     let size = self.attributes(&entry)?.size;
                     if size > room {
-                        files.push((entry, 0..room));
+                        files.push((entry, path, 0..room));
                         return if hint == Hint::Pin { Err(self.cache.pin_refusal()) } else { Ok((files, covered)) };
                     }
                     room = room.saturating_sub(round_up(size, PAGE));
-                    files.push((entry, 0..size));
+                    files.push((entry, path, 0..size));
                 } else {
-                    files.push((entry, EVERYTHING));
+                    files.push((entry, path, EVERYTHING));
                 }
             }
         }

@@ -1,6 +1,8 @@
 //! Keeps the kernel's cached pages and sizes true across transfers that bypass it.
 
-use super::Handle;
+use std::sync::Arc;
+
+use super::{Handle, Volume};
 use crate::base::ranges::Span;
 use crate::base::task;
 
@@ -8,28 +10,41 @@ use crate::base::task;
 pub trait KernelCache: Send + Sync {
     /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
     fn drop_pages(&self, id: u64, span: &Span);
+    /// Before Linux 6.16 a page counts as clean once its write-back is queued, so `drop_pages` does not wait
+    /// for that. This blocks until all those have taken their ranges.
+    fn await_write_backs(&self);
     fn drop_attributes(&self, id: u64);
     /// It blocks, and leaves a page to be dropped.
     fn note_growth(&self, id: u64, size: u64, last_byte: u8);
 }
 
+impl Volume {
+    /// The caller must hold no range, since the kernel may come back with reads and writes.
+    pub(super) async fn on_kernel(self: Arc<Self>, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
+        let _turn = self.invalidators.acquire().await;
+        let volume = self.clone();
+        task::unblock(move || _ = volume.kernel.get().map(|kernel| action(&**kernel))).await;
+    }
+}
+
 impl Handle {
-    /// The kernel drops a closed file's pages, and asks for its size, when it is next opened.
+    /// The kernel asks for a closed file's size when it is next opened.
     fn is_open_in_kernel(&self) -> bool {
         self.volume.nodes.update(self.entry(), |node| node.kernel_handles > 0)
     }
 
-    /// The caller must hold no range, since the kernel may come back with reads and writes.
-    async fn on_kernel(&self, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
-        let _turn = self.volume.invalidators.acquire().await;
-        let volume = self.volume.clone();
-        task::unblock(move || _ = volume.kernel.get().map(|kernel| action(&**kernel))).await;
+    pub(super) async fn drop_kernel_pages(&self, span: &Span) {
+        if self.kernel_pages.may_hold(span) {
+            let (id, span) = (self.file.id, span.clone());
+            self.volume.clone().on_kernel(move |kernel| kernel.drop_pages(id, &span)).await;
+        }
     }
 
-    pub(super) async fn drop_kernel_pages(&self, span: &Span) {
-        if !span.is_empty() && self.is_open_in_kernel() {
-            let (id, span) = (self.file.id, span.clone());
-            self.on_kernel(move |kernel| kernel.drop_pages(id, &span)).await;
+    /// Whoever takes `span` next sees everything that was stored there through a mapping.
+    pub(super) async fn collect_mapped_writes(&self, span: &Span) {
+        if self.kernel_pages.may_hold(span) {
+            self.drop_kernel_pages(span).await;
+            self.volume.clone().on_kernel(|kernel| kernel.await_write_backs()).await;
         }
     }
 
@@ -39,13 +54,15 @@ impl Handle {
             let (last, mut last_byte) = (span.end - 1..span.end, None);
             let claim = self.file.ranges.shared(last.clone()).await;
             if self.size() >= last.end {
+                self.kernel_pages.add(&last);
+                self.kernel_pages.note_outdated(&last);
                 // The size must be told even if the byte was lost. The page is dropped right after.
                 _ = self.volume.cache.read_each(&self.file, &last, |_, bytes| last_byte = bytes.first().copied()).await;
                 last_byte.get_or_insert(0);
             }
             drop(claim);
             if let Some(byte) = last_byte {
-                self.on_kernel(move |kernel| kernel.note_growth(id, last.end, byte)).await;
+                self.volume.clone().on_kernel(move |kernel| kernel.note_growth(id, last.end, byte)).await;
             }
         }
         self.drop_kernel_pages(span).await;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use crate::base::error::{Errno, Error, Result};
+use crate::base::error::{Errno, Result};
+use crate::base::quota::{Quota, Share, Users};
 use crate::policy::Priority;
 
-const MOST_LABELS: usize = 8192;
+const MOST_LABELS: u64 = 8192;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Label {
@@ -32,30 +33,34 @@ impl Label {
     }
 }
 
-#[derive(Default)]
-pub struct Labels(RwLock<HashMap<PathBuf, Label>>);
+pub struct Labels {
+    by_path: RwLock<HashMap<PathBuf, (Label, Share)>>,
+    quota: Arc<Quota>,
+}
 
 impl Labels {
+    pub(super) fn new(users: Users) -> Self {
+        let quota = Quota::new(MOST_LABELS, users, "paths may have labels; label directories", Errno::NOSPC);
+        Self { by_path: RwLock::default(), quota }
+    }
+
     /// Adds to what the path has. An empty label removes it.
-    pub fn set(&self, path: PathBuf, label: Label) -> Result<()> {
-        let mut labels = self.0.write();
-        let old = labels.remove(&path).unwrap_or_default();
-        if label != Label::default() {
-            if labels.len() >= MOST_LABELS {
-                return Err(Error::new(
-                    Errno::NOSPC,
-                    format!("at most {MOST_LABELS} paths may have labels; label directories"),
-                ));
-            }
-            labels.insert(path, label.or(&old));
+    pub fn set(&self, user: u32, path: PathBuf, label: Label) -> Result<()> {
+        let mut labels = self.by_path.write();
+        if label == Label::default() {
+            labels.remove(&path);
+        } else if let Some((old, _)) = labels.get_mut(&path) {
+            *old = label.or(old);
+        } else {
+            labels.insert(path, (label, self.quota.take(user, 1)?));
         }
         Ok(())
     }
 
     /// A path's own label, completed from the directories above it.
     pub fn of(&self, path: &Path) -> Label {
-        let labels = self.0.read();
+        let labels = self.by_path.read();
         let ancestors = path.ancestors().take_while(|_| !labels.is_empty());
-        ancestors.filter_map(|path| labels.get(path)).fold(Label::default(), Label::or)
+        ancestors.filter_map(|path| Some(&labels.get(path)?.0)).fold(Label::default(), Label::or)
     }
 }

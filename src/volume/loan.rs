@@ -1,17 +1,19 @@
 //! Lending a range of a file to a transfer that bypasses the kernel.
 //!
-//! The order is: invalidate the kernel's pages, lend, move, return, invalidate again.
+//! A read first collects what was written through mappings. A write invalidates the kernel's pages afterwards.
 
 use std::ops::AddAssign;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use futures::future::Either;
 use futures::{StreamExt, future, stream};
 
 use super::foresight::{Route, Watch};
-use super::io::checked_span;
+use super::write::checked_span;
 use super::{FlushMode, Handle};
 use crate::base::error::Result;
+use crate::base::quota::Share;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
 use crate::base::size::MIB;
 use crate::base::task;
@@ -22,6 +24,11 @@ use crate::engine::{PAGE, Segment, SharedMemory};
 const SMALL_COPY: u64 = MIB;
 const COPY_SHARE: u64 = 4 * MIB;
 const COPIES_IN_FLIGHT: usize = 16;
+/// Each block in flight takes memory. A transfer is sure of this many, and all share `MOST_EXTRA_DEPTH` more.
+const ASSURED_DEPTH: usize = 8;
+pub(super) const MOST_EXTRA_DEPTH: u64 = 2048;
+/// The engine cuts a block into pieces of its own, which take memory too.
+const MOST_PIECES_A_BLOCK: u64 = 64;
 
 /// How a transfer shares the drives: it is cut into blocks, of which only so many are in flight.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,14 +76,17 @@ impl Handle {
     /// The loan must be ended with [`Loan::finish`].
     pub async fn lend(self: &Arc<Self>, offset: u64, len: u64, is_write: bool) -> Result<Loan> {
         let wanted = checked_span(offset, len)?;
-        self.drop_kernel_pages(&wanted).await;
+        if !is_write {
+            self.collect_mapped_writes(&wanted).await;
+        }
         let claim = self.file.ranges.claim(widen(&wanted, PAGE), is_write).granted().await;
         let size_before = self.size();
         let span = if is_write { wanted } else { offset..wanted.end.min(size_before).max(offset) };
         if !is_write {
             self.file.stored.check_intact(&span)?;
         } else if !span.is_empty() {
-            self.prepare_write(&span, false).await?;
+            self.prepare_write(&span, None).await?;
+            self.kernel_pages.note_outdated(&span);
         }
         let watch = self.watch(&span, size_before, is_write, Route::Transfer);
         Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })
@@ -114,6 +124,7 @@ impl Loan {
         };
         let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
         let copies = stream::iter(shares).map(|share| self.move_cached(memory, place(&share), share));
+        let (pacing, _depth) = self.affordable(pacing, span);
         let paced = async {
             let batch_size =
                 if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
@@ -129,15 +140,29 @@ impl Loan {
         sum_of(stream::iter([both.0, both.1])).await
     }
 
+    fn affordable(&self, wanted: Pacing, span: &Span) -> (Pacing, Option<Share>) {
+        let volume = &self.handle.volume;
+        let block = wanted.block.min(MOST_PIECES_A_BLOCK * volume.cache.block_size());
+        let useful = (wanted.depth as u64).min(length(span) / block + 2);
+        let extra = useful.saturating_sub(ASSURED_DEPTH as u64);
+        // Half of what is left, so that the next transfer gets some too.
+        let extra = if extra == 0 { 0 } else { extra.min(volume.extra_depth.room_for(0) / 2) };
+        let share = (extra > 0).then(|| volume.extra_depth.take(0, extra).ok()).flatten();
+        let depth = wanted.depth.min(ASSURED_DEPTH + if share.is_some() { extra as usize } else { 0 });
+        (Pacing { block, depth, ..wanted }, share)
+    }
+
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<Moved> {
         let is_aligned = (at as u64).wrapping_sub(chunk.start).is_multiple_of(self.handle.volume.store.set.alignment());
         let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
         let place = |part: &Span| at + (part.start - chunk.start) as usize;
         let cached = direct.gaps(&chunk).into_iter().flat_map(|gap| cut(&gap, COPY_SHARE));
-        let direct_parts = direct.iter().map(|part| future::Either::Left(self.move_direct(memory, place(&part), part)));
-        let cached_parts = cached.map(|part| future::Either::Right(self.move_cached(memory, place(&part), part)));
-        let parts: stream::FuturesUnordered<_> = direct_parts.chain(cached_parts).collect();
-        sum_of(parts).await
+        let parts: Vec<_> = direct.iter().map(Either::Left).chain(cached.map(Either::Right)).collect();
+        let moves = stream::iter(parts).map(|part| match part {
+            Either::Left(part) => Either::Left(self.move_direct(memory, place(&part), part)),
+            Either::Right(part) => Either::Right(self.move_cached(memory, place(&part), part)),
+        });
+        sum_of(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
     }
 
     /// Whether a write is left in the cache, in the hope that it never has to reach the drive.
@@ -229,11 +254,14 @@ impl Loan {
         drop(claim);
         let mut closed = Ok(());
         if is_write {
-            closed = handle.finish_writing(&span).await;
+            closed = handle.finish_transfer(&span).await;
             handle.tell_kernel_of_write(&span, size_before).await;
         }
         let moved = outcome.and_then(|moved| intact.and(closed).map(|()| moved))?;
         watch.hit = !moved.waited_for_drive;
+        if !is_write {
+            handle.volume.cache.count_bypassing_read(moved.direct);
+        }
         Ok(moved)
     }
 }

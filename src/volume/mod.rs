@@ -4,36 +4,47 @@ mod durability;
 mod foresight;
 mod handle;
 mod hints;
-mod io;
 mod kernel;
 mod labels;
+mod listing;
 mod loan;
 mod names;
 mod nodes;
+mod page_cache;
 mod paths;
+mod read;
 mod read_out;
 mod resize;
 mod stats;
 mod trace;
+mod write;
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
+pub use durability::Clients;
 pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
 pub use kernel::KernelCache;
 pub use labels::Label;
+pub use listing::Listing;
 pub use loan::{Loan, Moved, Pacing};
 pub use names::Changes;
-pub use paths::{READ, WRITE};
+pub use paths::{READ, Resolved, WRITE};
+pub use read::Destination;
+pub use write::{Source, WriteRequest};
 
-use crate::base::error::{Errno, Error, Result};
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::measure::Counter;
 use crate::base::notices::Notices;
-use crate::base::task;
-use crate::cache::Cache;
+use crate::base::quota::{Quota, Users};
+use crate::base::{spare_threads, task};
+use crate::cache::{Cache, CachedFile};
 use crate::engine::{Engine, EngineOptions, Pool};
 use crate::store::{Entry, SetOptions, Store, StoreSet};
 
@@ -55,6 +66,7 @@ pub struct VolumeOptions {
     pub flush: FlushMode,
     pub learns: bool,
     pub read_only: bool,
+    pub users: Users,
     /// How the learner times clients' pauses: [`Instant::elapsed`], unless a replay has none.
     pub clock: fn(&Instant) -> Duration,
 }
@@ -74,6 +86,14 @@ pub struct Volume {
     /// Bounds the threads that copy for transfers, and those that wait on the kernel's page locks.
     copiers: async_lock::Semaphore,
     invalidators: async_lock::Semaphore,
+    /// Bytes of writes that were copied aside to wait for their range.
+    parked_bytes: Counter,
+    /// Blocks that paced transfers may have in flight, beyond the few that each is sure of.
+    extra_depth: Arc<Quota>,
+    snapshots: Arc<Quota>,
+    /// Files whose intent is on record, and that perhaps no handle or block refers to.
+    uncommitted: Mutex<HashMap<u64, Arc<CachedFile>>>,
+    next_handle: AtomicU64,
     closing: AtomicBool,
     started: Instant,
 }
@@ -81,6 +101,7 @@ pub struct Volume {
 impl Volume {
     /// Opens the stores and starts the engine. Call [`Entry::recover`] on the root next.
     pub fn open(set: &SetOptions, engine: EngineOptions, options: VolumeOptions) -> Result<Arc<Self>> {
+        spare_threads::reserve().context(|| "cannot start threads; raise `ulimit -u`")?;
         let notices = Arc::new(Notices::default());
         let set = StoreSet::open(set, &notices)?;
         let pool = Pool::new(options.cache_size, engine.block_size, &notices)?;
@@ -102,10 +123,15 @@ impl Volume {
             nodes: nodes::Nodes::new(&root),
             kernel: OnceLock::new(),
             trace: Default::default(),
-            labels: Default::default(),
+            labels: labels::Labels::new(options.users),
             counters: Default::default(),
             copiers: async_lock::Semaphore::new(task::cores().min(16)),
             invalidators: async_lock::Semaphore::new(16),
+            parked_bytes: Counter::default(),
+            extra_depth: Quota::new(loan::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
+            snapshots: Quota::new(listing::MOST_SNAPSHOT_BYTES, options.users, "bytes of names", Errno::NOMEM),
+            uncommitted: Mutex::default(),
+            next_handle: AtomicU64::new(0),
             closing: AtomicBool::new(false),
             started: Instant::now(),
             options,

@@ -55,9 +55,9 @@ impl Volume {
         self.with_room(|| parent.link(name, entry))
     }
 
-    /// Returns once the space is free, unless the file is still open.
+    /// The space is freed once nothing refers to the file.
     pub async fn remove(&self, parent: &Arc<Entry>, name: &OsStr, flags: AtFlags) -> Result<()> {
-        self.reap(&parent.remove(name, flags)?, true).await;
+        self.reap(&parent.remove(name, flags)?).await;
         Ok(())
     }
 
@@ -71,7 +71,7 @@ impl Volume {
             return Err(Errno::INVAL.into());
         }
         if let Some(replaced) = old.0.rename(old.1, new.0, new.1, flags)? {
-            self.reap(&replaced, false).await;
+            self.reap(&replaced).await;
         }
         Ok(())
     }
@@ -81,7 +81,7 @@ impl Volume {
             if entry.kind != FileType::RegularFile {
                 return Err(Errno::INVAL.into());
             }
-            self.truncate(&self.cache.open(entry)?, size, false).await?;
+            self.truncate(&self.cache.open(entry)?, size, None).await?;
         }
         if changes.mode.or(changes.uid).or(changes.gid).is_some() {
             let old = entry.owner()?;
@@ -93,7 +93,7 @@ impl Volume {
                 mode,
             })?;
         } else if changes.drops_set_id {
-            self.drop_set_id(entry)?;
+            self.drop_set_id(entry, || false)?;
         }
         match self.cache.find(entry.id) {
             _ if changes.accessed.or(changes.modified).is_none() => Ok(()),
@@ -102,10 +102,10 @@ impl Volume {
         }
     }
 
-    /// What an unprivileged write does to a set-id file.
-    pub fn drop_set_id(&self, entry: &Entry) -> Result<()> {
+    /// What a write does to a set-id file, unless its writer `is_exempt`.
+    pub fn drop_set_id(&self, entry: &Entry, is_exempt: impl FnOnce() -> bool) -> Result<()> {
         let owner = entry.owner()?;
-        if without_set_id(owner.mode) != owner.mode {
+        if without_set_id(owner.mode) != owner.mode && !is_exempt() {
             entry.set_owner(Owner { mode: without_set_id(owner.mode), ..owner })?;
             self.kernel.get().inspect(|kernel| kernel.drop_attributes(entry.id));
         }

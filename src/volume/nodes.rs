@@ -2,26 +2,32 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::Volume;
+use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
 use crate::cache::RangeLock;
-use crate::store::{Attributes, Entry};
+use crate::store::{Attributes, Entry, Usage};
+
+/// How long the kernel may take to tell us that an unlinked file is closed and forgotten.
+const FORGET_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_PURGE: Duration = Duration::from_secs(5);
 
 pub(super) struct Node {
     pub entry: Arc<Entry>,
     pub lookups: u64,
     pub handles: u32,
     pub kernel_handles: u32,
-    pub writers: u32,
-    /// A task waits to take its mark off.
+    /// While there are handles.
+    pub kernel_pages: Option<Arc<KernelPages>>,
+    /// A task waits to commit it.
     pub settling: bool,
-    /// Its data is being deleted.
-    pub condemned: bool,
     /// Keeps the control commands on one file in order.
     pub order: Option<RangeLock>,
 }
@@ -29,16 +35,7 @@ pub(super) struct Node {
 impl Node {
     fn new(entry: &Arc<Entry>) -> Self {
         let entry = entry.clone();
-        Self {
-            entry,
-            lookups: 0,
-            handles: 0,
-            kernel_handles: 0,
-            writers: 0,
-            settling: false,
-            condemned: false,
-            order: None,
-        }
+        Self { entry, lookups: 0, handles: 0, kernel_handles: 0, kernel_pages: None, settling: false, order: None }
     }
 }
 
@@ -73,7 +70,13 @@ impl Volume {
     /// Hands an entry to the kernel, which will `forget` it.
     pub fn introduce(&self, entry: &Arc<Entry>) -> Result<Attributes> {
         // Counted first, so that a transfer that ends meanwhile tells the kernel.
-        self.nodes.update(entry, |node| node.lookups += 1);
+        self.nodes.update(entry, |node| {
+            if entry.condemned.load(SeqCst) {
+                return Err(Errno::NOENT);
+            }
+            node.lookups += 1;
+            Ok(())
+        })?;
         self.attributes(entry).inspect_err(|_| self.nodes.update(entry, |node| node.lookups -= 1))
     }
 
@@ -96,17 +99,14 @@ impl Volume {
     pub(super) fn reap_later(self: &Arc<Self>, entry: Arc<Entry>) {
         if entry.is_unlinked() {
             let volume = self.clone();
-            task::spawn(async move { volume.reap(&entry, false).await });
+            task::spawn(async move { volume.reap(&entry).await });
         }
     }
 
-    /// Deletes an unlinked file that nobody has open. The kernel may be about to open one that it
-    /// still knows, which matters after a rename: that open must find the old file or the new.
-    pub(super) async fn reap(&self, entry: &Arc<Entry>, even_if_known: bool) {
-        let condemn = |node: &mut Node| {
-            node.condemned |= node.handles == 0 && (even_if_known || node.lookups == 0);
-            node.condemned
-        };
+    /// Deletes an unlinked file that nobody has open. While the kernel knows it, a call that found it by name
+    /// may still be on its way, and must get the old file.
+    pub(super) async fn reap(&self, entry: &Arc<Entry>) {
+        let condemn = |node: &mut Node| node.handles == 0 && node.lookups == 0 && !entry.condemned.swap(true, SeqCst);
         if !entry.is_unlinked() || !self.nodes.update(entry, condemn) {
             return;
         }
@@ -114,9 +114,43 @@ impl Volume {
         if let Some(file) = self.cache.find(entry.id) {
             _no_prefetch = Some(file.ranges.exclusive(EVERYTHING).await);
             self.cache.discard(file.id, &EVERYTHING).await;
+            task::leave_io_thread().await;
             file.stored.abandon();
+            self.uncommitted.lock().remove(&file.id);
         }
         task::leave_io_thread().await;
         entry.purge();
+    }
+
+    /// Blocks until the space of deleted files is free. The kernel tells us of a close or an unlink after the call
+    /// has returned, so this waits a moment for each unlinked file that `may_go`.
+    fn await_deletions(&self, may_go: impl Fn(&Node) -> bool) {
+        let started = Instant::now();
+        let is_going = |entry: &Arc<Entry>| match entry.condemned.load(SeqCst) {
+            true => started.elapsed() < LONGEST_PURGE,
+            false => started.elapsed() < FORGET_DELAY && self.nodes.update(entry, |node| may_go(node)),
+        };
+        while self.store.unlinked_entries().iter().any(is_going) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        self.store.finish_deletions();
+    }
+
+    /// Tries `action` again after ENOSPC, once all space that is only held loosely has been freed.
+    pub(super) fn with_room<T>(&self, action: impl Fn() -> Result<T>) -> Result<T> {
+        match action() {
+            Err(error) if error.errno == Errno::NOSPC => {
+                self.cache.all_files().iter().for_each(|file| _ = file.stored.release_guess());
+                self.await_deletions(|_| true);
+                action()
+            }
+            other => other,
+        }
+    }
+
+    /// As `df` shows it: a file that has just been deleted no longer counts.
+    pub fn usage(&self) -> Result<Usage> {
+        self.await_deletions(|node| node.handles == 0);
+        self.store.usage()
     }
 }

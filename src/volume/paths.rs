@@ -5,8 +5,10 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use rustix::fs::FileType;
+use rustix::thread::CapabilitySet;
 
 use super::Volume;
+use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::process::Caller;
 use crate::store::{Entry, Owner, Template};
@@ -38,19 +40,25 @@ fn names_of(path: &Path) -> Result<Vec<OsString>> {
 }
 
 impl Volume {
-    pub fn permit(&self, caller: &Caller, entry: &Entry, wanted: u32) -> Result<()> {
-        if caller.uid == 0 {
+    pub fn permit(&self, caller: &Credentials, entry: &Entry, wanted: u32) -> Result<()> {
+        if wanted == 0 {
             return Ok(());
         }
         let owner = entry.owner()?;
         let allows = |shift: u32| owner.mode >> shift & wanted == wanted;
         let (as_member, as_other) = (allows(3), allows(0));
-        let is_allowed = match owner.uid == caller.uid {
+        let is_allowed = match owner.uid == caller.caller.uid {
             true => allows(6),
             false if as_member == as_other => as_other,
             false => caller.is_in_group(owner.gid).is_some_and(|is_member| is_member == as_member),
         };
-        if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
+        let mut overriding = CapabilitySet::DAC_OVERRIDE;
+        overriding.set(CapabilitySet::DAC_READ_SEARCH, wanted & WRITE == 0);
+        if is_allowed || caller.is_capable_over(overriding, owner.uid, owner.gid) {
+            Ok(())
+        } else {
+            Err(Errno::ACCESS.into())
+        }
     }
 
     /// For the daemon's own use: it checks no permission and follows no link.
@@ -59,7 +67,7 @@ impl Volume {
     }
 
     /// Follows symbolic links, as long as they stay inside the volume.
-    pub fn resolve(&self, caller: &Caller, path: &Path) -> Result<Resolved> {
+    pub fn resolve(&self, caller: &Credentials, path: &Path) -> Result<Resolved> {
         let (mut above, mut here) = (Vec::new(), self.root.clone());
         let (mut names, mut links) = (names_of(path)?, 0);
         while let Some(name) = names.pop() {
@@ -86,16 +94,16 @@ impl Volume {
     }
 
     /// As `fs.protected_symlinks`: a link that a stranger planted in a shared directory is not followed.
-    fn permit_link(&self, caller: &Caller, directory: &Entry, link: &Entry, followed: usize) -> Result<()> {
+    fn permit_link(&self, caller: &Credentials, directory: &Entry, link: &Entry, followed: usize) -> Result<()> {
         let (shared, maker) = (directory.owner()?, link.owner()?.uid);
-        if shared.mode & STICKY_AND_OPEN == STICKY_AND_OPEN && maker != caller.uid && maker != shared.uid {
+        if shared.mode & STICKY_AND_OPEN == STICKY_AND_OPEN && maker != caller.caller.uid && maker != shared.uid {
             return Err(Errno::ACCESS.into());
         }
         if followed > MOST_LINKS { Err(Errno::LOOP.into()) } else { Ok(()) }
     }
 
     /// The entry at `path`, if the caller has `wanted` access to it.
-    pub fn find(&self, caller: &Caller, path: &Path, wanted: u32) -> Result<Arc<Entry>> {
+    pub fn find(&self, caller: &Credentials, path: &Path, wanted: u32) -> Result<Arc<Entry>> {
         match self.resolve(caller, path)? {
             Resolved::Found(entry) => self.permit(caller, &entry, wanted).map(|()| entry),
             Resolved::Absent(..) => Err(Errno::NOENT.into()),
@@ -103,7 +111,7 @@ impl Volume {
     }
 
     /// As `open` with `O_WRONLY | O_CREAT` and mode 0666.
-    pub fn find_or_create(&self, caller: &Caller, path: &Path) -> Result<Arc<Entry>> {
+    pub fn find_or_create(&self, caller: &Credentials, path: &Path) -> Result<Arc<Entry>> {
         let (parent, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
             Resolved::Absent(parent, name) => (parent, name),
@@ -112,9 +120,11 @@ impl Volume {
             return Err(Errno::PERM.into());
         }
         self.permit(caller, &parent, WRITE | SEARCH)?;
-        let owner = Owner { uid: caller.uid, gid: caller.gid, mode: 0o666 & !caller.umask() };
+        let Caller { uid, gid, .. } = caller.caller;
+        let owner = Owner { uid, gid, mode: 0o666 & !caller.umask() };
         match self.make(&parent, &name, Template::File, owner) {
-            Err(error) if error.errno == Errno::EXIST => self.find(caller, path, WRITE),
+            // Someone else made it meanwhile, and may remove it again.
+            Err(error) if error.errno == Errno::EXIST => Err(Errno::STALE.into()),
             made => {
                 self.kernel.get().inspect(|kernel| kernel.drop_attributes(parent.id));
                 made
@@ -122,9 +132,9 @@ impl Volume {
         }
     }
 
-    /// The path, free of links, of something that need not exist yet. The caller needs `wanted`
-    /// access to it, or to its directory.
-    pub fn canonical(&self, caller: &Caller, path: &Path, wanted: u32) -> Result<std::path::PathBuf> {
+    /// The path, free of links, of something that need not exist yet. The caller needs `wanted` access to it,
+    /// or to its directory. For a hard link it may be another path, which the caller must not be shown.
+    pub fn canonical(&self, caller: &Credentials, path: &Path, wanted: u32) -> Result<std::path::PathBuf> {
         let (entry, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => (entry, None),
             Resolved::Absent(parent, name) => (parent, Some(name)),

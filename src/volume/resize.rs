@@ -1,46 +1,30 @@
 //! Truncation, `fallocate` and holes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::fs::FallocateFlags;
 
-use super::io::checked_span;
+use super::write::checked_span;
 use super::{Handle, Volume};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, narrow, overlap, round_up};
 use crate::base::task;
 use crate::cache::CachedFile;
 use crate::engine::PAGE;
+use crate::store::{Growth, Writer};
 
 impl Volume {
-    /// Tries `action` again after ENOSPC, once all space that is only held loosely has been freed.
-    pub(super) fn with_room<T>(&self, action: impl Fn() -> Result<T>) -> Result<T> {
-        let is_full = |result: &Result<T>| result.as_ref().is_err_and(|error| error.errno == Errno::NOSPC);
-        let result = action();
-        if !is_full(&result) {
-            return result;
-        }
-        self.cache.all_files().iter().for_each(|file| _ = file.stored.release_guess());
-        // The kernel tells us of a close after it has returned, so a deleted file may be about to go.
-        for _ in 0..10 {
-            if self.store.unlinked_usage().0 > 0 {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-        }
-        action()
-    }
-
-    /// With `for_rewrite`, the file stays marked until it is closed.
-    pub(super) async fn truncate(&self, file: &Arc<CachedFile>, size: u64, for_rewrite: bool) -> Result<()> {
+    /// A `rewriter` opened the file with `O_TRUNC`, and is unfinished until it closes it.
+    pub(super) async fn truncate(&self, file: &Arc<CachedFile>, size: u64, rewriter: Option<Writer>) -> Result<()> {
         checked_span(size, 0)?;
         let _alone = file.ranges.exclusive(EVERYTHING).await;
         self.check_writable()?;
         task::leave_io_thread().await;
         let (stored, old) = (&file.stored, file.stored.size());
-        let stays_marked = stored.is_marked() || for_rewrite;
-        if for_rewrite && old > 0 { stored.expect_rewrite() } else { stored.prepare_truncate(size) }?;
+        let is_part_of_a_change = stored.has_intent() || rewriter.is_some();
+        let prepared = rewriter.map_or_else(|| stored.prepare_truncate(size), |writer| stored.prepare_rewrite(writer));
         let steps = async {
+            prepared?;
             let tail = size..round_up(size, PAGE).min(old);
             // Otherwise the drive's own truncation zeroes it.
             if self.store.set.checksum || !self.cache.cached(file.id, &tail).is_empty() {
@@ -55,10 +39,10 @@ impl Volume {
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
-        if stays_marked { outcome } else { stored.commit().and(outcome) }
+        if is_part_of_a_change { outcome } else { outcome.and(self.commit_clean(file)) }
     }
 
-    /// Zeroes part of one page, unless it is a hole. The file is marked.
+    /// Zeroes part of one page, unless it is a hole. An intent must be on record.
     async fn zero_in_cache(&self, file: &Arc<CachedFile>, span: &Span) -> Result<()> {
         if span.is_empty() || file.stored.occupied(span).is_empty() {
             return Ok(());
@@ -77,7 +61,7 @@ impl Handle {
         let _alone = self.file.ranges.exclusive(EVERYTHING).await;
         volume.check_writable()?;
         task::leave_io_thread().await;
-        let was_marked = stored.is_marked();
+        let had_intent = stored.has_intent();
         let steps = async {
             if flags.intersects(zeroing) {
                 self.zero(&overlap(&span, &(0..self.size()))).await?;
@@ -86,11 +70,13 @@ impl Handle {
             if flags.contains(FallocateFlags::PUNCH_HOLE) {
                 return Ok(());
             }
-            volume.with_room(|| stored.preallocate(&span, !flags.contains(FallocateFlags::KEEP_SIZE)))
+            let growth = if flags.contains(FallocateFlags::KEEP_SIZE) { Growth::KeepSize } else { Growth::Extend };
+            volume.with_room(|| stored.preallocate(&span, growth))
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
-        if was_marked || !volume.cache.is_clean(self.file.id) { outcome } else { stored.commit().and(outcome) }
+        let is_done = !had_intent && volume.cache.is_clean(self.file.id);
+        if is_done { outcome.and(volume.commit_clean(&self.file)) } else { outcome }
     }
 
     async fn zero(&self, span: &Span) -> Result<()> {
@@ -105,7 +91,7 @@ impl Handle {
             punched?;
         }
         for edge in edges.iter().filter(|edge| !self.file.stored.occupied(edge).is_empty()) {
-            self.prepare_write(edge, false).await?;
+            self.prepare_write(edge, None).await?;
             self.volume.zero_in_cache(&self.file, edge).await?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use super::rig::{Rig, Shape, within};
 use crate::base::error::Errno;
 use crate::base::task::block_on;
 use crate::engine::Operation;
-use crate::volume::{Changes, FlushMode};
+use crate::volume::{Changes, Destination, FlushMode, OpenMode, Source};
 
 const BLOCK: usize = 16 << 10;
 
@@ -42,7 +42,7 @@ fn a_lost_write_fails_everything_until_it_is_rewritten() {
         }
         assert_eq!(file.read(0, 2).unwrap(), [1, 1]);
         assert_eq!(rig.contents("other").unwrap(), b"fine");
-        assert_eq!(rig.crashed(false).contents("file").unwrap_err().errno, Errno::IO);
+        assert_eq!(rig.crashed().contents("file").unwrap_err().errno, Errno::IO);
 
         file.write(BLOCK as u64, &[3; BLOCK - 1]).unwrap();
         assert!(file.close().is_err(), "one byte is still lost");
@@ -76,7 +76,7 @@ fn a_failed_sync_is_not_forgotten_by_the_next() {
 fn a_failed_read_is_not_a_loss() {
     on(Shape::default(), |rig| {
         rig.put("file", &[1; BLOCK]);
-        let cold = rig.crashed(false);
+        let cold = rig.crashed();
         assert!(failing(&cold, 0, Operation::Read, || cold.contents("file")).is_err());
         assert_eq!(cold.contents("file").unwrap(), [1; BLOCK]);
     });
@@ -90,7 +90,7 @@ fn a_crash_undoes_an_append_and_condemns_an_overwrite_or_a_new_file() {
         let files =
             [("appended", 5000), ("overwritten", 0), ("new", 0)].map(|(name, offset)| (rig.writer(name), offset));
         files.iter().for_each(|(file, offset)| file.write(*offset, &[2; 2 * BLOCK]).unwrap());
-        let after = rig.crashed(false);
+        let after = rig.crashed();
         assert_eq!(after.contents("appended").unwrap(), [1; 5000]);
         for name in ["overwritten", "new"] {
             assert_eq!(after.contents(name).unwrap_err().errno, Errno::IO);
@@ -106,10 +106,10 @@ fn a_missing_stripe_is_a_loss_and_not_a_hole() {
         rig.put("file", &[1; 6 * BLOCK]);
         let stripe = std::fs::read_dir(rig.store(1).join("data/stripes")).unwrap().next().unwrap().unwrap();
         std::fs::remove_file(stripe.path()).unwrap();
-        let after = rig.crashed(false);
+        let after = rig.crashed();
         assert_eq!(after.contents("file").unwrap_err().errno, Errno::IO);
         after.put("file", &[2; 6 * BLOCK]);
-        assert_eq!(after.crashed(false).contents("file").unwrap(), [2; 6 * BLOCK]);
+        assert_eq!(after.crashed().contents("file").unwrap(), [2; 6 * BLOCK]);
     });
 }
 
@@ -147,7 +147,7 @@ fn a_lazy_close_that_a_crash_betrays_is_an_error() {
         rig.put("overwritten", b"new");
         let file = rig.writer("appended");
         file.write(3, b"more").and_then(|()| file.close()).unwrap();
-        let after = rig.crashed(false);
+        let after = rig.crashed();
         assert_eq!(after.contents("synced").unwrap(), b"old");
         assert!(after.contents("appended").is_err() && after.contents("overwritten").is_err());
     });
@@ -158,6 +158,61 @@ fn a_lazy_file_that_pressure_wrote_out_survives_a_crash() {
     on(lazy(), |rig| {
         rig.put("first", &[1; 4 * BLOCK]);
         rig.put("flood", &vec![2; 200 * BLOCK]);
-        assert_eq!(rig.crashed(false).contents("first").unwrap(), [1; 4 * BLOCK]);
+        assert_eq!(rig.crashed().contents("first").unwrap(), [1; 4 * BLOCK]);
+    });
+}
+
+#[test]
+fn a_read_that_was_garbled_on_its_way_is_repeated() {
+    on(Shape { checksum: true, ..Shape::default() }, |rig| {
+        rig.put("file", &[1; BLOCK]);
+        let cold = rig.crashed();
+        cold.drive.freeze().behaviour.garbled_reads = 1;
+        assert_eq!(cold.contents("file").unwrap(), [1; BLOCK]);
+        assert_eq!((cold.volume.store.lost_bytes.get(), cold.drive.freeze().behaviour.garbled_reads), (0, 0));
+    });
+}
+
+#[test]
+fn a_write_back_undoes_nothing_that_changed_since_its_page_was_read() {
+    on(Shape::default(), |rig| {
+        rig.put("file", &[1; 4096]);
+        let file = rig.writer("file");
+        let mut page = file.read_for(Destination::PageCache, 0, 4096).unwrap();
+        file.write(2048, &[2; 8]).unwrap();
+        page[0] = 3;
+        file.write_from(Source::Mapping, 0, &page).unwrap();
+        assert_eq!([0, 1, 2048].map(|at| file.read(at, 1).unwrap()[0]), [3, 1, 2]);
+
+        let mut page = file.read_for(Destination::PageCache, 0, 4096).unwrap();
+        page[2048] = 4;
+        file.write_from(Source::Mapping, 0, &page).unwrap();
+        assert_eq!(file.read(2048, 2).unwrap(), [4, 2]);
+    });
+}
+
+#[test]
+fn only_the_first_overwrite_of_a_synced_file_costs_a_sync() {
+    on(Shape { stores: 3, checksum: true, ..Shape::default() }, |rig| {
+        let syncs_to_overwrite = || {
+            let before = rig.drive.freeze().syncs;
+            rig.put("file", &[1; 3 * BLOCK + 5]);
+            rig.drive.freeze().syncs - before
+        };
+        assert_eq!([(); 3].map(|()| syncs_to_overwrite()), [0, 0, 0]);
+        rig.writer("file").sync().unwrap();
+        assert_eq!([(); 3].map(|()| syncs_to_overwrite()), [1, 0, 0]);
+    });
+}
+
+#[test]
+fn appenders_that_stay_open_do_not_hold_up_each_others_commits() {
+    on(Shape::default(), |rig| {
+        let mode = OpenMode { writes: true, appends: true, ..OpenMode::default() };
+        let [first, second] = [(); 2].map(|()| rig.open_as("log", mode).unwrap());
+        first.write(0, b"one").unwrap();
+        second.write(3, b"two").and_then(|()| second.sync()).unwrap();
+        first.write(6, b"three").unwrap();
+        assert_eq!(rig.crashed().contents("log").unwrap(), b"onetwo");
     });
 }

@@ -1,22 +1,23 @@
 //! A simulated drive behind the engine. Data goes to real files; failures, order and timing are made up.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use tempfile::TempDir;
 
-use crate::base::error::Errno;
+use super::media::Media;
+use crate::base::error::{Errno, Result};
 use crate::base::task;
-use crate::engine::{Backend, Operation, Piece, descriptor_path};
+use crate::engine::{Backend, Operation, Piece};
 
 /// Chances are in thousandths.
 #[derive(Clone, Copy, Default)]
 pub struct Behaviour {
     pub errors: u32,
-    /// Short transfers, EINTR and EAGAIN.
+    /// Short transfers, and errors that pass.
     pub hiccups: u32,
     pub delays: u32,
     /// Pieces complete on another thread, in any order. Otherwise they complete as they are submitted.
@@ -24,12 +25,8 @@ pub struct Behaviour {
     /// Of each drive.
     pub bytes_per_second: Option<f64>,
     pub fails_only: Option<(usize, Operation)>,
-}
-
-/// What a write replaced.
-struct Unsynced {
-    offset: u64,
-    bytes: Vec<u8>,
+    /// This many reads give other bytes than the drive holds.
+    pub garbled_reads: u32,
 }
 
 pub struct State {
@@ -37,8 +34,14 @@ pub struct State {
     rng: fastrand::Rng,
     queue: Vec<(Instant, Piece)>,
     busy_until: HashMap<usize, Instant>,
-    /// By inode number. The file is kept open so that the number is not reused.
-    unsynced: HashMap<u64, (File, Vec<Unsynced>)>,
+    /// Only where the power may be cut, since it is slow.
+    pub media: Option<Media>,
+    /// The power is cut after this many more writes and syncs.
+    power_cut_after: Option<u32>,
+    /// What that left. The volume goes on as if nothing had happened.
+    pub after_power_cut: Option<TempDir>,
+    /// How many files, directories and filesystems have been synced.
+    pub syncs: u64,
     is_closed: bool,
 }
 
@@ -51,9 +54,17 @@ pub struct Connector(Arc<Drive>);
 
 impl Drive {
     pub fn start(behaviour: Behaviour, seed: u64) -> (Arc<Self>, Connector) {
-        let (queue, busy_until, unsynced) = Default::default();
-        let state =
-            State { behaviour, rng: fastrand::Rng::with_seed(seed), queue, busy_until, unsynced, is_closed: false };
+        let state = State {
+            behaviour,
+            rng: fastrand::Rng::with_seed(seed),
+            queue: Vec::new(),
+            busy_until: HashMap::new(),
+            media: None,
+            power_cut_after: None,
+            after_power_cut: None,
+            syncs: 0,
+            is_closed: false,
+        };
         let drive = Arc::new(Self { state: Mutex::new(state), work: Condvar::new() });
         let served = drive.clone();
         std::thread::spawn(move || served.serve());
@@ -104,15 +115,27 @@ impl State {
     }
 
     fn attempt(&mut self, piece: &mut Piece) -> Result<usize, Errno> {
-        let (offset, len) = piece.remaining();
+        let (_, len) = piece.remaining();
         let may_fail = self.behaviour.fails_only.is_none_or(|only| only == (piece.segment().drive, piece.operation()));
         let fails = may_fail && self.happens(self.behaviour.errors);
         let hiccups = self.happens(self.behaviour.hiccups);
         if (fails || hiccups) && (self.rng.bool() || len == 0) {
-            return Err(if fails { Errno::IO } else { [Errno::INTR, Errno::AGAIN][self.rng.usize(..2)] });
+            return Err(if fails {
+                Errno::IO
+            } else {
+                [Errno::INTR, Errno::AGAIN, Errno::CANCELED][self.rng.usize(..3)]
+            });
         }
-        if self.behaviour.bytes_per_second.is_none() {
-            self.remember(piece, offset, len);
+        let file = piece.segment().file.clone();
+        match piece.operation() {
+            Operation::Sync => self.sync(|media| media.sync(&file)),
+            Operation::Write => self.observe_write(&file),
+            Operation::Read if self.behaviour.garbled_reads > 0 => {
+                // The buffer keeps whatever it held.
+                self.behaviour.garbled_reads -= 1;
+                return Ok(len);
+            }
+            Operation::Read => {}
         }
         // A failing transfer may have moved part of its bytes.
         let moved = piece.attempt_blocking(if fails || hiccups {
@@ -123,30 +146,37 @@ impl State {
         if fails { Err(Errno::IO) } else { Ok(moved) }
     }
 
-    fn remember(&mut self, piece: &Piece, offset: u64, len: usize) {
-        if piece.operation() == Operation::Read {
-            return;
+    fn observe_write(&mut self, file: &OwnedFd) {
+        self.count_down();
+        if let Some(media) = &mut self.media {
+            media.observe(file);
         }
-        let file = File::open(descriptor_path(&piece.segment().file)).unwrap();
-        let inode = file.metadata().unwrap().ino();
-        if piece.operation() == Operation::Sync {
-            self.unsynced.remove(&inode);
-            return;
-        }
-        let mut bytes = vec![0; len];
-        _ = file.read_at(&mut bytes, offset).unwrap();
-        self.unsynced.entry(inode).or_insert((file, Vec::new())).1.push(Unsynced { offset, bytes });
     }
 
-    /// Takes back, in a copy of the file with this inode number, most writes that were never synced.
-    pub fn lose_power(&mut self, inode: u64, copy: &File) {
-        let size = copy.metadata().unwrap().len();
-        for write in self.unsynced.get(&inode).into_iter().flat_map(|(_, writes)| writes.iter().rev()) {
-            if self.rng.u8(..4) > 0 {
-                let len = write.bytes.len().min(size.saturating_sub(write.offset) as usize);
-                copy.write_all_at(&write.bytes[..len], write.offset).unwrap();
-            }
+    fn sync(&mut self, make_durable: impl FnOnce(&mut Media)) {
+        self.count_down();
+        self.syncs += 1;
+        if let Some(media) = &mut self.media {
+            media.observe_all();
+            make_durable(media);
         }
+    }
+
+    pub fn cut_power_after(&mut self, events: Option<u32>) {
+        self.power_cut_after = events;
+    }
+
+    fn count_down(&mut self) {
+        if self.power_cut_after == Some(0) {
+            self.after_power_cut = Some(self.lose_power());
+        }
+        self.power_cut_after = self.power_cut_after.and_then(|events| events.checked_sub(1));
+    }
+
+    pub fn lose_power(&mut self) -> TempDir {
+        let home = tempfile::tempdir_in("/dev/shm").unwrap();
+        self.media.as_mut().expect("the rig may lose power").lose_power(home.path(), &mut self.rng);
+        home
     }
 }
 
@@ -166,6 +196,16 @@ impl Backend for Connector {
 
     fn name(&self) -> &'static str {
         "simulated"
+    }
+
+    fn sync_now(&self, file: &OwnedFd) -> Result<()> {
+        self.0.state.lock().sync(|media| media.sync(file));
+        Ok(())
+    }
+
+    fn sync_filesystem(&self, directory: &OwnedFd) -> Result<()> {
+        self.0.state.lock().sync(|media| media.sync_below(directory));
+        Ok(())
     }
 }
 

@@ -1,11 +1,14 @@
 //! What the learner saves, as counts of bytes read from the drive.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::rig::{Rig, Shape, within};
 use crate::base::ranges::{Span, cut, widen};
+use crate::base::task::block_on;
+use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
-use crate::volume::OpenMode;
+use crate::volume::{OpenMode, Pacing};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
@@ -36,7 +39,7 @@ fn prepared(trace: &[Access], learns: bool) -> Rig {
     let rig =
         Rig::new(Shape { block_size: BLOCK, cache_size: working_set / 2 / BLOCK * BLOCK, learns, ..Shape::default() });
     sizes.iter().for_each(|(name, size)| rig.put(name, &vec![1; *size as usize]));
-    rig.crashed(false)
+    rig.crashed()
 }
 
 /// Gives the bytes read from the drive.
@@ -134,6 +137,32 @@ fn requests_that_arrive_slightly_out_of_order_are_learned() {
         let rig = prepared(&pass(), true);
         (0..3).for_each(|_| _ = replay(&rig, &pass()));
         assert!(share_from_drive(&rig, &pass()) <= 0.6);
+    });
+}
+
+#[test]
+fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
+    check(|| {
+        let rig = prepared(&loop_over(1, 256), true);
+        let file = rig.open_as("0", OpenMode::default()).unwrap();
+        let memory = Arc::new(SharedMemory::create(BLOCK as usize).unwrap().0);
+        let begin_read = async |offset| {
+            let loan = file.handle().lend(offset, BLOCK / 2, false).await.unwrap();
+            // Unaligned, so that it goes through the cache.
+            (loan.move_host(&memory, 7, &loan.span, Pacing::default()).await, loan)
+        };
+        let pass = || {
+            let before = rig.drive_bytes(|drive| drive.read_bytes.get());
+            for start in (0..256).map(|block| block * BLOCK) {
+                let halves = [start, start + BLOCK / 2].map(|offset| block_on(begin_read(offset)));
+                for (moved, loan) in halves.into_iter().rev() {
+                    block_on(loan.finish(moved)).unwrap();
+                }
+            }
+            (rig.drive_bytes(|drive| drive.read_bytes.get()) - before) as f64 / (256 * BLOCK) as f64
+        };
+        let shares = [(); 5].map(|()| pass());
+        assert!(shares[3..].iter().all(|&share| share <= 0.6), "{shares:?}");
     });
 }
 

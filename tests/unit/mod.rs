@@ -2,8 +2,10 @@
 
 mod bandwidth;
 mod behaviour;
+mod caller;
 mod drive;
 mod learning;
+mod media;
 mod model;
 mod rig;
 mod schedules;

@@ -1,25 +1,27 @@
-//! A plain model of a file, and a caller that checks random operations against it.
+//! A model of one file: what it holds, and exactly what a crash or a power loss may leave of it.
+//!
+//! It follows docs/semantics.md. There is more than one outcome only where that leaves a choice: a lazy close
+//! may have been written out, and an operation that failed may have taken effect.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use fastrand::Rng;
-use rustix::fs::FallocateFlags;
+use crate::volume::FlushMode;
 
-use super::rig::{Opened, Rig};
-use crate::base::error::{Errno, Result};
-use crate::base::ranges::{EVERYTHING, Span};
-use crate::base::task::block_on;
-use crate::engine::SharedMemory;
-use crate::volume::{Changes, FlushMode, Hint, Pacing};
-
-pub const LARGEST: u64 = 100_000;
 const ZERO: u32 = 1;
 
 /// For each byte, a bit for every value it may have. After a failed write it may have two.
-#[derive(Clone, Default)]
-pub struct Contents(pub Vec<u32>);
+#[derive(Clone, Default, PartialEq)]
+pub struct Contents(Vec<u32>);
 
 impl Contents {
+    pub fn zeros(len: usize) -> Self {
+        Self(vec![ZERO; len])
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn allows(&self, offset: u64, bytes: &[u8]) -> bool {
         let possible = self.0.get(offset as usize..).unwrap_or_default();
         possible.len() >= bytes.len()
@@ -27,170 +29,192 @@ impl Contents {
     }
 
     pub fn is(&self, bytes: &[u8]) -> bool {
-        self.0.len() == bytes.len() && self.allows(0, bytes)
+        self.len() == bytes.len() && self.allows(0, bytes)
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8], is_certain: bool) {
-        self.0.resize(self.0.len().max(offset as usize + bytes.len()), ZERO);
+        self.resize(self.len().max(offset as usize + bytes.len()));
         for (values, byte) in self.0[offset as usize..].iter_mut().zip(bytes) {
             *values = 1 << byte | if is_certain { 0 } else { *values };
         }
     }
+
+    pub fn resize(&mut self, len: usize) {
+        self.0.resize(len, ZERO);
+    }
+
+    fn cut_to(&self, len: usize) -> Self {
+        Self(self.0[..len.min(self.len())].into())
+    }
 }
 
-/// Never zero, and different for each offset and write.
-pub fn pattern(rng: &mut Rng, len: u64) -> Vec<u8> {
-    let mut bytes = vec![0; len as usize];
-    rng.fill(&mut bytes);
-    bytes.iter_mut().for_each(|byte| *byte = 1 + *byte % 31);
-    bytes
+#[derive(Clone, PartialEq)]
+enum AfterCrash {
+    Current,
+    /// It is being appended to.
+    RolledBack(Contents),
+    /// It was appended to and closed, but not committed: EIO, unless the append is truncated away.
+    LostAfter(Contents),
+    Lost,
 }
 
-pub fn some_span(rng: &mut Rng, within: &Span) -> Span {
-    let unit = [1, 1, 512, 4096][rng.usize(..4)];
-    let start = (rng.u64(within.clone()) / unit * unit).max(within.start);
-    let longest = [100, 9000, 60_000][rng.usize(..3)];
-    start..(start + rng.u64(1..longest).next_multiple_of(unit)).min(within.end)
-}
+/// `None` is EIO.
+pub type Outcome = Option<Contents>;
 
-pub struct Caller {
-    pub name: String,
+#[derive(Clone)]
+pub struct File {
     pub contents: Contents,
-    /// Every state since the last one that a crash must keep, that one first.
-    pub since_settled: Vec<Contents>,
-    pub is_synced: bool,
-    pub file: Opened,
-    pub rng: Rng,
-    memory: Arc<SharedMemory>,
-    may_fail: bool,
+    /// The drive has failed it, so EIO is allowed.
+    pub has_failed: bool,
+    flush: FlushMode,
+    unfinished: BTreeSet<usize>,
+    after_crash: Vec<AfterCrash>,
+    after_power_loss: Vec<Outcome>,
 }
 
-impl Caller {
-    pub fn new(rig: &Rig, name: String, seed: u64) -> Self {
-        Self {
-            file: rig.writer(&name),
-            name,
-            contents: Contents::default(),
-            since_settled: vec![Contents::default()],
-            is_synced: false,
-            rng: Rng::with_seed(seed),
-            memory: Arc::new(SharedMemory::create(2 * LARGEST as usize).unwrap().0),
-            may_fail: rig.shape.drive.is_some_and(|drive| drive.errors > 0),
+fn add<T: PartialEq>(set: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
+    for item in items {
+        if !set.contains(&item) {
+            set.push(item);
         }
     }
+}
 
-    /// Only a failing drive may make anything fail, and then only with EIO.
-    pub fn went_well<T>(&self, result: &Result<T>) -> bool {
-        if let Err(error) = result {
-            assert!(self.may_fail && error.errno == Errno::IO, "{}: {error}", self.name);
-        }
-        result.is_ok()
+fn replace_each<T: PartialEq, I: IntoIterator<Item = T>>(set: &mut Vec<T>, change: impl FnMut(T) -> I) {
+    let changed: Vec<T> = std::mem::take(set).into_iter().flat_map(change).collect();
+    add(set, changed);
+}
+
+impl File {
+    pub fn new(flush: FlushMode) -> Self {
+        let (contents, unfinished) = Default::default();
+        let (after_crash, after_power_loss) = (vec![AfterCrash::Current], vec![Some(Contents::default())]);
+        Self { contents, has_failed: false, flush, unfinished, after_crash, after_power_loss }
     }
 
-    /// Reads or writes by a zero-copy transfer.
-    pub fn transfer(&mut self, span: &Span, data: Option<&[u8]>) -> Result<Vec<u8>> {
-        let at = (span.start % 4096 + if self.rng.u8(..5) == 0 { 7 } else { 0 }) as usize;
-        let pacing =
-            Pacing { block: 4096 << self.rng.u8(..5), depth: self.rng.usize(1..5), in_batches: self.rng.bool() };
-        self.memory.copy_in(at, data.unwrap_or(&vec![99; span.clone().count()]));
-        block_on(async {
-            let loan = self.file.handle().lend(span.start, span.end - span.start, data.is_some()).await?;
-            let mut bytes = vec![0; loan.span.clone().count()];
-            let moved = loan.move_host(&self.memory, at, &loan.span, pacing).await;
-            loan.finish(moved).await?;
-            self.memory.copy_out(at, &mut bytes);
-            Ok(bytes)
-        })
+    pub fn after_crash(&self) -> Vec<Outcome> {
+        let outcome = |state: &AfterCrash| match state {
+            AfterCrash::Current => Some(self.contents.clone()),
+            AfterCrash::RolledBack(kept) => Some(kept.clone()),
+            AfterCrash::LostAfter(_) | AfterCrash::Lost => None,
+        };
+        self.after_crash.iter().map(outcome).chain(self.has_failed.then_some(None)).collect()
     }
 
-    pub fn read(&mut self, span: &Span) -> Result<Vec<u8>> {
-        if self.rng.u8(..3) == 0 {
-            self.transfer(span, None)
+    pub fn after_power_loss(&self) -> Vec<Outcome> {
+        self.after_power_loss.iter().cloned().chain(self.has_failed.then_some(None)).collect()
+    }
+
+    /// For an operation that may not have taken effect: the file may also be as `other` has it.
+    pub fn or_as(&mut self, other: &Self) {
+        add(&mut self.after_crash, other.after_crash.iter().cloned());
+        add(&mut self.after_power_loss, other.after_power_loss.iter().cloned());
+    }
+
+    /// Comes before the contents change from `start` on. A transfer is no `writer`.
+    pub fn begin_write(&mut self, writer: Option<usize>, start: usize) {
+        let appends_to = |kept: &Contents| kept.len() > 0 && start >= kept.len();
+        replace_each(&mut self.after_crash, |state| {
+            [match state {
+                AfterCrash::Current if appends_to(&self.contents) => AfterCrash::RolledBack(self.contents.clone()),
+                AfterCrash::RolledBack(ref kept) | AfterCrash::LostAfter(ref kept) if appends_to(kept) => state,
+                _ => AfterCrash::Lost,
+            }]
+        });
+        self.distrust_from(start);
+        self.unfinished.extend(writer);
+    }
+
+    /// Synced bytes below `start` stay as they are.
+    fn distrust_from(&mut self, start: usize) {
+        let may_overwrite =
+            self.after_crash.iter().any(|state| !matches!(state, AfterCrash::RolledBack(_) | AfterCrash::Current));
+        replace_each(&mut self.after_power_loss, |outcome| match outcome {
+            // The record of an empty file's first change is not synced.
+            Some(synced) if synced.len() == 0 || (start >= synced.len() && may_overwrite) => vec![Some(synced), None],
+            Some(synced) if start >= synced.len() => vec![Some(synced)],
+            _ => vec![None],
+        });
+    }
+
+    /// `O_TRUNC`.
+    pub fn empty_for(&mut self, writer: usize) {
+        if self.contents.len() > 0 {
+            self.begin_write(Some(writer), 0);
         } else {
-            self.file.read(span.start, span.end - span.start)
+            let opened =
+                |state| if state == AfterCrash::Current { AfterCrash::RolledBack(Contents::default()) } else { state };
+            replace_each(&mut self.after_crash, |state| [opened(state)]);
+            self.distrust_from(0);
+            self.unfinished.insert(writer);
+        }
+        self.contents.resize(0);
+    }
+
+    pub fn truncate(&mut self, size: usize) {
+        replace_each(&mut self.after_crash, |state| {
+            [match state {
+                AfterCrash::LostAfter(kept) if size > kept.len() && kept.len() > 0 => AfterCrash::LostAfter(kept),
+                AfterCrash::LostAfter(kept) if kept.len() == 0 => AfterCrash::Lost,
+                AfterCrash::RolledBack(kept) | AfterCrash::LostAfter(kept) => AfterCrash::RolledBack(kept.cut_to(size)),
+                other => other,
+            }]
+        });
+        self.distrust_from(size);
+        self.contents.resize(size);
+        self.pass_time();
+    }
+
+    /// What a close leaves when it cannot commit.
+    fn closed(&self, state: AfterCrash) -> AfterCrash {
+        match state {
+            AfterCrash::RolledBack(kept) if self.contents.len() > kept.len() => AfterCrash::LostAfter(kept),
+            AfterCrash::Lost | AfterCrash::LostAfter(_) if self.contents.len() == 0 => {
+                AfterCrash::RolledBack(Contents::default())
+            }
+            other => other,
         }
     }
 
-    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        match self.rng.u8(..3) {
-            0 => self.transfer(&(offset..offset + bytes.len() as u64), Some(bytes)).map(drop),
-            _ => self.file.write(offset, bytes),
+    /// A handle's own close or fsync, or the end of a transfer.
+    fn finish(&mut self, writer: Option<usize>) {
+        if writer.is_none_or(|writer| self.unfinished.remove(&writer)) {
+            let closed: Vec<_> =
+                std::mem::take(&mut self.after_crash).into_iter().map(|state| self.closed(state)).collect();
+            add(&mut self.after_crash, closed);
+            // If it was synced as empty while this writer was unfinished, this is its first change.
+            if self.contents.len() > 0 && self.after_power_loss.contains(&Some(Contents::default())) {
+                add(&mut self.after_power_loss, [None]);
+            }
         }
     }
 
-    fn changed(&mut self, went_well: bool, old_size: usize) {
-        let size = self.file.handle().size() as usize;
-        let (least, most) = (old_size.min(self.contents.0.len()), old_size.max(self.contents.0.len()));
-        assert!(if went_well { size == self.contents.0.len() } else { (least..=most).contains(&size) });
-        self.contents.0.resize(size, ZERO);
-        self.since_settled.push(self.contents.clone());
-        self.is_synced = false;
+    pub fn close(&mut self, writer: Option<usize>) {
+        self.finish(writer);
+        if self.flush == FlushMode::Close { self.write_out() } else { self.pass_time() }
     }
 
-    pub fn step(&mut self, rig: &Rig) {
-        let (mut span, size) = (some_span(&mut self.rng, &(0..LARGEST)), self.contents.0.len());
-        let handle = self.file.handle().clone();
-        match self.rng.u8(..20) {
-            choice @ 0..8 => {
-                if choice < 3 && (size as u64) < LARGEST {
-                    span = size as u64..(size as u64 + span.end - span.start).min(LARGEST);
-                }
-                let bytes = pattern(&mut self.rng, span.end - span.start);
-                let result = self.write(span.start, &bytes);
-                self.contents.write(span.start, &bytes, result.is_ok());
-                self.changed(self.went_well(&result), size);
-            }
-            8..13 => {
-                let result = self.read(&span);
-                if let (true, Ok(bytes)) = (self.went_well(&result), result) {
-                    assert_eq!(bytes.len() as u64, span.end.min(size as u64).saturating_sub(span.start));
-                    assert!(self.contents.allows(span.start, &bytes), "{}: wrong bytes in {span:?}", self.name);
-                }
-            }
-            13 => {
-                let new_size = if self.rng.u8(..4) == 0 { 0 } else { span.start };
-                let result =
-                    block_on(rig.volume.change(handle.entry(), Changes { size: Some(new_size), ..Changes::default() }));
-                if result.is_ok() {
-                    self.contents.0.resize(new_size as usize, ZERO);
-                }
-                self.changed(self.went_well(&result), size);
-            }
-            14 => {
-                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                let result = block_on(handle.allocate(span.start, span.end - span.start, punch));
-                let len = span.end.min(size as u64).saturating_sub(span.start);
-                if len > 0 {
-                    self.contents.write(span.start, &vec![0; len as usize], result.is_ok());
-                }
-                self.changed(self.went_well(&result), size);
-            }
-            15 => {
-                let hint = [Hint::Prefetch, Hint::Evict, Hint::Flush, Hint::Pin, Hint::Unpin][self.rng.usize(..5)];
-                let result = block_on(handle.hint(hint, if self.rng.bool() { &span } else { &EVERYTHING }));
-                if !result.as_ref().is_err_and(|error| error.errno == Errno::NOMEM) {
-                    self.went_well(&result);
-                }
-            }
-            choice @ 16..19 => {
-                let syncs = choice == 16;
-                let result = if syncs { self.file.sync() } else { self.file.close() };
-                if self.went_well(&result) && (syncs || rig.shape.flush == FlushMode::Close) {
-                    self.since_settled = vec![self.contents.clone()];
-                    self.is_synced |= syncs;
-                }
-                self.file = rig.writer(&self.name);
-            }
-            _ => {
-                let (root, name) = (&rig.volume.root, format!("{}+", self.name));
-                block_on(rig.volume.rename(
-                    (root, self.name.as_ref()),
-                    (root, name.as_ref()),
-                    rustix::fs::RenameFlags::empty(),
-                ))
-                .unwrap();
-                self.name = name;
-            }
+    /// The `flush` command.
+    pub fn write_out(&mut self) {
+        if self.unfinished.is_empty() {
+            self.after_crash = vec![AfterCrash::Current];
+        }
+    }
+
+    /// Without a writer, this is the `sync` command.
+    pub fn sync(&mut self, writer: Option<usize>) {
+        if writer.is_some() {
+            self.finish(writer);
+        }
+        self.write_out();
+        self.after_power_loss = self.after_crash();
+    }
+
+    /// With no writer unfinished, the daemon may commit whenever it likes.
+    pub fn pass_time(&mut self) {
+        if self.unfinished.is_empty() {
+            let closed: Vec<_> = self.after_crash.iter().map(|state| self.closed(state.clone())).collect();
+            add(&mut self.after_crash, closed.into_iter().chain([AfterCrash::Current]));
         }
     }
 }

@@ -10,16 +10,20 @@ use super::super::reply;
 use super::*;
 use crate::base::text::quoted;
 
-fn hinted(line: &[u8]) -> (Target, Span) {
+fn hinted(line: &[u8]) -> (PathBuf, Span) {
     match parse(line).1 {
-        Ok(Command::Hint { target, span, .. }) => (target, span),
+        Ok(Command::Hint { target: Target::Path(given), span, .. }) => (given.path, span),
         other => panic!("{other:?}"),
     }
 }
 
 fn lines_of(writes: &[&[u8]]) -> Vec<Option<Vec<u8>>> {
     let (mut lines, mut found) = (Lines::default(), Vec::new());
-    writes.iter().for_each(|bytes| lines.feed(bytes, |line| found.push(line.ok().map(Into::into))));
+    for mut bytes in writes.iter().copied() {
+        while !bytes.is_empty() {
+            found.extend(lines.feed(&mut bytes).map(Result::ok));
+        }
+    }
     found
 }
 
@@ -29,10 +33,50 @@ fn takes_lines_as_people_type_them() {
         "pin a  b.swp offset=1M length=4k",
         "PIN\tOffset=1048576   a  b.swp  LENGTH=4096",
         r#"pin length=4K "a  b.swp" offset=1m"#,
+        "pin a  b.swp offset=1 MiB length=4 k # offset=2M",
+        r#"pin offset=1M length=4K "a  b.swp" #the first"#,
     ] {
-        assert_eq!(hinted(line.as_bytes()), (Target::Path("a  b.swp".into()), 1 << 20..(1 << 20) + 4096), "{line}");
+        assert_eq!(hinted(line.as_bytes()), ("a  b.swp".into(), 1 << 20..(1 << 20) + 4096), "{line}");
     }
-    assert_eq!(hinted(b"evict lr=0.1/x").0, Target::Path("lr=0.1/x".into()));
+    assert_eq!(hinted(b"evict lr=0.1/x").0, PathBuf::from("lr=0.1/x"));
+}
+
+fn doubt(operand: &str) -> Option<String> {
+    match parse(format!("pin {operand}").as_bytes()).1 {
+        Ok(Command::Hint { target: Target::Path(given), .. }) => given.doubt,
+        other => panic!("{operand}: {other:?}"),
+    }
+}
+
+#[test]
+fn a_bare_path_that_swallowed_something_is_doubted() {
+    for (operand, cause) in [
+        ("w ofset=4K", "write offset="),
+        ("ofset=4K w", "write offset="),
+        ("w size=4K", "key=value"),
+        ("w offset = 4K", "write offset="),
+        ("w offset =4K", "write offset="),
+        ("w OFFSET 4K", "write offset="),
+        ("w --offset 4096", "write offset="),
+        ("w offset:4K", "write offset="),
+        ("w,offset=4K", "write offset="),
+        ("w prio=high", "write priority="),
+        ("prio=high", "write priority="),
+        ("w high", "value"),
+        ("w 64M", "value"),
+        ("'w'", "double quotes"),
+        ("“w”", "double quotes"),
+        ("length=64 MiB w", "unit"),
+        ("w # the weights", "comment"),
+        ("w #weights", "comment"),
+    ] {
+        assert!(doubt(operand).is_some_and(|doubt| doubt.contains(cause)), "{operand}: {:?}", doubt(operand));
+    }
+    for operand in
+        ["w", "layer 0", "block 3", "my run/lr=0.1/x", "step=100.pt", "12:30 log", "a#b", "length=4 k", r#""w high""#]
+    {
+        assert_eq!(doubt(operand), None, "{operand}");
+    }
 }
 
 #[test]
@@ -71,7 +115,7 @@ proptest! {
     #[test]
     fn any_path_survives_quoting(path in prop::collection::vec(1..=255u8, 1..200)) {
         let path = OsStr::from_bytes(&path);
-        prop_assert_eq!(hinted(format!("flush {}", quoted(path)).as_bytes()).0, Target::Path(path.into()));
+        prop_assert_eq!(hinted(format!("flush {}", quoted(path)).as_bytes()).0, PathBuf::from(path));
     }
 
     #[test]

@@ -1,20 +1,20 @@
 //! A volume on scratch stores, with blocking calls.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::drive::{Behaviour, Drive, State};
+use super::drive::{Behaviour, Drive};
+use super::media::{Media, copy_tree};
 use crate::base::error::{Errno, Result};
 use crate::base::notices::Notices;
+use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Engine, EngineOptions, EngineStats, Pool};
 use crate::store::{Access, Owner, SetOptions, StoreSet, Template};
-use crate::volume::{FlushMode, Handle, OpenMode, Volume, VolumeOptions};
+use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -28,6 +28,8 @@ pub struct Shape {
     /// `None` for the real engine on a real disk.
     pub drive: Option<Behaviour>,
     pub seed: u64,
+    /// Which start of the machine this is.
+    pub boot: u32,
 }
 
 impl Default for Shape {
@@ -42,6 +44,7 @@ impl Default for Shape {
             learns: true,
             drive: Some(Behaviour::default()),
             seed: 0,
+            boot: 1,
         }
     }
 }
@@ -62,12 +65,19 @@ impl Rig {
         Self::open(shape, scratch(&shape))
     }
 
+    pub fn that_may_lose_power(shape: Shape) -> Self {
+        let rig = Self::new(shape);
+        rig.drive.freeze().media = Some(Media::of(rig.home.path()));
+        rig
+    }
+
     fn open(shape: Shape, home: TempDir) -> Self {
         let paths = (0..shape.stores).map(|index| home.path().join(format!("store{index}"))).collect();
         let (checksum, stripe_size) = (Some(shape.checksum), shape.stripe_size);
         let notices = Arc::new(Notices::default());
         let set = SetOptions { checksum, stripe_size, ..SetOptions::new(paths, Access::Create, "under test") };
-        let set = StoreSet::open(&set, &notices).unwrap();
+        let mut set = StoreSet::open(&set, &notices).unwrap();
+        set.uptime.boot = shape.boot;
         let pool = Pool::new(shape.cache_size, shape.block_size, &notices).unwrap();
         let options = EngineOptions { block_size: shape.block_size, queue_depth: 4, ..EngineOptions::default() };
         let (drive, connector) = Drive::start(shape.drive.unwrap_or_default(), shape.seed);
@@ -80,6 +90,7 @@ impl Rig {
             flush: shape.flush,
             learns: shape.learns,
             read_only: false,
+            users: Users::One,
             clock: |_| Duration::ZERO,
         };
         let volume = Volume::on(set, engine, pool, options, notices).unwrap();
@@ -87,12 +98,31 @@ impl Rig {
         Self { volume, drive, shape, home }
     }
 
-    /// What the next mount would find if the daemon, or with `loses_power` the machine, died now.
-    pub fn crashed(&self, loses_power: bool) -> Self {
-        let (home, mut frozen) = (scratch(&self.shape), self.drive.freeze());
-        copy_tree(self.home.path(), home.path(), &mut loses_power.then_some(&mut *frozen));
+    /// What the next mount would find if the daemon died now.
+    pub fn crashed(&self) -> Self {
+        let (home, frozen) = (scratch(&self.shape), self.drive.freeze());
+        copy_tree(self.home.path(), home.path());
         drop(frozen);
-        Self::open(Shape { drive: self.shape.drive.map(|_| Behaviour::default()), ..self.shape }, home)
+        self.successor(home, self.shape.boot)
+    }
+
+    pub fn after_power_loss(&self) -> Self {
+        let home = self.drive.freeze().lose_power();
+        self.successor(home, self.shape.boot + 1)
+    }
+
+    /// `None` if the drive did not get as far as the cut. Either way, no cut is planned afterwards.
+    pub fn after_planned_power_cut(&self) -> Option<Self> {
+        let mut drive = self.drive.freeze();
+        drive.cut_power_after(None);
+        drive.media.iter_mut().for_each(Media::observe_all);
+        let home = drive.after_power_cut.take()?;
+        drop(drive);
+        Some(self.successor(home, self.shape.boot + 1))
+    }
+
+    fn successor(&self, home: TempDir, boot: u32) -> Self {
+        Self::open(Shape { drive: self.shape.drive.map(|_| Behaviour::default()), boot, ..self.shape }, home)
     }
 
     pub fn store(&self, index: usize) -> PathBuf {
@@ -108,7 +138,7 @@ impl Rig {
             }
             other => other,
         };
-        Ok(Opened(Some(self.volume.open_file(&entry?, mode)?)))
+        Ok(Opened::of(self.volume.open_file(&entry?, mode)?))
     }
 
     /// Makes the file if it is missing. The handle can read too, even after a loss.
@@ -138,7 +168,7 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            _ = self.volume.shut_down(false);
+            _ = self.volume.shut_down(Clients::Gone);
         }
     }
 }
@@ -146,18 +176,34 @@ impl Drop for Rig {
 pub struct Opened(Option<Arc<Handle>>);
 
 impl Opened {
+    pub fn of(handle: Arc<Handle>) -> Self {
+        Self(Some(handle))
+    }
+
     pub fn handle(&self) -> &Arc<Handle> {
         self.0.as_ref().unwrap()
     }
 
     pub fn read(&self, offset: u64, len: u64) -> Result<Vec<u8>> {
+        self.read_for(Destination::Client, offset, len)
+    }
+
+    pub fn read_for(&self, destination: Destination, offset: u64, len: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        block_on(self.handle().read(offset, len, |parts| parts.iter().for_each(|part| bytes.extend_from_slice(part))))?;
+        let take = |parts: &[std::io::IoSlice]| parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        block_on(self.handle().read(offset..offset + len, destination, take))?;
         Ok(bytes)
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        block_on(self.handle().write(self.handle().queue_write(offset, bytes.len() as u64)?, bytes, || ()))
+        self.write_from(Source::Client, offset, bytes)
+    }
+
+    pub fn write_from(&self, source: Source, offset: u64, bytes: &[u8]) -> Result<()> {
+        let (reply, replied) = mpsc::channel();
+        let queued = self.handle().queue_write(WriteRequest { offset, source, syncs: false }, bytes.len() as u64)?;
+        queued.run(bytes, move |result| reply.send(result).unwrap());
+        replied.recv().unwrap()
     }
 
     pub fn close(&self) -> Result<()> {
@@ -171,26 +217,8 @@ impl Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
+        self.handle().release();
         scope(|| self.0 = None);
-    }
-}
-
-/// Records are copied before the data they speak of, so a commit that runs meanwhile does no harm.
-fn copy_tree(from: &Path, to: &Path, power: &mut Option<&mut State>) {
-    let mut record = [0; 1024];
-    let record_len = rustix::fs::getxattr(from, "user.spillfs", &mut record).ok();
-    if let Ok(listing) = fs::read_dir(from) {
-        fs::create_dir_all(to).unwrap();
-        let mut names: Vec<_> = listing.map(|item| item.unwrap().file_name()).collect();
-        names.sort();
-        names.iter().for_each(|name| copy_tree(&from.join(name), &to.join(name), power));
-    } else if let (Ok(status), Ok(bytes)) = (fs::metadata(from), fs::read(from)) {
-        fs::write(to, bytes).unwrap();
-        let copy = File::options().write(true).open(to).unwrap();
-        power.iter_mut().for_each(|drive| drive.lose_power(status.ino(), &copy));
-    }
-    if let Some(len) = record_len.filter(|_| to.exists()) {
-        rustix::fs::setxattr(to, "user.spillfs", &record[..len], rustix::fs::XattrFlags::empty()).unwrap();
     }
 }
 

@@ -84,7 +84,7 @@ fn open(path: &str, is_write: bool, notices: &Notices) -> Result<Arc<OwnedFd>> {
 }
 
 fn carry_out(job: &Job) -> Result<Outcome> {
-    let notices = Notices::default();
+    let notices = Arc::new(Notices::default());
     let files = job.files.iter().map(|path| open(path, job.is_write, &notices)).collect::<Result<Vec<_>>>()?;
     let outcome = match (job.route, &job.mountpoint, files.as_slice()) {
         (Route::Engine, _, [_, ..]) => {
@@ -103,7 +103,12 @@ fn carry_out(job: &Job) -> Result<Outcome> {
     Ok(Outcome { notices: notices.all(), ..outcome })
 }
 
-fn through_engine(job: &Job, options: EngineOptions, files: &[Arc<OwnedFd>], notices: &Notices) -> Result<Outcome> {
+fn through_engine(
+    job: &Job,
+    options: EngineOptions,
+    files: &[Arc<OwnedFd>],
+    notices: &Arc<Notices>,
+) -> Result<Outcome> {
     let block = options.block_size;
     let lanes = ((options.queue_depth * options.io_threads) as u64).min(LARGEST_POOL.min(job.size).div_ceil(block));
     let pool = Pool::new(lanes * block, block, notices)?;

@@ -79,7 +79,9 @@ fn answer(
             let [cuda, cufile] = [cuda::probe(), cufile::probe()].map(|found| found.map_err(|why| why.to_string()));
             json!(Probe::new(cuda, cufile))
         }
-        (Request::Start { device }, None, [staging]) => {
+        (Request::Start { device }, None, [staging, connection @ ..]) => {
+            // Closed only by this process's end, after which it moves no more bytes.
+            std::mem::forget(connection.first().map(OwnedFd::try_clone).transpose()?);
             *session = Some(Session::start(device, staging, notices)?);
             Value::Null
         }

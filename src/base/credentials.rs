@@ -1,0 +1,89 @@
+//! What a caller may do beyond its user and group, as the kernel would judge it.
+
+use std::sync::OnceLock;
+
+use rustix::thread::CapabilitySet;
+
+use super::process::Caller;
+
+/// Read from /proc when first needed. That must be while the caller waits, and so still has its thread id.
+#[derive(Clone)]
+pub struct Credentials {
+    pub caller: Caller,
+    /// `None` if the process cannot be seen.
+    details: OnceLock<Option<Details>>,
+}
+
+#[derive(Clone)]
+struct Details {
+    groups: Vec<u32>,
+    capabilities: CapabilitySet,
+    umask: Option<u32>,
+    /// The users and the groups that its user namespace has, unless that is ours.
+    namespace: Option<[Vec<std::ops::Range<u64>>; 2]>,
+}
+
+impl Details {
+    fn read(caller: &Caller) -> Option<Self> {
+        let status = caller.status()?;
+        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let numbers = |text: &str| text.split_whitespace().flat_map(str::parse).collect::<Vec<u32>>();
+        // An io_uring worker can act with other credentials than it shows.
+        numbers(field("Uid:")?).get(3).filter(|&&uid| uid == caller.uid)?;
+        let maps_of = |process: &str| {
+            let map = |name| std::fs::read_to_string(format!("/proc/{process}/{name}")).unwrap_or_default();
+            ["uid_map", "gid_map"].map(map)
+        };
+        let outer_ids = |line: &str| match numbers(line)[..] {
+            [_, first, count] => u64::from(first)..u64::from(first) + u64::from(count),
+            _ => 0..0,
+        };
+        let maps = Some(maps_of(&caller.thread.to_string())).filter(|maps| *maps != maps_of("self"));
+        Some(Self {
+            groups: numbers(field("Groups:")?),
+            capabilities: CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?, 16).ok()?),
+            umask: field("Umask:").and_then(|mask| u32::from_str_radix(mask, 8).ok()),
+            namespace: maps.map(|maps| maps.map(|map| map.lines().map(outer_ids).collect())),
+        })
+    }
+}
+
+impl Credentials {
+    pub fn of(caller: Caller) -> Self {
+        Self { caller, details: OnceLock::new() }
+    }
+
+    fn details(&self) -> Option<&Details> {
+        self.details.get_or_init(|| Details::read(&self.caller)).as_ref()
+    }
+
+    /// For work that goes on after the caller has been answered.
+    pub fn captured(&self) -> Self {
+        self.details();
+        self.clone()
+    }
+
+    /// `None` if the process cannot be seen.
+    pub fn is_in_group(&self, gid: u32) -> Option<bool> {
+        if gid == self.caller.gid { Some(true) } else { Some(self.details()?.groups.contains(&gid)) }
+    }
+
+    pub fn umask(&self) -> u32 {
+        self.details().and_then(|details| details.umask).unwrap_or(0o077)
+    }
+
+    /// Whether it has any of `wanted` in our own user namespace.
+    pub fn is_capable(&self, wanted: CapabilitySet) -> bool {
+        self.details().is_some_and(|details| details.capabilities.intersects(wanted) && details.namespace.is_none())
+    }
+
+    /// Whether it has any of `wanted` over a file, whose user and group its namespace must have.
+    pub fn is_capable_over(&self, wanted: CapabilitySet, uid: u32, gid: u32) -> bool {
+        let has = |ids: &[std::ops::Range<u64>], id: u32| ids.iter().any(|range| range.contains(&id.into()));
+        self.details().is_some_and(|details| {
+            let is_mapped =
+                details.namespace.as_ref().is_none_or(|[users, groups]| has(users, uid) && has(groups, gid));
+            details.capabilities.intersects(wanted) && is_mapped
+        })
+    }
+}

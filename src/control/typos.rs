@@ -1,0 +1,46 @@
+//! Spots a bare path that has more likely swallowed a mistyped option or a comment.
+
+use super::words::{KEYS, is_size_unit, shown};
+use crate::base::size::parse_size;
+
+/// The key that `word` is, or is a slip for.
+fn key_like(word: &str) -> Option<&'static str> {
+    let word = word.trim_start_matches('-').to_lowercase();
+    let is_close = |key: &&str| {
+        (word.len() > 2 && key.starts_with(&word)) || strsim::damerau_levenshtein(&word, key) <= key.len() / 3
+    };
+    KEYS.into_iter().find(|key| *key == word).or_else(|| KEYS.into_iter().find(is_close))
+}
+
+/// Why `operand` is doubtful. `follows_a_number` if the word before it is a size with no unit.
+pub fn doubt_about(operand: &[u8], follows_a_number: bool) -> Option<String> {
+    let text = String::from_utf8_lossy(operand);
+    let words: Vec<&str> = text.split_whitespace().collect();
+    let (first, last, is_phrase) = (*words.first()?, *words.last()?, words.len() > 1);
+    let as_option = |(index, word): (usize, &&str)| {
+        let (name, value) = word.split_once(['=', ':']).map_or((*word, None), |(name, value)| (name, Some(value)));
+        let key = key_like(name.rsplit([',', ';']).next()?);
+        let is_spelled_out = key.is_some_and(|key| name.eq_ignore_ascii_case(key)) || name.starts_with('-');
+        let is_doubtful = match value {
+            _ if word.contains('/') => false,
+            Some(_) => key.is_some() || (is_phrase && word.contains('=')),
+            None => is_spelled_out && (index > 0 || words.len() > 2),
+        };
+        let advice = key.map_or("options are written key=value".into(), |key| format!("write {key}=VALUE"));
+        is_doubtful.then(|| format!("{} looks like an option; {advice}, with no spaces", shown(word.as_bytes())))
+    };
+    let is_bare_value = ["low", "normal", "high"].iter().any(|priority| last.eq_ignore_ascii_case(priority))
+        || (parse_size(last).is_ok() && last.contains(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T']));
+    if words.iter().any(|word| word.starts_with('#') || *word == "//") {
+        return Some("a comment cannot follow a bare path; give it a line of its own".into());
+    }
+    if text.starts_with(['\'', '`', '‘', '“']) || text.ends_with(['"', '’', '”']) {
+        return Some("a path is quoted with plain double quotes".into());
+    }
+    if is_phrase && follows_a_number && is_size_unit(first.as_bytes()) {
+        return Some(format!("{} looks like the unit of the size before it; drop the space", shown(first.as_bytes())));
+    }
+    let as_value =
+        || (is_phrase && is_bare_value).then(|| format!("{} looks like an option's value", shown(last.as_bytes())));
+    words.iter().enumerate().find_map(as_option).or_else(as_value)
+}

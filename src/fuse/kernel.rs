@@ -1,0 +1,78 @@
+//! Notifications to the kernel about its caches.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use fuser::{INodeNo, Notifier};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::base::ranges::{Span, length};
+use crate::volume::KernelCache;
+
+/// Threads that are never seen asleep for this long have served far more than what was queued.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+
+/// How many write-backs have been read from the kernel, and are not yet in their file's queue.
+#[derive(Default)]
+pub struct Arrivals(AtomicU32);
+
+impl Arrivals {
+    pub fn while_queueing<T>(&self, queue: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, SeqCst);
+        let queued = queue();
+        self.0.fetch_sub(1, SeqCst);
+        queued
+    }
+}
+
+pub struct Kernel {
+    pub notifier: Notifier,
+    pub connection: Arc<OwnedFd>,
+    pub arrivals: Arc<Arrivals>,
+}
+
+impl KernelCache for Kernel {
+    fn drop_pages(&self, id: u64, span: &Span) {
+        let start = span.start.min(i64::MAX as u64 / 2);
+        // A length of zero means "to the end".
+        let len = if span.end > i64::MAX as u64 { 0 } else { length(span) };
+        _ = self.notifier.inval_inode(INodeNo(id), start as i64, len as i64);
+    }
+
+    /// No notification waits for these, so this follows them: out of the kernel's queue, through the threads
+    /// that read it, and into the volume.
+    fn await_write_backs(&self) {
+        let deadline = Instant::now() + LONGEST_WAIT;
+        let wait_while = |condition: &dyn Fn() -> bool| {
+            while condition() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        };
+        wait_while(&|| {
+            let mut queue = [PollFd::new(&self.connection, PollFlags::IN)];
+            poll(&mut queue, Some(&Timespec::default())).is_ok() && queue[0].revents() == PollFlags::IN
+        });
+        for thread in std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
+            wait_while(&|| is_running_fuse_thread(&thread.path()));
+        }
+        wait_while(&|| self.arrivals.0.load(SeqCst) > 0);
+    }
+
+    fn drop_attributes(&self, id: u64) {
+        _ = self.notifier.inval_inode(INodeNo(id), -1, 0);
+    }
+
+    fn note_growth(&self, id: u64, size: u64, last_byte: u8) {
+        // Appends and asynchronous reads trust the cached size even when it is marked stale.
+        // Storing data at the new end is the one notification that sets it.
+        _ = self.notifier.store(INodeNo(id), size - 1, &[last_byte]);
+    }
+}
+
+fn is_running_fuse_thread(thread: &Path) -> bool {
+    let status = std::fs::read_to_string(thread.join("stat")).unwrap_or_default();
+    status.contains(" (fuser-") && !status.contains(") S ")
+}

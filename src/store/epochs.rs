@@ -1,0 +1,186 @@
+//! Tells which files a power loss may have harmed, with no sync for each overwrite.
+//!
+//! An *epoch* ends whenever the whole volume is synced. A changed file's record names the epoch of its
+//! change until the file is synced. If the machine stops in an epoch, every file that names it is distrusted.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, XattrFlags};
+
+use super::Store;
+use super::manifest::{read_small_file, replace_small_file};
+use super::member::{DATA, Member, open_directory};
+use super::record::Records;
+use super::set::StoreSet;
+use crate::base::error::{Context, Errno, Result};
+use crate::base::text::stable_hash;
+
+const XATTR: &str = "user.spillfs.epochs";
+const FILE: &str = "epochs";
+
+/// What must stay the same for unsynced writes to have survived. Zero stands for unknown.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Uptime {
+    pub boot: u32,
+    /// Changes when a store's filesystem is mounted anew, as after its drive alone lost power.
+    pub filesystems: u32,
+}
+
+impl Uptime {
+    pub fn now(members: &[Member]) -> Self {
+        let hash = |text: Option<String>| text.map_or(0, |text| (stable_hash(text) as u32).max(1));
+        let instances: Option<Vec<u64>> = members.iter().map(|member| filesystem_instance(member.device)).collect();
+        Self {
+            boot: hash(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()),
+            filesystems: hash(instances.map(|instances| format!("{instances:?}"))),
+        }
+    }
+
+    fn was_cut_since(self, earlier: Self) -> bool {
+        let differ = |now, then| now != 0 && then != 0 && now != then;
+        differ(self.boot, earlier.boot) || differ(self.filesystems, earlier.filesystems)
+    }
+}
+
+/// The filesystem's directory in sysfs gets a new inode number each time that it is mounted from its drive.
+/// Unlike a mount id, that is the same in every container.
+fn filesystem_instance(device: u64) -> Option<u64> {
+    let link = std::fs::read_link(format!("/sys/dev/block/{}:{}", fs::major(device), fs::minor(device))).ok()?;
+    let directory = |kind| Some(Path::new("/sys/fs").join(kind).join(link.file_name()?));
+    ["ext4", "xfs", "f2fs"].into_iter().find_map(|kind| Some(fs::stat(directory(kind)?).ok()?.st_ino))
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Saved {
+    /// Earlier epochs are durable. Records name no epoch beyond the one after this.
+    oldest_open: u32,
+    /// Cut short by a power loss, and perhaps still named by some file.
+    lost: Range<u32>,
+    uptime: Uptime,
+}
+
+impl Saved {
+    fn load(set: &StoreSet) -> Result<Self> {
+        let mut bytes = [0; 20];
+        match &set.records {
+            Records::InXattrs => match fs::fgetxattr(data_directory(set)?, XATTR, &mut bytes) {
+                Ok(_) | Err(Errno::NODATA) => {}
+                Err(errno) => return Err(errno.into()),
+            },
+            Records::InFiles(directory) => {
+                bytes = read_small_file(directory, FILE)?.and_then(|found| found.try_into().ok()).unwrap_or(bytes);
+            }
+        }
+        let field = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
+        let uptime = Uptime { boot: field(3), filesystems: field(4) };
+        Ok(Self { oldest_open: field(0), lost: field(1)..field(2), uptime })
+    }
+
+    fn save(&self, store: &Store) -> Result<()> {
+        let fields = [self.oldest_open, self.lost.start, self.lost.end, self.uptime.boot, self.uptime.filesystems];
+        let bytes = fields.map(u32::to_le_bytes).concat();
+        match &store.set.records {
+            Records::InFiles(directory) => replace_small_file(directory, FILE, &bytes),
+            Records::InXattrs => {
+                // This fits inside the inode, so that a full drive still mounts.
+                let data = data_directory(&store.set)?;
+                fs::fsetxattr(&data, XATTR, &bytes, XattrFlags::empty())?;
+                store.engine.backend().sync_now(&data)
+            }
+        }
+    }
+}
+
+fn data_directory(set: &StoreSet) -> Result<OwnedFd> {
+    open_directory(&set.members[0].directory, DATA)
+}
+
+pub(super) struct Epochs {
+    current: AtomicU32,
+    oldest_open: AtomicU32,
+    /// As this mount found them.
+    lost: Range<u32>,
+    /// Held while an epoch ends.
+    saved: Mutex<Saved>,
+}
+
+impl Epochs {
+    pub fn load(set: &StoreSet) -> Result<Self> {
+        let mut saved = Saved::load(set).context(|| format!("{}: cannot read its epochs", set.describe(0)))?;
+        let open = saved.oldest_open..saved.oldest_open.wrapping_add(2);
+        if set.was_unclean && set.uptime.was_cut_since(saved.uptime) {
+            saved.lost = if saved.lost.is_empty() { open.clone() } else { saved.lost.start..open.end };
+            saved.oldest_open = open.end;
+        }
+        saved.uptime = set.uptime;
+        // A daemon that was killed may have begun the next epoch.
+        let current = saved.oldest_open + u32::from(set.was_unclean && saved.oldest_open == open.start);
+        Ok(Self {
+            current: current.into(),
+            oldest_open: saved.oldest_open.into(),
+            lost: saved.lost.clone(),
+            saved: Mutex::new(saved),
+        })
+    }
+
+    pub fn current(&self) -> u32 {
+        self.current.load(SeqCst)
+    }
+
+    pub fn is_open(&self, epoch: u32) -> bool {
+        epoch >= self.oldest_open.load(SeqCst)
+    }
+
+    pub fn is_lost(&self, epoch: u32) -> bool {
+        self.lost.contains(&epoch)
+    }
+
+    pub fn follows_power_loss(&self) -> bool {
+        !self.lost.is_empty()
+    }
+}
+
+impl Store {
+    /// Must come before any change, so that the next mount can tell a power loss from a crash.
+    pub(super) fn record_uptime(&self) -> Result<()> {
+        let saved = self.epochs.saved.lock();
+        if Saved::load(&self.set)? == *saved { Ok(()) } else { saved.save(self) }
+    }
+
+    /// Makes everything that has been committed durable, and trusted after a power loss.
+    pub fn sync(&self) -> Result<()> {
+        if !self.set.writable {
+            return Ok(());
+        }
+        let (epochs, mut saved) = (&self.epochs, self.epochs.saved.lock());
+        let last_to_end = epochs.current();
+        while saved.oldest_open <= last_to_end {
+            let next = Saved { oldest_open: saved.oldest_open + 1, ..saved.clone() };
+            epochs.current.store(next.oldest_open, SeqCst);
+            self.sync_filesystems()?;
+            next.save(self).context(|| format!("{}: cannot record the sync", self.set.describe(0)))?;
+            epochs.oldest_open.store(next.oldest_open, SeqCst);
+            *saved = next;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync_filesystems(&self) -> Result<()> {
+        let mut members = self.set.members.iter().enumerate();
+        members.try_for_each(|(index, member)| {
+            self.engine.backend().sync_filesystem(&member.directory).context(|| self.set.describe(index))
+        })
+    }
+
+    /// Follows a scan that has put every distrusted file on record as lost.
+    pub(super) fn forget_lost_epochs(&self) -> Result<()> {
+        self.sync_filesystems()?;
+        let mut saved = self.epochs.saved.lock();
+        saved.lost = 0..0;
+        saved.save(self)
+    }
+}

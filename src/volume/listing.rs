@@ -1,0 +1,82 @@
+//! Listing a directory a few names at a time.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::FileType;
+
+use super::Volume;
+use crate::base::error::Result;
+use crate::base::process::Caller;
+use crate::base::quota::Share;
+use crate::base::size::MIB;
+use crate::store::Entry;
+
+/// For the snapshots of all open directories together.
+pub(super) const MOST_SNAPSHOT_BYTES: u64 = 16 * MIB;
+const LARGEST_SNAPSHOT: usize = 4 << 20;
+
+/// What an open directory remembers between reads.
+#[derive(Default)]
+pub enum Listing {
+    #[default]
+    Unread,
+    /// The names as they were at the last rewind, so that a loop that renames them ends.
+    Snapshot(Snapshot, #[expect(dead_code, reason = "held for its drop")] Share),
+    /// There was no room for that, so offsets are the backing directory's own.
+    Streamed,
+}
+
+#[derive(Default)]
+pub struct Snapshot {
+    /// Each id and kind, and where its name ends in `names`.
+    items: Vec<(u64, FileType, u32)>,
+    names: Vec<u8>,
+}
+
+impl Snapshot {
+    fn size(&self) -> usize {
+        size_of_val(&self.items[..]) + self.names.len()
+    }
+}
+
+impl Volume {
+    /// Hands `add` each name from `offset` on, with the offset of the next, until it gives false.
+    pub fn list(
+        &self,
+        caller: &Caller,
+        directory: &Entry,
+        listing: &mut Listing,
+        offset: u64,
+        mut add: impl FnMut(u64, u64, FileType, &OsStr) -> bool,
+    ) -> Result<()> {
+        if offset == 0 || matches!(listing, Listing::Unread) {
+            *listing = Listing::Unread;
+            *listing = self.take_snapshot(caller, directory)?;
+        }
+        let Listing::Snapshot(Snapshot { items, names }, _) = listing else { return directory.list_from(offset, add) };
+        for (index, &(id, kind, end)) in items.iter().enumerate().skip(offset as usize) {
+            let start = index.checked_sub(1).map_or(0, |previous| items[previous].2);
+            if !add(id, index as u64 + 1, kind, OsStr::from_bytes(&names[start as usize..end as usize])) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_snapshot(&self, caller: &Caller, directory: &Entry) -> Result<Listing> {
+        let room = LARGEST_SNAPSHOT.min(self.snapshots.room_for(caller.uid) as usize);
+        let mut snapshot = Snapshot::default();
+        directory.list_from(0, |id, _, kind, name| {
+            snapshot.names.extend(name.as_bytes());
+            snapshot.items.push((id, kind, snapshot.names.len() as u32));
+            snapshot.size() <= room
+        })?;
+        snapshot.items.shrink_to_fit();
+        snapshot.names.shrink_to_fit();
+        Ok(match self.snapshots.take(caller.uid, snapshot.size() as u64) {
+            Ok(share) if snapshot.size() <= room => Listing::Snapshot(snapshot, share),
+            _ => Listing::Streamed,
+        })
+    }
+}
