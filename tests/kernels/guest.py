@@ -18,6 +18,7 @@ EXCHANGE = Path("/run/exchange")
 
 SECTOR_SIZES = (512, 4096)
 POWER_CUT_REQUEST = "Cut the power now."
+POWER_WAS_CUT = "had its power cut"
 PR_SET_PDEATHSIG = 1
 # Settings such as SPILLFS_KILL_ROUNDS are meant for real processors, so they stay behind.
 INHERITED_VARIABLES = ("HOME", "LANG", "SPILLFS_TEST_CUFILE_DIR")
@@ -73,7 +74,7 @@ class Guest:
             try:
                 for line in qemu.stdout:
                     if POWER_CUT_REQUEST in line:
-                        kill("had its power cut")
+                        kill(POWER_WAS_CUT)
                     console.append(line)
                     print(line, end="", flush=True)
             finally:

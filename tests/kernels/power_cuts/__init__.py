@@ -1,0 +1,1 @@
+"""What a guest does before its power is cut, and after."""
