@@ -69,7 +69,9 @@ def binary(workspace):
     """The program under test, also first on PATH."""
     (workspace / "bin").mkdir()
     os.environ["PATH"] = f"{workspace / 'bin'}:{os.environ['PATH']}"
-    return Path(shutil.copy(os.environ.get("SPILLFS_BINARY", REPOSITORY / "target/release/spillfs"), workspace / "bin"))
+    return Path(
+        shutil.copy(os.environ.get("SPILLFS_BINARY", REPOSITORY / "target/release/spillfs"), workspace / "bin/spillfs")
+    )
 
 
 @pytest.fixture

@@ -6,12 +6,26 @@ import json
 import os
 import select
 import signal
+import sys
 import threading
 
 import pytest
 
 from support.control import Control, sealed_memory
-from support.system import LIBC, MIB, NOBODY, STRANGER, Child, as_user, errno_of, needs_root, noise, run, wait_until
+from support.system import (
+    LIBC,
+    MIB,
+    NOBODY,
+    REPOSITORY,
+    STRANGER,
+    Child,
+    as_user,
+    errno_of,
+    needs_root,
+    noise,
+    run,
+    wait_until,
+)
 
 DATA = noise(6 * MIB)
 
@@ -195,6 +209,56 @@ def test_a_second_user_reaches_nothing_that_permissions_deny(volume, stores, dae
         assert as_user(STRANGER, intrude, groups=[777]) == errno.EPERM
 
 
+@needs_root
+@pytest.mark.parametrize(
+    "launcher, may_read, may_write",
+    [
+        ("env", True, True),
+        ("setpriv --bounding-set=-all", False, False),
+        ("setpriv --bounding-set=-all,+dac_read_search", True, False),
+        ("unshare --user --map-root-user", False, False),
+    ],
+)
+def test_root_has_the_rights_that_its_capabilities_give(mount, launcher, may_read, may_write):
+    (mount / "private").write_bytes(b"secret")
+    (mount / "private").chmod(0o600)
+    os.chown(mount / "private", STRANGER, STRANGER)
+    program = """if True:
+        import os, pathlib
+        from support.control import Control
+        from support.system import errno_of
+        control = Control(pathlib.Path("."))
+        control.register(4096)
+        print([not errno_of(os.open, "private", flags) for flags in (os.O_RDONLY, os.O_WRONLY)])
+        print([control.attempt(f"{verb} private buffer=1")["status"] == "ok" for verb in ("read", "write")])
+    """
+    mount.restart("--allow-other")
+    done = run(*launcher.split(), sys.executable, "-c", program, cwd=mount, env={"PYTHONPATH": REPOSITORY / "tests"})
+    assert done.stdout == f"{[may_read, may_write]}\n" * 2
+
+
+def test_no_error_names_another_path_of_a_hard_link(mount):
+    (mount / "hidden").mkdir(), (mount / "open").mkdir()
+    descriptor = os.open(mount / "hidden/file", os.O_WRONLY | os.O_CREAT)
+    os.write(descriptor, b"never closed")
+    os.link(mount / "hidden/file", mount / "open/link")
+    mount.kill()
+    errno_of(os.close, descriptor)
+    (mount.start() / "hidden/file").stat()
+    with Control(mount) as control, open(os.open(mount / "open/link", os.O_WRONLY), "wb") as link:
+        control.register(4096)
+        commands = [
+            "read open/link buffer=1",
+            "pin open/link",
+            "pin open",
+            "plan open/link",
+            f"flush fd={link.fileno()}",
+        ]
+        messages = [control.attempt(command)["message"] for command in commands]
+        link.write(b"healed again")
+    assert all("were lost" in message and "hidden" not in message for message in messages), messages
+
+
 @contextlib.contextmanager
 def traced(mount):
     events = []
@@ -230,6 +294,8 @@ def test_an_unread_trace_drops_lines_and_says_so(mount):
     ):
         for _ in range(6000):
             file.write(b"x")
+        # A write is traced a moment after it is acknowledged.
+        wait_until(lambda: mount.stats()["mount"]["writes"] == 6000)
         while select.select([trace], [], [], 0)[0]:
             trace.read(1 << 20)
         file.write(b"x")
@@ -244,16 +310,14 @@ def test_priorities_decide_what_stays(volume):
     assert (mount / "precious").read_bytes() == DATA and mount.drive_bytes("read") == 0
 
 
-def loop_share(mount, names):
+def loop_share(mount, names, warm_up=0):
+    """Of one pass. Reading the stats between all passes would be a pause, which the daemon would fetch ahead in."""
+    for name in names * warm_up:
+        (mount / name).read_bytes()
     before = mount.drive_bytes("read")
     for name in names:
         (mount / name).read_bytes()
     return (mount.drive_bytes("read") - before) / (len(names) * 4 * MIB)
-
-
-def best_share(mount, names, warm_up):
-    """On a busy machine this process stalls, which the daemon takes for pauses and fetches further ahead."""
-    return min([loop_share(mount, names) for _ in range(warm_up + 6)][warm_up:])
 
 
 @pytest.fixture
@@ -264,7 +328,7 @@ def names():
 def test_an_unmodified_read_loop_is_learned(any_mount, names):
     for name in names:
         (any_mount / name).write_bytes(DATA[: 4 * MIB])
-    assert best_share(any_mount, names, warm_up=3) <= 0.6
+    assert loop_share(any_mount, names, warm_up=3) <= 0.6
 
 
 @pytest.mark.parametrize("style", ["typed", "traced"])
@@ -277,9 +341,9 @@ def test_a_plan_stands_in_for_learning(volume, names, style):
     typed = "\ufeff# one step\r\n" + "".join(f"READ\t{name} \r\n\r\n" for name in names)
     (mount / "plan").write_text(typed if style == "typed" else "\n".join(map(json.dumps, events)))
     mount.ctl("plan", "plan")
-    assert best_share(mount, names, warm_up=1) <= 0.6
+    assert loop_share(mount, names, warm_up=1) <= 0.6
     mount.ctl("unplan")
-    assert [loop_share(mount, names) for _ in range(3)][-1] > 0.9
+    assert loop_share(mount, names, warm_up=2) > 0.9
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import resource
+import signal
 
 import pytest
 
@@ -30,6 +31,7 @@ def test_aligned_bytes_never_touch_the_cache(volume, stores, user):
     assert as_user(user, round_trip) == [(len(DATA), "zero-copy", 0)] * 2
     stats = mount.stats()
     assert (stats["route_bytes"]["zero-copy"], stats["cache"]["used_bytes"]) == (2 * len(DATA), 0)
+    assert (stats["cache"]["hit_bytes"], stats["cache"]["miss_bytes"]) == (0, len(DATA))
     mount.kill()
     assert as_user(user, (mount.start() / "file").read_bytes) == DATA
 
@@ -47,6 +49,7 @@ def test_edges_and_cached_blocks_go_through_the_cache(any_mount):
         assert "do not fit" in control.attempt(f"read file buffer={buffer} at=1 length=8M")["message"]
 
 
+@pytest.mark.coherence
 @pytest.mark.parametrize("flags", [(), ("--flush", "lazy", "--checksum", "--cache", "4M"), ("--page-cache",)])
 def test_transfers_agree_with_reads_writes_and_mappings(volume, stores, flags):
     mount, rng, size = volume(stores).start(*flags), random.Random(1), 3 * MIB
@@ -79,6 +82,7 @@ def test_transfers_agree_with_reads_writes_and_mappings(volume, stores, flags):
     assert (mount.restart() / "file").read_bytes() == model
 
 
+@pytest.mark.coherence
 def test_the_kernel_learns_that_a_transfer_grew_the_file(mount):
     with Control(mount) as control, open(mount / "file", "a+b", buffering=0) as file:
         buffer, memory = control.register(MIB)
@@ -146,6 +150,29 @@ def test_a_client_that_dies_is_drained_and_forgotten(mount):
     wait_until(lambda: idle.items() <= mount.stats()["control"].items())
     wait_until(lambda: "memfd" not in run("cat", f"/proc/{mount.pid}/maps").stdout)
     assert all((mount / str(index)).read_bytes() == DATA for index in range(8))
+
+
+def test_memory_stops_changing_before_a_client_hears_that_the_daemon_died(volume):
+    mount, size, cut_short = volume().start("--queue-depth", "256"), 256 * MIB, 0
+    with Control(mount) as control:
+        buffer, memory = control.register(size)
+        memory[:] = b"x" * size
+        control.call(f"write file buffer={buffer}")
+    for _ in range(4):
+        control = Control(mount)
+        buffer, memory = control.register(size)
+        memory[:] = bytes(size)
+        control.send(f"read file buffer={buffer} depth=16")
+        while not memory[0]:
+            pass
+        os.kill(mount.pid, signal.SIGKILL)
+        cut_short += errno_of(control.reply) is not None
+        at_the_error = memory[::4096]
+        errno_of(os.close, control.descriptor)
+        # The next mount waits for the last of that I/O.
+        mount.start("--queue-depth", "256")
+        assert memory[::4096] == at_the_error
+    assert cut_short
 
 
 def test_a_lost_file_is_refused_and_a_transfer_heals_it(mount):

@@ -38,6 +38,11 @@ sendfile = 2
 posix_fadvise = 1
 copy_file_range = 2
 """
+# Only root can make a device node, or give away a file that can hold no record of its owner.
+NEEDS_ROOT = re.compile(
+    r"::block$|^mknod::(device_files|changed_times_success)::char$|^mk(fifo|nod)::uid_gid_eq_euid_egid$"
+    r"|::(failed_chmod_unchanged_ctime|share_metadata)::(char|fifo|socket)$"
+)
 
 
 def passing_cases(directory, scratch):
@@ -53,12 +58,14 @@ def on_ext4():
 
 
 @needs_root
-def test_pjdfstest_passes_whatever_passes_on_ext4(volume, stores, drive, scratch, on_ext4):
+@pytest.mark.parametrize("user", [None, NOBODY], ids=["root", "unprivileged"])
+def test_pjdfstest_passes_whatever_passes_on_ext4(volume, stores, user, drive, scratch, on_ext4):
     if not on_ext4:
         on_ext4["cases"] = {case for case in passing_cases(drive("64M"), scratch)[0] if "link_count_max" not in case}
     assert len(on_ext4["cases"]) >= 382
-    passed, output = passing_cases(volume(stores).start("--allow-other").path, scratch)
-    assert not on_ext4["cases"] - passed, re.findall(r".*FAILED\n.*", output)
+    passed, output = passing_cases(volume(stores, user).start("--allow-other").path, scratch)
+    beyond_its_rights = {case for case in on_ext4["cases"] if user and NEEDS_ROOT.search(case)}
+    assert on_ext4["cases"] - passed <= beyond_its_rights, re.findall(r".*FAILED\n.*", output)
 
 
 @pytest.mark.parametrize(

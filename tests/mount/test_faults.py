@@ -2,17 +2,19 @@
 
 import ctypes
 import errno
+import functools
 import itertools
 import mmap
 import os
 import random
+import resource
 import struct
 import time
 
 import pytest
 
 from support.control import Control
-from support.system import LIBC, MIB, Child, errno_of, needs_root, noise, run
+from support.system import LIBC, MIB, NOBODY, Child, as_user, errno_of, needs_root, noise, run, wait_until
 
 ROUNDS = int(os.environ.get("SPILLFS_KILL_ROUNDS", 24))
 DATA = noise(3 * MIB + 5)
@@ -26,7 +28,7 @@ def version_of(style, number):
     return (struct.pack("<Q", number) * 400_000)[: 2_500_003 if style != "truncate" else 1_000_001 + number % 3 * MIB]
 
 
-def write_version(mount, style, number, syncs):
+def write_version(mount, style, number, syncs, midway=lambda: None):
     path = mount / style
     if style == "transfer":
         with Control(mount) as control:
@@ -40,6 +42,8 @@ def write_version(mount, style, number, syncs):
     descriptor = os.open(mount / "draft" if style == "replace" else path, os.O_WRONLY | os.O_CREAT | flags)
     for start in range(0, len(data), 300_007):
         os.write(descriptor, data[start : start + 300_007])
+        if start == 0:
+            midway()
     if syncs:
         os.fsync(descriptor)
     os.close(descriptor)
@@ -54,24 +58,45 @@ def test_sigkill_under_concurrent_writers(volume, stores, flags):
     # For each writer: the version it has begun, and the last one that it finished.
     progress = memoryview(mmap.mmap(-1, 16 * len(STYLES))).cast("Q")
 
+    # Set to 1 to have the overwriter stop in mid-file, and to 2 once it has.
+    pause = mmap.mmap(-1, 1)
+
+    def midway(style):
+        while style == "overwrite" and pause[0]:
+            pause[0] = 2
+            time.sleep(0.01)
+
+    def look_on():
+        while True:
+            for style in STYLES:
+                for access in (os.O_RDONLY, os.O_WRONLY):
+                    with open(os.open(mount / style, access), "rb") as file:
+                        os.fsync(file.fileno())
+            time.sleep(0.02)
+
     def keep_writing(index, style):
         for number in itertools.count(2):
             progress[2 * index] = number
-            write_version(mount, style, number, syncs=bool(flags))
+            write_version(mount, style, number, bool(flags), functools.partial(midway, style))
             progress[2 * index + 1] = number
             time.sleep(rng.random() / 100)
 
     mount.start("--cache", "8M", *flags)
     outcomes = set()
-    for _ in range(ROUNDS // 4):
+    for round in range(ROUNDS // 4):
+        pause[0] = 0
         for index, style in enumerate(STYLES):
             (mount / style).unlink(missing_ok=True)
             write_version(mount, style, 1, syncs=True)
             progress[2 * index] = progress[2 * index + 1] = 1
         (mount / "bystander").write_bytes(DATA)
         run("sync", mount / "bystander")
-        writers = [Child(lambda pair=pair: keep_writing(*pair)) for pair in enumerate(STYLES)]
+        writers = [Child(lambda pair=pair: keep_writing(*pair)) for pair in enumerate(STYLES)] + [Child(look_on)]
         time.sleep(rng.uniform(0.02, 0.25))
+        if round % 3 == 0:
+            pause[0] = 1
+            wait_until(lambda: pause[0] == 2)
+            time.sleep(0.05)
         mount.kill()
         for writer in writers:
             writer.kill()
@@ -83,13 +108,14 @@ def test_sigkill_under_concurrent_writers(volume, stores, flags):
                 assert refusal == errno.EIO and begun > finished and style not in ("append", "replace"), style
             else:
                 assert (mount / style).read_bytes() in (version_of(style, begun), version_of(style, finished)), style
-            outcomes.add(refusal)
+            outcomes.add((style, refusal))
         assert mount.stats()["faults"]["checksum_failures"] == 0
     for name in os.listdir(mount):
         os.unlink(mount / name)
     mount.stop()
     assert not [file for store in mount.stores for file in (store / "data").rglob("*") if file.is_file()]
-    assert None in outcomes
+    assert None in {refusal for _, refusal in outcomes}
+    assert ("overwrite", errno.EIO) in outcomes, "no kill caught an overwrite"
 
 
 def flip_a_bit(mount):
@@ -144,6 +170,57 @@ def test_a_write_that_the_drive_refuses_later_fails_close(volume, drive):
     assert "not everything was written" in mount.command("unmount", mount.path, check=False).stderr
     run("chattr", "-i", mount.stores[0] / "data/files/file")
     assert errno_of(open, mount.start() / "file") == errno.EIO
+
+
+@needs_root
+def test_a_commit_that_failed_is_not_taken_for_a_crash(volume, drive):
+    mount = volume([drive()]).start()
+    descriptor = os.open(mount / "file", os.O_WRONLY | os.O_CREAT)
+    os.write(descriptor, DATA)
+    mount.ctl("evict", "file")
+    run("chattr", "+i", mount.stores[0] / "data/files/file")
+    assert errno_of(os.close, descriptor)
+    wait_until(lambda: "cannot finish writing" in mount.log())
+    run("chattr", "-i", mount.stores[0] / "data/files/file")
+    assert (mount / "file").read_bytes() == DATA
+    assert (mount.restart() / "file").read_bytes() == DATA
+
+
+@needs_root
+def test_checksums_that_cannot_be_turned_on_refuse_the_mount(volume, drive):
+    path = drive()
+    mount = volume([path / "store"]).start()
+    (mount / "file").write_bytes(DATA)
+    mount.stop()
+    run("dd", "if=/dev/zero", f"of={path}/filler", "bs=4k", "oflag=direct", check=False)
+    os.truncate(path / "filler", os.path.getsize(path / "filler") - 4096)
+    message = mount.refusal("--checksum")
+    assert "cannot turn checksums on" in message and "No space" in message
+    os.unlink(path / "filler")
+    assert not mount.start().stats()["modes"]["checksum"] and (mount / "file").read_bytes() == DATA
+    assert (mount.restart("--checksum") / "file").read_bytes() == DATA
+
+
+@needs_root
+@pytest.mark.coherence
+def test_a_daemon_that_can_start_no_thread_loses_nothing(volume, stores):
+    mount = volume(stores, NOBODY).start("--checksum")
+    as_user(NOBODY, lambda: resource.prlimit(mount.pid, resource.RLIMIT_NPROC, (1, 1)))
+
+    def write_and_read():
+        with open(mount / "file", "wb") as file:
+            file.write(DATA)
+            file.flush()
+            os.fsync(file.fileno())
+        with Control(mount) as control:
+            control.call("evict file")
+        return (mount / "file").read_bytes()
+
+    assert as_user(NOBODY, write_and_read) == DATA
+    stats = mount.stats()
+    assert stats["faults"]["lost_bytes"] == 0
+    # Linux 5.10 runs such work on threads of its own.
+    assert os.uname().release.startswith("5.10.") or any("ulimit -u" in notice for notice in stats["notices"])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import resource
@@ -47,6 +48,21 @@ def test_everything_survives_a_remount(volume, stores, user):
     inode = as_user(user, make)
     mount.restart()
     as_user(user, check)
+
+
+@pytest.mark.parametrize("flags", [(), ("--checksum",)])
+def test_a_file_full_of_extended_attributes_can_still_be_written(volume, stores, flags):
+    mount, numbers = volume(stores).start(*flags), itertools.count()
+    (mount / "file").touch()
+    for size in (1000, 100, 10, 0):
+        for _ in range(1000):
+            if errno_of(os.setxattr, mount / "file", f"user.{next(numbers)}", bytes(size)):
+                break
+    names = os.listxattr(mount / "file")
+    for data in (noise(MIB), b"again"):
+        (mount / "file").write_bytes(data)
+    assert (mount.restart() / "file").read_bytes() == b"again"
+    assert names and sorted(os.listxattr(mount / "file")) == sorted(names)
 
 
 def test_with_one_store_a_file_is_an_ordinary_file(mount):
@@ -145,6 +161,7 @@ def test_fallocate_reserves_with_and_without_growing(any_mount):
     assert [(status.st_size, status.st_blocks * 512) for status in statuses] == [(5 * MIB, 5 * MIB), (0, 6 * MIB)]
 
 
+@pytest.mark.coherence
 def test_buffered_direct_and_mapped_access_agree(any_mount):
     (any_mount / "file").write_bytes(bytes(MIB))
     plain, direct = (os.open(any_mount / "file", os.O_RDWR | flags) for flags in (0, os.O_DIRECT))

@@ -1,0 +1,146 @@
+"""A file that is half overwritten when the daemon stops gives EIO, whatever others did to it meanwhile."""
+
+import errno
+import mmap
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support.control import Control
+from support.system import LIBC, MIB, Child, errno_of, needs_root, run, wait_until
+
+OLD, NEW = b"o" * 2 * MIB, b"n" * 2 * MIB
+
+
+def through_own_descriptor(mount, flags, action=lambda descriptor: None):
+    descriptor = os.open(mount / "file", flags)
+    action(descriptor)
+    os.close(descriptor)
+
+
+def transfer_a_byte(mount):
+    with Control(mount) as control:
+        control.call(f"write file buffer={control.register(1)[0]}")
+
+
+BYSTANDERS = {
+    "nobody": lambda mount: None,
+    "open for writing": lambda mount: Child(lambda: through_own_descriptor(mount, os.O_WRONLY)).result(),
+    "open in the same process": lambda mount: through_own_descriptor(mount, os.O_RDWR),
+    "touch": lambda mount: run("touch", mount / "file"),
+    "a reader's fsync": lambda mount: through_own_descriptor(mount, os.O_RDONLY, os.fsync),
+    "an idle writer's fsync": lambda mount: through_own_descriptor(mount, os.O_RDWR, os.fsync),
+    "another writer": lambda mount: through_own_descriptor(
+        mount, os.O_WRONLY | os.O_SYNC, lambda fd: os.write(fd, b"n")
+    ),
+    "an appender": lambda mount: through_own_descriptor(
+        mount, os.O_WRONLY | os.O_APPEND, lambda fd: os.write(fd, b"a")
+    ),
+    "a transfer": transfer_a_byte,
+    "truncate": lambda mount: os.truncate(mount / "file", len(OLD)),
+    "fallocate": lambda mount: run("fallocate", "-l", "3M", mount / "file"),
+    "sync": lambda mount: mount.ctl("sync"),
+    "flush": lambda mount: (mount.ctl("flush", "."), mount.ctl("flush", "file"), mount.ctl("evict", "file")),
+}
+
+
+@pytest.mark.parametrize("way", ["write", "map"])
+@pytest.mark.parametrize("flags", [(), ("--checksum", "--flush", "lazy")], ids=["default", "lazy-checksum"])
+def test_no_bystander_commits_an_overwrite(volume, stores, flags, way):
+    mount, clean_reads = volume(stores).start(*flags), []
+    for name, bystander in BYSTANDERS.items():
+        (mount / "file").write_bytes(OLD)
+        mount.ctl("sync")
+        writer = os.open(mount / "file", os.O_RDWR)
+        if way == "map":
+            mapped = mmap.mmap(writer, len(OLD))
+            mapped[:MIB] = NEW[:MIB]
+            mount.ctl("flush", "file", "length=1M")
+        else:
+            os.write(writer, NEW[:MIB])
+        bystander(mount)
+        # The kernel tells the daemon of the bystander's last close a moment later.
+        time.sleep(0.02)
+        mount.kill()
+        way == "map" and errno_of(mapped.close)
+        errno_of(os.close, writer)
+        if errno_of(open, mount.start(*flags) / "file") != errno.EIO:
+            clean_reads.append(name)
+    assert clean_reads == []
+
+
+@pytest.mark.parametrize("ending", ["close", "fsync", "msync", "unmap"])
+def test_a_writer_commits_whoever_else_has_the_file_open(any_mount, ending):
+    (any_mount / "file").write_bytes(OLD)
+    idle, writer = os.open(any_mount / "file", os.O_RDWR), os.open(any_mount / "file", os.O_RDWR)
+    if ending in ("close", "fsync"):
+        os.write(writer, NEW)
+        getattr(os, ending)(writer)
+    else:
+        mapped = mmap.mmap(writer, len(NEW))
+        mapped[:] = NEW
+        mapped.flush() if ending == "msync" else mapped.close()
+    any_mount.kill()
+    ending == "msync" and errno_of(mapped.close)
+    errno_of(os.close, idle), errno_of(os.close, writer)
+    assert (any_mount.start() / "file").read_bytes() == NEW
+
+
+@pytest.mark.parametrize("way", ["overwrite", "truncate", "map", "fill", "closes when refused"])
+def test_sigterm_in_an_overwrite_is_a_loss_and_a_failure(volume, stores, way):
+    mount = volume(stores)
+    command = [mount.binary, "mount", mount.path, *mount.store_flags, "--cache=16M", "--foreground"]
+    with subprocess.Popen(command, env={"HOME": str(mount.home)}, stderr=subprocess.PIPE, text=True) as daemon:
+        mount.pid = daemon.pid
+        wait_until(mount.is_mounted)
+        (mount / "file").write_bytes(b"" if way == "fill" else OLD)
+        writer = os.open(mount / "file", os.O_RDWR | (os.O_TRUNC if way in ("truncate", "fill") else 0))
+        if way == "fill":
+            os.ftruncate(writer, len(NEW))
+        if way == "map":
+            mapped = mmap.mmap(writer, len(OLD))
+            mapped[:MIB] = NEW[:MIB]
+        else:
+            os.write(writer, NEW[:MIB])
+        daemon.terminate()
+        while way == "closes when refused" and not errno_of(os.pwrite, writer, b"n", 0):
+            pass
+        if way != "closes when refused":
+            daemon.wait()
+        way == "map" and errno_of(mapped.close)
+        assert errno_of(os.close, writer)
+        log = daemon.communicate()[1]
+    assert daemon.returncode == 1 and '"file" lost data' in log
+    assert errno_of(open, mount.start() / "file") == errno.EIO
+
+
+def test_sigterm_keeps_an_append(mount):
+    (mount / "file").write_bytes(OLD)
+    writer = os.open(mount / "file", os.O_WRONLY | os.O_APPEND)
+    os.write(writer, NEW)
+    mount.kill(signal.SIGTERM)
+    errno_of(os.close, writer)
+    assert (mount.start() / "file").read_bytes() == OLD + NEW
+
+
+@needs_root
+def test_a_forced_unmount_in_an_overwrite_is_a_loss(mount):
+    (mount / "file").write_bytes(OLD)
+    writer = os.open(mount / "file", os.O_WRONLY)
+    os.write(writer, NEW[:MIB])
+    LIBC.umount2(os.fsencode(mount.path), 1 | 2)  # MNT_FORCE | MNT_DETACH
+    assert errno_of(os.close, writer)
+    assert errno_of(open, mount.start() / "file") == errno.EIO
+
+
+def test_the_log_tells_of_an_unclean_stop(mount):
+    assert "unclean" not in mount.restart().log()
+    (mount / "file").write_bytes(OLD)
+    writer = os.open(mount / "file", os.O_WRONLY)
+    os.write(writer, b"n")
+    mount.kill()
+    errno_of(os.close, writer)
+    assert "stopped uncleanly" in mount.start().log() and '"file" was left unfinished' in mount.log()
