@@ -4,14 +4,18 @@
 //! package. This library only runs the command line.
 
 mod base;
+mod bench;
 mod cache;
 mod cli;
+mod client;
 mod control;
+mod daemon;
 mod engine;
 mod fuse;
 mod gpu;
 mod policy;
 mod store;
+mod tools;
 mod volume;
 
 pub use cli::run;

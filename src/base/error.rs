@@ -3,10 +3,12 @@
 use std::{fmt, io};
 
 pub use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "(i32, String)", into = "(i32, String)")]
 pub struct Error {
     pub errno: Errno,
     /// Empty when the errno says it all.
@@ -53,6 +55,23 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Errno::from_io_error(&error).map_or_else(|| Self::io(error.to_string()), Self::from)
     }
+}
+
+impl From<Error> for (i32, String) {
+    fn from(error: Error) -> Self {
+        (error.errno.raw_os_error(), error.cause)
+    }
+}
+
+impl From<(i32, String)> for Error {
+    fn from((number, cause): (i32, String)) -> Self {
+        Self::new(errno_or_io(number.into()), cause)
+    }
+}
+
+/// Numbers from a driver or another process may be anything, and `Errno` holds only real ones.
+pub fn errno_or_io(number: i64) -> Errno {
+    if (1..4096).contains(&number) { Errno::from_raw_os_error(number as i32) } else { Errno::IO }
 }
 
 pub trait Context<T> {

@@ -1,4 +1,6 @@
-//! Who is calling.
+//! Processes, ours and our callers', and the machine that they run on.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// What a FUSE request says of its sender.
 #[derive(Clone, Copy, Debug)]
@@ -47,4 +49,12 @@ pub fn version_of(release: &str) -> [u32; 2] {
 
 pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+/// Takes whatever the hard limits allow.
+pub fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
 }

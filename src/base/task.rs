@@ -9,6 +9,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use async_task::Runnable;
+use futures::{Stream, StreamExt};
 
 thread_local! {
     static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
@@ -86,6 +87,11 @@ pub async fn in_parallel<T: Send + 'static>(future: impl Future<Output = T> + Se
     let (sender, result) = futures::channel::oneshot::channel();
     in_background(|| spawn(async { _ = sender.send(future.await) }));
     result.await.expect("tasks are never cancelled")
+}
+
+/// Gives the first failure only once every part has ended, since one that was dropped could leave I/O behind.
+pub async fn run_all<E>(parts: impl Stream<Item = Result<(), E>>) -> Result<(), E> {
+    parts.fold(Ok(()), |so_far, part| std::future::ready(so_far.and(part))).await
 }
 
 pub fn cores() -> usize {

@@ -5,8 +5,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Cache, RangeLock};
+use super::Cache;
 use crate::base::error::Result;
+use crate::base::range_lock::RangeLock;
 use crate::store::{Entry, StoredFile};
 
 const OPENING_LOCKS: usize = 64;

@@ -4,14 +4,16 @@
 //! either shared, by readers and write-back, or taken out by the one task that changes it.
 //! Callers hold the file's range lock, which keeps reads and writes of the same bytes apart.
 
+mod bandwidth;
 mod block;
 mod file;
+mod guards;
 mod prefetch;
-mod range_lock;
 mod read;
 mod reclaim;
 mod residency;
 mod state;
+mod unread;
 mod write;
 
 use std::future::poll_fn;
@@ -22,7 +24,6 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use file::CachedFile;
-pub use range_lock::{Claim, RangeLock};
 pub use read::LONGEST_READ;
 
 use crate::base::measure::Counter;

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use lru::LruCache;
-
 use super::reclaim::Purpose;
-use super::state::Key;
 use super::{Cache, CachedFile};
 use crate::base::ranges::{EVERYTHING, Ranges, Span, overlap, widen};
 use crate::base::task;
@@ -23,45 +20,6 @@ pub enum Prefetch {
 impl Prefetch {
     pub fn is_on(self) -> bool {
         self == Self::On
-    }
-}
-
-/// Prefetched blocks that nobody has read yet: their size and when they were fetched.
-pub struct Unread {
-    blocks: LruCache<Key, (u64, u64)>,
-    bytes: u64,
-}
-
-impl Default for Unread {
-    fn default() -> Self {
-        Self { blocks: LruCache::unbounded(), bytes: 0 }
-    }
-}
-
-impl Unread {
-    pub fn has(&self, key: Key) -> bool {
-        self.blocks.contains(&key)
-    }
-
-    pub fn add(&mut self, key: Key, bytes: u64, now: u64) {
-        let bytes = bytes + self.remove(key);
-        self.blocks.put(key, (bytes, now));
-        self.bytes += bytes;
-    }
-
-    /// Gives the bytes that were unread.
-    pub fn remove(&mut self, key: Key) -> u64 {
-        let bytes = self.blocks.pop(&key).map_or(0, |(bytes, _)| bytes);
-        self.bytes -= bytes;
-        bytes
-    }
-
-    fn remove_older_than(&mut self, tick: u64) -> u64 {
-        let mut bytes = 0;
-        while let Some((&key, _)) = self.blocks.peek_lru().filter(|(_, (_, fetched))| *fetched < tick) {
-            bytes += self.remove(key);
-        }
-        bytes
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
-use super::block::{Lease, Taken};
+use super::guards::{Lease, Taken};
 use super::reclaim::Purpose;
 use super::state::State;
 use super::{Cache, CachedFile};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::Cache;
-use super::state::{Key, State};
+use super::block::Key;
+use super::state::State;
 use crate::engine::Buffer;
 
 /// Bounds the bookkeeping when the cache holds only tiny files.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 
-use super::block::{Block, Pin};
-use super::state::{Key, State};
+use super::block::{Block, Key, Pin};
+use super::state::State;
 use super::{Cache, CachedFile};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::{Ranges, Span, cut, length, overlap};

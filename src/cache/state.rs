@@ -2,38 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::task::Waker;
-use std::time::Instant;
 
-use super::block::Block;
-use super::prefetch::Unread;
+use super::bandwidth::Bandwidth;
+use super::block::{Block, Key, Waiters};
+use super::unread::Unread;
 use super::{Cache, CachedFile};
 use crate::base::ranges::Span;
 use crate::policy::Keeper;
-
-/// File id and block index.
-pub type Key = (u64, u64);
-
-#[derive(Default)]
-pub struct Waiters(Vec<Waker>);
-
-impl Waiters {
-    /// Gives `None`, as an attempt that must wait does.
-    pub fn add<T>(&mut self, waker: &Waker) -> Option<T> {
-        if !self.0.last().is_some_and(|last| last.will_wake(waker)) {
-            self.0.push(waker.clone());
-        }
-        None
-    }
-
-    pub fn wake(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
 
 pub struct Resident {
     pub file: Arc<CachedFile>,
@@ -110,35 +85,5 @@ impl Cache {
         if state.files.get(&key.0).is_some_and(|resident| resident.blocks.is_empty()) {
             state.files.remove(&key.0);
         }
-    }
-}
-
-/// How fast the drives deliver while they have reads to do.
-#[derive(Default)]
-pub struct Bandwidth {
-    in_flight: u32,
-    since: Option<Instant>,
-    bytes: f64,
-    seconds: f64,
-}
-
-impl Bandwidth {
-    pub fn begin(&mut self) {
-        self.in_flight += 1;
-        self.since.get_or_insert_with(Instant::now);
-    }
-
-    pub fn end(&mut self, bytes: u64) {
-        const FADE: f64 = 0.995;
-        self.in_flight -= 1;
-        let now = Instant::now();
-        let since = std::mem::replace(&mut self.since, (self.in_flight > 0).then_some(now));
-        self.seconds = self.seconds * FADE + since.map_or(0.0, |since| (now - since).as_secs_f64());
-        self.bytes = self.bytes * FADE + bytes as f64;
-    }
-
-    /// Starts from a guess of 2 GB/s, worth a millisecond of evidence.
-    pub fn bytes_per_second(&self) -> f64 {
-        (self.bytes + 2e6) / (self.seconds + 1e-3)
     }
 }

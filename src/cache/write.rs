@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::block::Key;
 use super::reclaim::Purpose;
-use super::state::{Key, State};
+use super::state::State;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, widen};

@@ -5,12 +5,12 @@ use std::process::ExitCode;
 
 use rustix::fs::FileType;
 
-use super::offline::{self, Tally};
-use super::output::{Progress, say};
 use crate::base::error::Result;
 use crate::base::size::format_size;
+use crate::base::terminal::{Progress, say};
 use crate::store::Access;
-use crate::volume::Clients;
+use crate::tools::offline::{self, Tally};
+use crate::volume::{Clients, LostRanges};
 
 #[derive(clap::Args)]
 #[command(
@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut damaged = 0;
     let unreachable = volume.root.walk(|entry| {
         if entry.kind == FileType::RegularFile {
-            let checked = volume.read_out(entry, false, |_, bytes| {
+            let checked = volume.read_out(entry, LostRanges::Skip, |_, bytes| {
                 tally.advance(0, bytes.len() as u64);
                 Ok(())
             });

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use super::output::say;
 use crate::base::error::Result;
+use crate::base::terminal::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  spillfs completions bash > ~/.local/share/bash-completion/completions/spillfs")]

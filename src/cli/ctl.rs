@@ -6,11 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::client::Client;
-use super::mountpoint;
-use super::output::{complain, say};
 use crate::base::error::{Error, Result};
+use crate::base::terminal::{complain, say};
 use crate::base::text::quoted;
+use crate::client::{ControlClient, mountpoint};
 use crate::control::{LONGEST_LINE, significant};
 
 #[derive(clap::Args)]
@@ -31,7 +30,7 @@ fn word(argument: &OsStr) -> Vec<u8> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut client = Client::open(&mountpoint::served(&arguments.mountpoint)?)?;
+    let mut client = ControlClient::open(&mountpoint::served(&arguments.mountpoint)?)?;
     let lines: Box<dyn Iterator<Item = std::io::Result<Vec<u8>>>> = match arguments.command.as_slice() {
         [] => Box::new(std::io::stdin().lock().split(b'\n')),
         [text] => Box::new(text.as_bytes().split(|&byte| byte == b'\n').map(|line| Ok(line.into()))),

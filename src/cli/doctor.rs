@@ -9,17 +9,17 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
 
-use super::output::say;
-use super::probe::{MountReport, Probe, Subject};
-use super::stats;
-use super::store_probe::StoreReport;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::mounts;
 use crate::base::process::{kernel_release, memory_limit, version_of};
 use crate::base::size::{GIB, format_size};
+use crate::base::terminal::say;
 use crate::base::text::{escaped, quoted, unescaped};
+use crate::client::{items, notices};
 use crate::engine::{IO_URING_FIX, MEMLOCK_FIX, probe_io_uring};
 use crate::fuse::{self, MAPPED_READ_AHEAD_KB};
+use crate::tools::probe::{MountReport, Probe, Subject};
+use crate::tools::store_probe::StoreReport;
 
 const PASSES: &str = "takes a write, syncs it and reads it back";
 const CHECK_DRIVE: &str = "see `dmesg`, repair or replace the drive, and run `spillfs check`";
@@ -123,7 +123,7 @@ impl Doctor {
         let report: MountReport = Probe::start(Subject::Mount, path)?.finish()?;
         let mountpoint = PathBuf::from(unescaped(&report.mountpoint)?);
         self.fine("mount", &format!("{} is served by process {}", quoted(&mountpoint), report.stats["pid"]));
-        stats::notices(&report.stats).for_each(|notice| self.relay(Grade::Warning, "daemon", notice));
+        notices(&report.stats).for_each(|notice| self.relay(Grade::Warning, "daemon", notice));
         if let Some(mount) = mounts::spillfs_at(&mountpoint) {
             self.check_read_ahead(&fuse::read_ahead_setting(mount.device));
         }
@@ -142,7 +142,7 @@ impl Doctor {
     fn check_faults(&mut self, stats: &Value) {
         let count = |value: &Value| value.as_u64().filter(|&count| count > 0);
         let mut faults = Vec::new();
-        for store in stats::items(&stats["stores"]) {
+        for store in items(&stats["stores"]) {
             let finding = |errors| format!("store \"{}\" has had {errors} drive errors", path_of(store));
             faults.extend(count(&store["errors"]).map(|errors| (finding(errors), CHECK_DRIVE)));
         }
@@ -168,7 +168,7 @@ impl Doctor {
     }
 
     fn check_mounted_stores(&mut self, mount: &MountReport) {
-        let stores = stats::items(&mount.stats["stores"]);
+        let stores = items(&mount.stats["stores"]);
         // Started together, so that frozen drives share one wait.
         let start = |store| Probe::start(Subject::MountedStore, unescaped(path_of(store))?.as_ref());
         let probes: Vec<_> = stores.iter().map(start).collect();
@@ -176,7 +176,7 @@ impl Doctor {
             let path = path_of(store);
             let report = probe.and_then(Probe::finish::<StoreReport>);
             self.stores.insert(path.into(), report.as_ref().ok().and_then(|report| report.device));
-            match report.and_then(|report| Ok(report.outcome?)) {
+            match report.and_then(|report| report.outcome) {
                 Ok(_) => self.fine("store", &format!("\"{path}\" {PASSES}")),
                 Err(error) if error.errno == Errno::ACCESS && mount.owner != geteuid().as_raw() => {
                     let finding = format!("\"{path}\" was not checked, since this user may not: {error}");
@@ -210,7 +210,7 @@ impl Doctor {
     }
 
     fn check_given_store(&mut self, StoreReport { path, exists, device, outcome }: StoreReport) {
-        match outcome.map_err(Error::from) {
+        match outcome {
             Ok(takes_direct_io) => {
                 let place = if exists { "" } else { "does not exist, and would be made in a directory that " };
                 self.fine("store", &format!("\"{path}\" {place}{PASSES}"));

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use clap_mangen::Man;
 
-use super::output::say;
 use crate::base::error::Result;
+use crate::base::terminal::say;
 
 fn roff(render: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> Result<String> {
     let mut text = Vec::new();

@@ -2,31 +2,27 @@
 
 mod bench;
 mod check;
-mod client;
 mod completions;
 mod ctl;
-mod daemon;
 mod doctor;
 mod export;
-mod log;
 mod manual;
 mod mount;
-mod mountpoint;
-mod offline;
 mod options;
-mod output;
-mod probe;
 mod stats;
-mod store_path;
-mod store_probe;
 mod timeline;
 mod top;
 mod tune;
 mod unmount;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::base::terminal::complain;
+use crate::daemon::log;
+use crate::tools::probe;
 
 /// NVMe swap space for tensors, as a mountpoint
 #[derive(Parser)]
@@ -71,7 +67,7 @@ enum Command {
     #[command(hide = true)]
     GpuWorker,
     #[command(hide = true)]
-    Probe(probe::Arguments),
+    Probe { subject: probe::Subject, path: PathBuf },
 }
 
 /// The command line without the subcommands that only spillfs itself runs.
@@ -102,14 +98,17 @@ pub fn run() -> ExitCode {
         Command::Tune(arguments) => tune::run(&arguments),
         Command::Completions(arguments) => completions::run(&arguments, public_command()),
         Command::Manual => manual::run(public_command()),
-        Command::BenchClient => bench::run_client(),
-        Command::BenchDaemon(arguments) => bench::run_daemon(&arguments),
+        Command::BenchClient => crate::bench::run_client().map(|()| ExitCode::SUCCESS),
+        Command::BenchDaemon(arguments) => mount::run_as_child(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
-        Command::Probe(arguments) => probe::run(&arguments),
+        Command::Probe { subject, path } => {
+            probe::answer(subject, &path);
+            Ok(ExitCode::SUCCESS)
+        }
     };
     log::report_omissions();
     outcome.unwrap_or_else(|error| {
-        output::complain(error);
+        complain(error);
         ExitCode::FAILURE
     })
 }

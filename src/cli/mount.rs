@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::mountpoint::{self, State, resolved};
 use super::options::EngineArguments;
-use super::{daemon, log, store_path};
-use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::error::{Error, Result};
 use crate::base::process::memory_limit;
 use crate::base::quota::Users;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
 use crate::base::text::{quoted, stable_hash};
+use crate::client::mountpoint::resolved;
+use crate::daemon::{self, DaemonOptions};
 use crate::fuse::{self, MountOptions};
 use crate::gpu::GpuOptions;
-use crate::store::{Access, SetOptions};
+use crate::store::{Access, SetOptions, refuse_if_mistyped};
 use crate::volume::{FlushMode, VolumeOptions};
 
 const FEWEST_BLOCKS: u64 = 4;
@@ -124,7 +124,7 @@ impl Arguments {
     }
 
     fn store_paths(&self, mountpoint: &Path) -> Result<Vec<PathBuf>> {
-        self.stores.iter().try_for_each(|store| store_path::refuse_if_mistyped(store))?;
+        self.stores.iter().try_for_each(|store| refuse_if_mistyped(store))?;
         let given = if self.stores.is_empty() { vec![default_store(mountpoint)?] } else { self.stores.clone() };
         let check = |path: &PathBuf| {
             let path = resolved(path)?;
@@ -139,7 +139,7 @@ impl Arguments {
         given.iter().map(check).collect()
     }
 
-    fn plan(&self) -> Result<daemon::Plan> {
+    fn options(&self) -> Result<DaemonOptions> {
         let mountpoint = resolved(&self.mountpoint)?;
         let set = SetOptions {
             checksum: (self.checksum || self.no_checksum).then_some(self.checksum),
@@ -152,7 +152,7 @@ impl Arguments {
                 &format!("mounted at {}", quoted(&mountpoint)),
             )
         };
-        Ok(daemon::Plan {
+        Ok(DaemonOptions {
             volume: VolumeOptions {
                 cache_size: self.cache_size()?,
                 flush: self.flush,
@@ -171,39 +171,20 @@ impl Arguments {
     }
 }
 
-fn prepare(mountpoint: &Path) -> Result<()> {
-    loop {
-        match mountpoint::state(mountpoint) {
-            State::NotMounted => break,
-            State::Served => return Err(Error::new(Errno::BUSY, "spillfs is mounted there already")),
-            State::Dead => mountpoint::detach(mountpoint, true).context(|| "cannot clear the dead mount")?,
-        }
-        tracing::info!("cleared the mount that a killed daemon left at {}", quoted(mountpoint));
-    }
-    if !mountpoint.exists() {
-        std::fs::create_dir_all(mountpoint)?;
-    }
-    if std::fs::read_dir(mountpoint)?.next().is_some() {
-        tracing::warn!(
-            "{} is not empty; what it holds is hidden, and untouched, until it is unmounted",
-            quoted(mountpoint)
-        );
-    }
-    Ok(())
-}
-
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let plan = arguments.plan()?;
-    if plan.log.as_ref().is_some_and(|log| log.starts_with(&plan.mountpoint)) {
+    let options = arguments.options()?;
+    if options.log.as_ref().is_some_and(|log| log.starts_with(&options.mountpoint)) {
         return Err(Error::invalid("--log cannot be inside the mountpoint"));
     }
     fuse::check_device()?;
     if !arguments.foreground && !daemon::is_detached() {
         return daemon::detach();
     }
-    if daemon::is_detached() {
-        log::keep_backlog();
-    }
-    prepare(&plan.mountpoint).context(|| format!("mountpoint {}", quoted(&plan.mountpoint)))?;
-    daemon::serve(&plan).map(|()| ExitCode::SUCCESS)
+    daemon::serve(&options).map(|()| ExitCode::SUCCESS)
+}
+
+/// The same for the bench, except that it unmounts if the bench is killed.
+pub fn run_as_child(arguments: &Arguments) -> Result<ExitCode> {
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
+    run(arguments)
 }

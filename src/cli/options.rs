@@ -1,9 +1,11 @@
 //! Options that several subcommands share.
 
+use std::time::Duration;
+
 use clap::builder::RangedU64ValueParser;
 
 use crate::base::size::{KIB, MIB, parse_size};
-use crate::engine::EngineOptions;
+use crate::engine::{EngineOptions, PAGE};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Engine")]
@@ -53,5 +55,23 @@ impl From<&EngineArguments> for EngineOptions {
             sequential: given.sequential,
             validate: given.validate,
         }
+    }
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let units = [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        units.iter().find_map(|(unit, scale)| Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale));
+    let seconds = seconds.filter(|seconds| (0.01..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| format!("{text:?} is not a time from 10ms to 24h; try 2 or 0.5s"))
+}
+
+pub fn parse_file_size(text: &str) -> Result<u64, String> {
+    match parse_size(text)? {
+        0 => Err("there must be something to write".into()),
+        size => Ok(size.next_multiple_of(PAGE)),
     }
 }

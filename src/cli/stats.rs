@@ -5,11 +5,10 @@ use std::process::ExitCode;
 
 use serde_json::Value;
 
-use super::client::read_stats;
-use super::mountpoint;
-use super::output::say;
 use crate::base::error::Result;
 use crate::base::size::format_size;
+use crate::base::terminal::say;
+use crate::client::{items, mountpoint, notices, read_stats};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,14 +23,6 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let stats = read_stats(&mountpoint::served(&arguments.mountpoint)?)?;
     say(if arguments.json { format!("{stats:#}") } else { summary(&stats, &Value::Null).join("\n") });
     Ok(ExitCode::SUCCESS)
-}
-
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn notices(stats: &Value) -> impl Iterator<Item = &str> {
-    items(&stats["notices"]).iter().filter_map(Value::as_str)
 }
 
 fn number(stats: &Value, pointer: &str) -> f64 {

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::client::read_stats;
-use super::mountpoint;
-use super::options::up_to;
+use super::options::{parse_duration, up_to};
 use super::stats::summary;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::text::quoted;
+use crate::client::{mountpoint, read_stats};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,17 +22,6 @@ pub struct Arguments {
     /// Stop after this many frames [default: run until interrupted]
     #[arg(long, value_name = "N", value_parser = up_to(u32::MAX.into()))]
     count: Option<usize>,
-}
-
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let units = [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
-    let seconds =
-        units.iter().find_map(|(unit, scale)| Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale));
-    let seconds = seconds.filter(|seconds| (0.01..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| format!("{text:?} is not a time from 10ms to 24h; try 2 or 0.5s"))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {

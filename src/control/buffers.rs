@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use async_lock::{RwLock, RwLockReadGuardArc};
+
 use super::connection::Hold;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::quota::Share;
-use crate::cache::RangeLock;
 use crate::engine::SharedMemory;
 use crate::gpu::Import;
 
@@ -20,20 +21,20 @@ pub enum Memory {
 /// Released when the session and every transfer have let go of it.
 pub struct Registered {
     pub memory: Memory,
-    /// Each transfer holds a shared claim on it.
-    pub in_use: RangeLock,
+    /// Each transfer holds it for reading.
+    in_use: Arc<RwLock<()>>,
     _shares: Vec<Share>,
     _connection: Hold,
 }
 
 impl Registered {
     pub fn new(memory: Memory, shares: Vec<Share>, connection: Hold) -> Self {
-        Self { memory, in_use: RangeLock::default(), _shares: shares, _connection: connection }
+        Self { memory, in_use: Arc::default(), _shares: shares, _connection: connection }
     }
 
     /// Returns once the transfers are over and the client may free the memory.
     pub async fn release(self: Arc<Self>) {
-        drop(self.in_use.exclusive(0..1).await);
+        drop(self.in_use.write().await);
         if let Memory::Gpu(import) = &self.memory {
             import.close().await;
         }
@@ -67,8 +68,10 @@ impl Buffers {
         Ok(self.last_number)
     }
 
-    pub fn get(&self, number: u64) -> Result<Arc<Registered>> {
-        self.registered.get(&number).cloned().ok_or_else(|| unknown(number))
+    /// The buffer is not released while the guard lasts.
+    pub fn get(&self, number: u64) -> Result<(Arc<Registered>, RwLockReadGuardArc<()>)> {
+        let buffer = self.registered.get(&number);
+        buffer.and_then(|buffer| Some((buffer.clone(), buffer.in_use.try_read_arc()?))).ok_or_else(|| unknown(number))
     }
 
     pub fn remove(&mut self, number: u64) -> Result<Arc<Registered>> {

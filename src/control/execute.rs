@@ -4,15 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use rustix::thread::CapabilitySet;
 
 use super::buffers::{MOST_BUFFERS, Memory, Registered};
 use super::command::{Command, GivenPath, PROTOCOL_VERSION, Target};
 use super::lines::LONGEST_LINE;
-use super::reply::Fields;
+use super::reply::{Fields, Started, later};
 use super::session::MOST_TICKETS;
-use super::{Control, Session, client, plan};
+use super::{Control, Session, caller, plan};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::quota::Share;
@@ -22,15 +21,6 @@ use crate::store::Entry;
 use crate::volume::{Handle, Hint, OpenMode, READ, Resolved, WRITE};
 
 const MOST_ATTEMPTS: usize = 100;
-
-pub enum Started {
-    Done(Fields),
-    Running(BoxFuture<'static, Result<Fields>>),
-}
-
-pub fn later(work: impl Future<Output = Result<Fields>> + Send + 'static) -> Result<Started> {
-    Ok(Started::Running(work.boxed()))
-}
 
 impl Control {
     /// An absolute path is taken if it lies under the mountpoint, and a doubtful one if it exists.
@@ -55,9 +45,9 @@ impl Control {
         &self,
         caller: &Credentials,
         number: u32,
-        suffices: impl Fn(&client::OpenFile) -> bool,
+        suffices: impl Fn(&caller::OpenFile) -> bool,
     ) -> Result<Arc<Entry>> {
-        let mut file = client::open_file(&caller.caller, number, self.device.get().copied())?;
+        let mut file = caller::open_file(&caller.caller, number, self.device.get().copied())?;
         let entry = self.volume.entry(file.id);
         let entry = entry.map_err(|_| Error::invalid(format!("descriptor {number} is not an ordinary file")))?;
         if !file.is_verified {
@@ -84,7 +74,7 @@ impl Session {
                 .with("max-buffers", MOST_BUFFERS)
                 .with("max-registered", control.registered_bytes.limit),
             Command::Register { descriptor } => {
-                let memory = client::map_memory(&caller.caller, descriptor)?;
+                let memory = caller::map_memory(&caller.caller, descriptor)?;
                 let shares = vec![
                     control.buffers.take(self.uid, 1)?,
                     control.registered_bytes.take(self.uid, memory.len() as u64)?,

@@ -1,10 +1,11 @@
 //! The control file: a line protocol of sessions, registered buffers and tickets.
 
 mod buffers;
-mod client;
+mod caller;
 mod command;
 mod connection;
 mod execute;
+mod input;
 mod lines;
 mod metrics;
 mod plan;

@@ -2,6 +2,9 @@
 
 use std::fmt::{Display, Write};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
 use crate::base::error::Result;
 use crate::base::text::quoted;
 
@@ -19,6 +22,15 @@ impl Fields {
         _ = write!(self.0, " {key}={}", if is_plain { value } else { quoted(value) });
         self
     }
+}
+
+pub enum Started {
+    Done(Fields),
+    Running(BoxFuture<'static, Result<Fields>>),
+}
+
+pub fn later(work: impl Future<Output = Result<Fields>> + Send + 'static) -> Result<Started> {
+    Ok(Started::Running(work.boxed()))
 }
 
 pub fn line(ticket: u64, outcome: &Result<Fields>) -> String {

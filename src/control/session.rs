@@ -1,4 +1,4 @@
-//! One open of the control file. A write checks and queues its commands; it never waits for I/O.
+//! One open of the control file.
 
 use std::sync::Arc;
 
@@ -6,25 +6,13 @@ use parking_lot::Mutex;
 
 use super::Control;
 use super::buffers::Buffers;
-use super::execute::Started;
 use super::lines::Lines;
-use super::reply::{self, Fields};
-use super::words::significant;
-use super::{client, command};
-use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::feed::Feed;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
-use crate::base::task;
 
 pub const MOST_TICKETS: u64 = 4096;
-const MOST_UNREAD: usize = 1 << 20;
-/// Once all sessions together have this much unread, each may have only `ASSURED_UNREAD`.
-const MOST_UNREAD_IN_ALL: u64 = 8 << 20;
-const ASSURED_UNREAD: usize = 8 << 10;
-/// What a pending ticket then counts as.
-const USUAL_REPLY: usize = 128;
 
 pub struct Session {
     pub(super) control: Arc<Control>,
@@ -33,17 +21,17 @@ pub struct Session {
     /// `None` if it was opened only for writing.
     pub replies: Option<Arc<Feed>>,
     pub(super) uid: u32,
-    input: Mutex<Input>,
-    tickets: Arc<Quota>,
+    pub(super) input: Mutex<Input>,
+    pub(super) tickets: Arc<Quota>,
     _share: Share,
 }
 
 #[derive(Default)]
-struct Input {
-    lines: Lines,
-    commands: u64,
+pub(super) struct Input {
+    pub lines: Lines,
+    pub commands: u64,
     /// The first refusal that neither a write nor a reply could report.
-    unreported: Option<Error>,
+    pub unreported: Option<Error>,
 }
 
 impl Session {
@@ -63,91 +51,5 @@ impl Session {
                 Errno::AGAIN,
             ),
         }))
-    }
-
-    /// Takes one of the pieces that the kernel cuts a write into, which starts `offset` bytes into that write.
-    /// Gives how many bytes it took. Every line that is taken is answered.
-    ///
-    /// The kernel drops the pieces after one that fails, and has the client repeat one that fails after others
-    /// succeeded. So a refusal fails only a piece that is the whole write.
-    pub fn write(self: &Arc<Self>, caller: &Caller, offset: u64, piece: &[u8]) -> Result<usize> {
-        // A privileged program could otherwise be tricked into writing to an inherited descriptor.
-        if caller.uid != self.uid {
-            return Err(Error::new(Errno::PERM, "the session belongs to another user"));
-        }
-        if self.is_backed_up(MOST_UNREAD) {
-            return Err(Errno::OVERFLOW.into());
-        }
-        let (input, credentials) = (&mut *self.input.lock(), Credentials::of(*caller));
-        let (mut rest, mut refusal) = (piece, None);
-        while !rest.is_empty() {
-            let (ticket, command) =
-                match input.lines.feed(&mut rest).as_ref().map(|line| line.as_deref().map(significant)) {
-                    None | Some(Ok(None)) => continue,
-                    Some(Ok(Some(line))) => command::parse(line),
-                    Some(Err(error)) => (None, Err(error.clone())),
-                };
-            input.commands += 1;
-            let accepted = self.accept(&credentials, ticket.unwrap_or(input.commands), command);
-            refusal = refusal.or(accepted.err());
-            // One write of short, bad lines could otherwise fill memory with their refusals.
-            if self.is_backed_up(4 * MOST_UNREAD) {
-                break;
-            }
-        }
-        match refusal {
-            Some(error) if offset == 0 && rest.is_empty() && client::is_whole_write(caller, piece.len() as u64) => {
-                return Err(error);
-            }
-            Some(error) if self.replies.is_none() => _ = input.unreported.get_or_insert(error),
-            _ => {}
-        }
-        Ok(piece.len() - rest.len())
-    }
-
-    fn is_backed_up(&self, most_unread: usize) -> bool {
-        let Some(unread) = self.replies.as_ref().map(|replies| replies.unread_bytes()) else { return false };
-        let is_scarce = self.control.unread_bytes.get() > MOST_UNREAD_IN_ALL;
-        unread > most_unread || (is_scarce && unread + self.tickets.used() as usize * USUAL_REPLY > ASSURED_UNREAD)
-    }
-
-    /// At close: a shell's `printf` may leave its last line open.
-    pub fn flush(self: &Arc<Self>, caller: &Caller) -> Result<()> {
-        if self.replies.is_some() || caller.uid != self.uid {
-            return Ok(());
-        }
-        let last_line = self.write(caller, 0, b"\n").map(drop);
-        self.input.lock().unreported.take().map_or(last_line, Err)
-    }
-
-    fn accept(self: &Arc<Self>, caller: &Credentials, ticket: u64, command: Result<command::Command>) -> Result<()> {
-        self.control.commands.add(1);
-        let started = command.and_then(|command| {
-            let shares = (self.tickets.take(self.uid, 1)?, self.control.tickets.take(self.uid, 1)?);
-            Ok((self.start(caller, command)?, shares))
-        });
-        match started {
-            Ok((Started::Done(fields), _)) => self.answer(ticket, Ok(fields)),
-            Ok((Started::Running(work), shares)) => {
-                let session = self.clone();
-                task::spawn(async move {
-                    let outcome = work.await;
-                    drop(shares);
-                    if let Err(error) = session.answer(ticket, outcome)
-                        && session.replies.is_none()
-                    {
-                        tracing::warn!("a control command from process {} failed: {error}", session.client);
-                    }
-                });
-                Ok(())
-            }
-            Err(error) => self.answer(ticket, Err(error)),
-        }
-    }
-
-    fn answer(&self, ticket: u64, outcome: Result<Fields>) -> Result<()> {
-        self.control.failures.add(u64::from(outcome.is_err()));
-        self.replies.iter().for_each(|replies| replies.push(&reply::line(ticket, &outcome)));
-        outcome.map(drop)
     }
 }

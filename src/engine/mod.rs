@@ -12,7 +12,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use copy::copy_bulk;
 pub use mapping::SharedMemory;
@@ -31,7 +31,7 @@ pub const IO_URING_FIX: &str = "allow io_uring_setup, io_uring_enter and io_urin
 pub const MEMLOCK_FIX: &str =
     "raise `ulimit -l` (LimitMEMLOCK=infinity under systemd, --ulimit memlock=-1 under Docker)";
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EngineOptions {
     pub block_size: u64,
     /// Blocks in flight on each thread's ring.

@@ -1,10 +1,14 @@
 //! The fuser adapter. It translates, and decides nothing.
 
+mod attributes;
 mod convert;
+mod files;
 mod kernel;
 mod listing;
+mod names;
 mod opened;
 mod operations;
+mod reply;
 mod special;
 mod stream;
 

@@ -1,10 +1,9 @@
-//! Each FUSE request, handed to the volume or the control file.
+//! fuser's trait, which must be one block. Each request is handed on from here.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use fuser::{
@@ -15,106 +14,17 @@ use fuser::{
 };
 use rustix::fs::{AtFlags, FallocateFlags, FileType, RenameFlags, XattrFlags};
 
-use super::Adapter;
+use super::attributes::send_xattr;
 use super::convert::{self, TTL};
 use super::opened::Opened;
+use super::reply::{finish, finish_later, or_reply};
 use super::special::Special;
-use crate::base::error::{Errno, Error, Result};
+use super::{Adapter, files};
+use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::engine::PAGE;
-use crate::store::{Attributes, Entry, Template};
-use crate::volume::{Changes, Destination, OpenMode, Source, WriteRequest};
-
-/// Gives the value, or answers the request with the error and returns.
-macro_rules! or_reply {
-    ($reply:ident, $result:expr) => {
-        match $result {
-            Ok(value) => value,
-            Err(error) => return $reply.error(Error::from(error).into()),
-        }
-    };
-}
-
-fn finish(reply: ReplyEmpty, result: Result<()>) {
-    or_reply!(reply, result);
-    reply.ok();
-}
-
-/// Answers from whichever thread completes the work.
-fn finish_later(reply: ReplyEmpty, work: impl Future<Output = Result<()>> + Send + 'static) {
-    task::start(async { finish(reply, work.await) });
-}
-
-fn send_xattr(reply: ReplyXattr, room: u32, bytes: Result<Vec<u8>>) {
-    let bytes = or_reply!(reply, bytes);
-    match room as usize {
-        0 => reply.size(bytes.len() as u32),
-        room if room < bytes.len() => reply.error(fuser::Errno::ERANGE),
-        _ => reply.data(&bytes),
-    }
-}
-
-impl Adapter {
-    /// Nothing in `.spillfs` can be changed.
-    fn entry(&self, inode: INodeNo) -> Result<Arc<Entry>> {
-        if Special::of(inode).is_some() { Err(Errno::PERM.into()) } else { self.volume.entry(inode.0) }
-    }
-
-    fn parent_of(&self, parent: INodeNo, name: &OsStr) -> Result<Arc<Entry>> {
-        if Special::named(parent, name).is_some() { Err(Errno::PERM.into()) } else { self.entry(parent) }
-    }
-
-    fn attributes(&self, inode: INodeNo) -> Result<Attributes> {
-        Special::of(inode)
-            .map_or_else(|| self.volume.attributes(&*self.entry(inode)?), |special| Ok(special.attributes()))
-    }
-
-    fn introduce(&self, reply: ReplyEntry, entry: Result<Arc<Entry>>) {
-        let attributes = or_reply!(reply, entry.and_then(|entry| self.volume.introduce(&entry)));
-        reply.entry_with_ttls(&convert::FIRST_ATTRIBUTES_TTL, &TTL, &convert::attributes(&attributes), Generation(0));
-    }
-
-    fn make(
-        &self,
-        parent: INodeNo,
-        name: &OsStr,
-        template: Template,
-        owner: fuser::Owner,
-        mode: u32,
-    ) -> Result<Arc<Entry>> {
-        self.volume.make(&self.parent_of(parent, name)?, name, template, convert::owner(owner, mode))
-    }
-
-    fn remove(&self, parent: INodeNo, name: &OsStr, flags: AtFlags, reply: ReplyEmpty) {
-        let (volume, parent, name) =
-            (self.volume.clone(), or_reply!(reply, self.parent_of(parent, name)), name.to_owned());
-        finish_later(reply, async move { volume.remove(&parent, &name, flags).await });
-    }
-
-    fn open_mode(&self, request: &Request, flags: i32) -> (OpenMode, FopenFlags) {
-        let access = flags & libc::O_ACCMODE;
-        let client = self.opened.process_of(&convert::caller(request));
-        let (reads, writes, appends) =
-            (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
-        let mode = OpenMode { reads, writes, appends, by_kernel: true, client };
-        let mut reply = FopenFlags::empty();
-        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
-        let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;
-        let may_cache = reads && (wants_cache || !self.maps_direct_handles);
-        reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
-        reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes);
-        (mode, reply)
-    }
-
-    fn created(&self, request: &Request, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
-        let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(request, flags));
-        let attributes = convert::attributes(&or_reply!(reply, self.volume.introduce(&entry)));
-        let opened =
-            task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
-        let handle = self.opened.add(Opened::File(or_reply!(reply, opened)));
-        reply.created(&TTL, &attributes, Generation(0), handle, open_flags);
-    }
-}
+use crate::store::{Entry, Template};
+use crate::volume::Changes;
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
@@ -141,13 +51,12 @@ impl Filesystem for Adapter {
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let attributes = or_reply!(reply, self.attributes(inode));
-        reply.attr(&TTL, &convert::attributes(&attributes));
+        self.send_attributes(inode, reply);
     }
 
     fn setattr(
         &self,
-        request: &Request,
+        _: &Request,
         inode: INodeNo,
         mode: Option<u32>,
         uid: Option<u32>,
@@ -164,17 +73,8 @@ impl Filesystem for Adapter {
         drops_set_id: bool,
         reply: ReplyAttr,
     ) {
-        if Special::of(inode) == Some(Special::Control) && mode.or(uid).or(gid).is_none() {
-            return self.getattr(request, inode, None, reply);
-        }
         let (accessed, modified) = (accessed.map(convert::time), modified.map(convert::time));
-        let changes = Changes { mode, uid, gid, size, accessed, modified, drops_set_id };
-        let (volume, entry) = (self.volume.clone(), or_reply!(reply, self.entry(inode)));
-        task::start(async move {
-            or_reply!(reply, volume.change(&entry, changes).await);
-            let attributes = or_reply!(reply, volume.attributes(&entry));
-            reply.attr(&TTL, &convert::attributes(&attributes));
-        });
+        self.change(inode, Changes { mode, uid, gid, size, accessed, modified, drops_set_id }, reply);
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
@@ -256,23 +156,7 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, drops_set_id: bool, reply: ReplyOpen) {
-        let (mode, open_flags) = self.open_mode(request, flags.0);
-        if let Some(special) = Special::of(inode) {
-            let (opened, open_flags) = or_reply!(reply, self.open_special(special, &convert::caller(request), mode));
-            return reply.opened(self.opened.add(opened), open_flags);
-        }
-        let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
-        task::start(async move {
-            if drops_set_id {
-                or_reply!(reply, volume.drop_set_id(&entry, || false));
-            }
-            let opened = match flags.0 & libc::O_TRUNC {
-                0 => volume.open_file(&entry, mode),
-                _ => volume.open_emptied(&entry, mode).await,
-            };
-            let handle = table.add(Opened::File(or_reply!(reply, opened)));
-            reply.opened(handle, open_flags);
-        });
+        self.open_file(request, inode, flags, drops_set_id, reply);
     }
 
     fn create(
@@ -322,25 +206,8 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         match or_reply!(reply, self.opened.get(handle)) {
-            Opened::File(file) => task::start(async move {
-                let mut reply = Some(reply);
-                let send =
-                    |parts: &[std::io::IoSlice]| reply.take().into_iter().for_each(|reply| reply.data_vectored(parts));
-                // Only a read that goes straight to a client names the owner of its locks.
-                let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
-                let wanted = offset..offset.saturating_add(size.into());
-                if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
-                    reply.error(error.into());
-                }
-            }),
-            Opened::Report(report) => {
-                let mut text = report.0.lock();
-                if offset == 0 || text.is_empty() {
-                    *text = self.report(inode);
-                }
-                let rest = text.get(offset as usize..).unwrap_or_default();
-                reply.data(&rest[..rest.len().min(size as usize)]);
-            }
+            Opened::File(file) => files::read(file, offset..offset.saturating_add(size.into()), lock_owner, reply),
+            Opened::Report(report) => reply.data(self.read_report(inode, &mut report.0.lock(), offset, size)),
             Opened::Control(_, Some(stream)) | Opened::Trace(stream) => {
                 stream.read(request.request_id().0, size as usize, flags.0 & libc::O_NONBLOCK == 0, reply);
             }
@@ -360,37 +227,25 @@ impl Filesystem for Adapter {
         lock_owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (caller, len) = (convert::caller(request), data.len() as u32);
-        // The kernel leaves O_SYNC to us when a file bypasses its cache.
-        let (syncs, is_write_back) = (flags.0 & libc::O_DSYNC != 0, write_flags.contains(WriteFlags::FUSE_WRITE_CACHE));
-        let queued = if is_write_back {
-            let write = WriteRequest { offset, source: Source::Mapping, syncs: false };
-            self.arrivals.while_queueing(|| self.opened.file(handle)?.queue_write(write, len.into()))
-        } else {
-            match or_reply!(reply, self.opened.get(handle)) {
-                Opened::File(file) => {
-                    if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                        or_reply!(reply, self.volume.drop_set_id(file.entry(), || false));
-                    }
-                    file.note_writer(self.opened.process_of(&caller));
-                    let source =
-                        if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
-                    file.queue_write(WriteRequest { offset, source, syncs }, len.into())
+        let caller = convert::caller(request);
+        if write_flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            return self.write_back(handle, offset, data, reply);
+        }
+        match or_reply!(reply, self.opened.get(handle)) {
+            Opened::File(file) => {
+                if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
+                    or_reply!(reply, self.volume.drop_set_id(file.entry(), || false));
                 }
-                // The commands start once the write has been answered.
-                Opened::Control(session, _) => {
-                    return task::scope(move || {
-                        let taken = or_reply!(reply, session.write(&caller, offset, data));
-                        reply.written(taken as u32);
-                    });
-                }
-                _ => Err(Errno::BADF.into()),
+                file.note_writer(self.opened.process_of(&caller));
+                files::write(&file, offset, data, flags, lock_owner, reply);
             }
-        };
-        or_reply!(reply, queued).run(data, move |written| {
-            or_reply!(reply, written);
-            reply.written(len);
-        });
+            // The commands start once the write has been answered.
+            Opened::Control(session, _) => task::scope(move || {
+                let taken = or_reply!(reply, session.write(&caller, offset, data));
+                reply.written(taken as u32);
+            }),
+            _ => reply.error(fuser::Errno::EBADF),
+        }
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {

@@ -100,10 +100,15 @@ impl Adapter {
         }
     }
 
-    pub(super) fn report(&self, inode: INodeNo) -> Vec<u8> {
-        match Special::of(inode) {
-            Some(Special::Metrics) => self.control.metrics().into(),
-            _ => format!("{:#}\n", self.control.stats()).into(),
+    /// `text` is made afresh at each read from its start.
+    pub(super) fn read_report<'a>(&self, inode: INodeNo, text: &'a mut Vec<u8>, offset: u64, size: u32) -> &'a [u8] {
+        if offset == 0 || text.is_empty() {
+            *text = match Special::of(inode) {
+                Some(Special::Metrics) => self.control.metrics().into(),
+                _ => format!("{:#}\n", self.control.stats()).into(),
+            };
         }
+        let rest = text.get(offset as usize..).unwrap_or_default();
+        &rest[..rest.len().min(size as usize)]
     }
 }

@@ -11,12 +11,13 @@ mod protocol;
 mod route;
 mod staging;
 mod supervisor;
+mod transfer;
 mod worker;
 
 pub use gpus::Gpus;
-pub use import::{Extent, Import};
+pub use import::Import;
 pub use options::GpuOptions;
 pub use probe::probe;
 pub use route::{Direction, Route};
-pub use staging::STAGING_SIZE;
+pub use transfer::{FileRange, GpuTransfer};
 pub use worker::{Exported, run_worker};

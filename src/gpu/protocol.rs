@@ -71,7 +71,7 @@ pub struct Capabilities {
 
 #[derive(Serialize, Deserialize)]
 pub struct Reply {
-    pub outcome: Result<Value, (i32, String)>,
+    pub outcome: Result<Value>,
     pub notices: Vec<String>,
     /// How many imports are open now.
     pub imports: u64,
@@ -79,14 +79,8 @@ pub struct Reply {
     pub broken: bool,
 }
 
-pub fn decode_outcome<T: DeserializeOwned>(outcome: Result<Value, (i32, String)>) -> Result<T> {
-    let value = outcome.map_err(|(errno, cause)| Error::new(errno_or_io(errno.into()), cause))?;
-    serde_json::from_value(value).map_err(|error| Error::io(format!("the GPU worker's reply is malformed: {error}")))
-}
-
-/// Numbers from a driver may be anything, and `Errno` holds only real ones.
-pub fn errno_or_io(number: i64) -> Errno {
-    if (1..4096).contains(&number) { Errno::from_raw_os_error(number as i32) } else { Errno::IO }
+pub fn decode_outcome<T: DeserializeOwned>(outcome: Result<Value>) -> Result<T> {
+    serde_json::from_value(outcome?).map_err(|error| Error::io(format!("the GPU worker's reply is malformed: {error}")))
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {

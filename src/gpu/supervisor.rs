@@ -124,7 +124,7 @@ impl Watch {
         match process.exchange(&job.request, &files) {
             Ok(reply) if reply.broken => {
                 process.kill();
-                let cause = reply.outcome.err().map(|(_, cause)| cause).unwrap_or_default();
+                let cause = reply.outcome.err().map(|error| error.to_string()).unwrap_or_default();
                 self.record(Error::io(format!("the GPU worker was killed after a device fault ({cause})")));
             }
             Ok(mut reply) => {

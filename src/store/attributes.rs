@@ -5,16 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_OMIT, Uid};
 
 use super::entry::Entry;
+use super::record::Owner;
 use crate::base::error::{Errno, Result};
 use crate::engine::descriptor_path;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Owner {
-    pub uid: u32,
-    pub gid: u32,
-    /// Permission, set-id and sticky bits.
-    pub mode: u32,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Attributes {

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use parking_lot::Mutex;
@@ -13,46 +12,14 @@ use rustix::fs::{self, XattrFlags};
 
 use super::Store;
 use super::manifest::{read_small_file, replace_small_file};
-use super::member::{DATA, Member, open_directory};
+use super::member::{DATA, open_directory};
 use super::record::Records;
 use super::set::StoreSet;
+use super::uptime::Uptime;
 use crate::base::error::{Context, Errno, Result};
-use crate::base::text::stable_hash;
 
 const XATTR: &str = "user.spillfs.epochs";
 const FILE: &str = "epochs";
-
-/// What must stay the same for unsynced writes to have survived. Zero stands for unknown.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Uptime {
-    pub boot: u32,
-    /// Changes when a store's filesystem is mounted anew, as after its drive alone lost power.
-    pub filesystems: u32,
-}
-
-impl Uptime {
-    pub fn now(members: &[Member]) -> Self {
-        let hash = |text: Option<String>| text.map_or(0, |text| (stable_hash(text) as u32).max(1));
-        let instances: Option<Vec<u64>> = members.iter().map(|member| filesystem_instance(member.device)).collect();
-        Self {
-            boot: hash(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()),
-            filesystems: hash(instances.map(|instances| format!("{instances:?}"))),
-        }
-    }
-
-    fn was_cut_since(self, earlier: Self) -> bool {
-        let differ = |now, then| now != 0 && then != 0 && now != then;
-        differ(self.boot, earlier.boot) || differ(self.filesystems, earlier.filesystems)
-    }
-}
-
-/// The filesystem's directory in sysfs gets a new inode number each time that it is mounted from its drive.
-/// Unlike a mount id, that is the same in every container.
-fn filesystem_instance(device: u64) -> Option<u64> {
-    let link = std::fs::read_link(format!("/sys/dev/block/{}:{}", fs::major(device), fs::minor(device))).ok()?;
-    let directory = |kind| Some(Path::new("/sys/fs").join(kind).join(link.file_name()?));
-    ["ext4", "xfs", "f2fs"].into_iter().find_map(|kind| Some(fs::stat(directory(kind)?).ok()?.st_ino))
-}
 
 #[derive(Clone, Default, PartialEq)]
 struct Saved {

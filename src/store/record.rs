@@ -5,7 +5,6 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, XattrFlags};
 
-use super::Owner;
 use super::manifest::{read_small_file, replace_small_file};
 use crate::base::error::{Errno, Result, if_exists};
 use crate::base::ranges::{EVERYTHING, Ranges};
@@ -21,6 +20,14 @@ const HAS_OWNER: u8 = 2;
 const HAS_INTENT: u8 = 4;
 /// Set in the start of a range that is no loss, since it ends before it starts. Every reader skips such a range.
 const IS_EPOCH: u64 = 1 << 63;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+    /// Permission, set-id and sticky bits.
+    pub mode: u32,
+}
 
 /// What a crash turns a file into: `size` bytes long, and lost from `keep` on.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, XattrFlags};
 
-use super::epochs::Uptime;
 use super::layout::Layout;
 use super::lock::{self, Holder, STATE_FILE};
 use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
 use super::member::{DATA, Member, open_area, open_directory};
 use super::record::{RECORD_XATTR, Records};
 use super::remembered;
+use super::uptime::Uptime;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::notices::Notices;
 use crate::base::size::MIB;

@@ -8,9 +8,10 @@ use futures::{StreamExt, stream};
 
 use super::{FlushMode, Handle, Volume};
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::range_lock::Claim;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
-use crate::cache::{CachedFile, Claim};
+use crate::cache::CachedFile;
 
 /// Whether the kernel may still send requests when the volume shuts down.
 #[derive(Clone, Copy, PartialEq)]

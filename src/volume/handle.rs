@@ -10,10 +10,11 @@ use rustix::fs::FileType;
 use super::Volume;
 use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Error, Result};
+use crate::base::range_lock::Claim;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::base::text::stable_hash;
-use crate::cache::{CachedFile, Claim};
+use crate::cache::CachedFile;
 use crate::policy::Streams;
 use crate::store::{Entry, Writer};
 

@@ -2,23 +2,24 @@
 //!
 //! A read first collects what was written through mappings. A write invalidates the kernel's pages afterwards.
 
-use std::ops::AddAssign;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures::future::Either;
 use futures::{StreamExt, future, stream};
+use parking_lot::Mutex;
 
 use super::foresight::{Route, Watch};
 use super::write::checked_span;
 use super::{FlushMode, Handle};
 use crate::base::error::Result;
 use crate::base::quota::Share;
+use crate::base::range_lock::Claim;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
 use crate::base::size::MIB;
-use crate::base::task;
-use crate::cache::Claim;
+use crate::base::task::{self, run_all};
 use crate::engine::{PAGE, Segment, SharedMemory};
+use crate::gpu::{FileRange, Route as GpuRoute};
 
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
 const SMALL_COPY: u64 = MIB;
@@ -53,14 +54,6 @@ pub struct Moved {
     pub waited_for_drive: bool,
 }
 
-impl AddAssign for Moved {
-    fn add_assign(&mut self, other: Self) {
-        self.direct += other.direct;
-        self.through_cache += other.through_cache;
-        self.waited_for_drive |= other.waited_for_drive;
-    }
-}
-
 pub struct Loan {
     /// For a read, cut off at the end of the file.
     pub span: Span,
@@ -68,6 +61,7 @@ pub struct Loan {
     is_write: bool,
     size_before: u64,
     has_changed_data: AtomicBool,
+    moved: Mutex<Moved>,
     claim: Claim,
     watch: Watch,
 }
@@ -89,7 +83,16 @@ impl Handle {
             self.kernel_pages.note_outdated(&span);
         }
         let watch = self.watch(&span, size_before, is_write, Route::Transfer);
-        Ok(Loan { span, handle: self.clone(), is_write, size_before, has_changed_data: false.into(), claim, watch })
+        Ok(Loan {
+            span,
+            handle: self.clone(),
+            is_write,
+            size_before,
+            has_changed_data: false.into(),
+            moved: Mutex::default(),
+            claim,
+            watch,
+        })
     }
 
     /// Copies between the cache and a client's memory. False if a read had to wait for the drive.
@@ -103,17 +106,9 @@ impl Handle {
     }
 }
 
-/// Runs every future to its end, since one that was dropped could leave I/O behind.
-async fn sum_of(parts: impl stream::Stream<Item = Result<Moved>>) -> Result<Moved> {
-    let add = |sum: Result<Moved>, part: Result<Moved>| {
-        future::ready(sum.and_then(|mut sum| part.map(|part| sum += part).map(|()| sum)))
-    };
-    parts.fold(Ok(Moved::default()), add).await
-}
-
 impl Loan {
     /// Moves part of the loan to or from `memory`, which holds the first byte of `span` at `at`.
-    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span, pacing: Pacing) -> Result<Moved> {
+    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span, pacing: Pacing) -> Result<()> {
         self.has_changed_data.fetch_or(self.is_write, Relaxed);
         let place = |part: &Span| at + (part.start - span.start) as usize;
         // Pacing is for the drives. What only has to be copied is shared out among the cores.
@@ -128,16 +123,15 @@ impl Loan {
         let paced = async {
             let batch_size =
                 if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
-            let mut moved = Moved::default();
             for batch in cut(span, batch_size) {
                 let chunks = copied.gaps(&batch).into_iter().flat_map(move |gap| cut(&gap, pacing.block));
                 let moves = stream::iter(chunks).map(|chunk| self.move_chunk(memory, place(&chunk), chunk));
-                moved += sum_of(moves.buffer_unordered(pacing.depth)).await?;
+                run_all(moves.buffer_unordered(pacing.depth)).await?;
             }
-            Ok(moved)
+            Ok(())
         };
-        let both = future::join(paced, sum_of(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
-        sum_of(stream::iter([both.0, both.1])).await
+        let both = future::join(paced, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
+        both.0.and(both.1)
     }
 
     fn affordable(&self, wanted: Pacing, span: &Span) -> (Pacing, Option<Share>) {
@@ -152,7 +146,7 @@ impl Loan {
         (Pacing { block, depth, ..wanted }, share)
     }
 
-    async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<Moved> {
+    async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<()> {
         let is_aligned = (at as u64).wrapping_sub(chunk.start).is_multiple_of(self.handle.volume.store.set.alignment());
         let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
         let place = |part: &Span| at + (part.start - chunk.start) as usize;
@@ -162,7 +156,7 @@ impl Loan {
             Either::Left(part) => Either::Left(self.move_direct(memory, place(&part), part)),
             Either::Right(part) => Either::Right(self.move_cached(memory, place(&part), part)),
         });
-        sum_of(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
+        run_all(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
     }
 
     /// Whether a write is left in the cache, in the hope that it never has to reach the drive.
@@ -181,27 +175,33 @@ impl Loan {
         held.gaps(&narrow(&reach, PAGE)).into_iter().collect()
     }
 
-    async fn move_direct(&self, memory: &Arc<SharedMemory>, at: usize, pages: Span) -> Result<Moved> {
+    async fn move_direct(&self, memory: &Arc<SharedMemory>, at: usize, pages: Span) -> Result<()> {
         let stored = &self.handle.file.stored;
         if self.is_write {
-            self.write_around(&pages, stored.write_shared(memory, at, &pages)).await?;
+            self.begin_direct_write(&pages).await;
+            let written = stored.write_shared(memory, at, &pages).await;
+            stored.note_written(&pages.clone().into(), &written);
+            written?;
         } else if !stored.read_shared(memory, at, &pages).await? {
             // Only a read into the daemon's own memory can tell whether the drive is at fault.
             return self.move_cached(memory, at, pages).await;
         }
-        Ok(Moved { direct: length(&pages), through_cache: 0, waited_for_drive: true })
+        self.count_direct(&pages);
+        Ok(())
     }
 
-    async fn write_around<T>(&self, pages: &Span, write: impl Future<Output = Result<T>>) -> Result<T> {
-        let file = &self.handle.file;
-        self.handle.volume.cache.discard(file.id, pages).await;
-        file.stored.accept_write(pages);
-        let outcome = write.await;
-        file.stored.note_written(&pages.clone().into(), &outcome.as_ref().map(drop).map_err(Clone::clone));
-        outcome
+    fn count_direct(&self, pages: &Span) {
+        let moved = &mut *self.moved.lock();
+        (moved.direct, moved.waited_for_drive) = (moved.direct + length(pages), true);
     }
 
-    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<Moved> {
+    async fn begin_direct_write(&self, pages: &Span) {
+        self.has_changed_data.store(true, Relaxed);
+        self.handle.volume.cache.discard(self.handle.file.id, pages).await;
+        self.handle.file.stored.accept_write(pages);
+    }
+
+    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<()> {
         let (volume, len) = (&self.handle.volume, length(&span));
         let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write);
         let hit = if len <= SMALL_COPY {
@@ -216,35 +216,15 @@ impl Loan {
         if self.is_write && volume.options.flush == FlushMode::Close {
             volume.cache.start_flush(&self.handle.file, &span);
         }
-        Ok(Moved { direct: 0, through_cache: len, waited_for_drive: !hit })
-    }
-
-    /// The pages that another process may move straight to or from the backing files.
-    pub fn external_pages(&self) -> Span {
-        let volume = &self.handle.volume;
-        let is_pinned = self.is_write && !volume.cache.pinned(self.handle.file.id, &self.span).is_empty();
-        // Checksums are made and checked in host memory.
-        if volume.store.set.checksum || self.lingers() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
-    }
-
-    /// Has `mover` move some of those pages. If it declines, the caller must move them another way.
-    pub async fn move_external<T, F>(&self, pages: &Span, mover: impl FnOnce(Vec<Segment>) -> F) -> Result<Option<T>>
-    where
-        F: Future<Output = Result<Option<T>>>,
-    {
-        let file = &self.handle.file;
-        let moving = mover(file.stored.segments(pages, 0)?);
-        if self.is_write {
-            self.has_changed_data.store(true, Relaxed);
-            return self.write_around(pages, moving).await;
-        }
-        self.handle.volume.cache.flush(file, pages).await;
-        moving.await
+        let moved = &mut *self.moved.lock();
+        moved.through_cache += len;
+        moved.waited_for_drive |= !hit;
+        Ok(())
     }
 
     /// Returns the range. A write then has the standing of one that was closed.
-    pub async fn finish(self, outcome: Result<Moved>) -> Result<Moved> {
-        let Self { span, handle, is_write, size_before, has_changed_data, claim, mut watch } = self;
+    pub async fn finish(self, outcome: Result<()>) -> Result<Moved> {
+        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut watch } = self;
         let stored = &handle.file.stored;
         if let Some(error) = outcome.as_ref().err().filter(|_| has_changed_data.into_inner()) {
             // Part of the range may be new and part old.
@@ -257,11 +237,47 @@ impl Loan {
             closed = handle.finish_transfer(&span).await;
             handle.tell_kernel_of_write(&span, size_before).await;
         }
-        let moved = outcome.and_then(|moved| intact.and(closed).map(|()| moved))?;
+        outcome.and(intact).and(closed)?;
+        let moved = moved.into_inner();
         watch.hit = !moved.waited_for_drive;
         if !is_write {
             handle.volume.cache.count_bypassing_read(moved.direct);
         }
         Ok(moved)
+    }
+}
+
+impl FileRange for Loan {
+    fn span(&self) -> &Span {
+        &self.span
+    }
+
+    fn external_pages(&self) -> Span {
+        let volume = &self.handle.volume;
+        let is_pinned = self.is_write && !volume.cache.pinned(self.handle.file.id, &self.span).is_empty();
+        // Checksums are made and checked in host memory.
+        if volume.store.set.checksum || self.lingers() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
+    }
+
+    async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
+        let segments = self.handle.file.stored.segments(pages, 0)?;
+        match self.is_write {
+            true => self.begin_direct_write(pages).await,
+            false => self.handle.volume.cache.flush(&self.handle.file, pages).await,
+        }
+        Ok(segments)
+    }
+
+    fn end_external(&self, pages: &Span, outcome: &Result<Option<GpuRoute>>) {
+        if self.is_write {
+            self.handle.file.stored.note_written(&pages.clone().into(), &outcome.clone().map(drop));
+        }
+        if let Ok(Some(_)) = outcome {
+            self.count_direct(pages);
+        }
+    }
+
+    async fn move_staged(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span) -> Result<()> {
+        self.move_host(memory, at, span, Pacing::default()).await
     }
 }

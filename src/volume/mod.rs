@@ -33,11 +33,12 @@ pub use hints::Hint;
 pub use kernel::KernelCache;
 pub use labels::Label;
 pub use listing::Listing;
-pub use loan::{Loan, Moved, Pacing};
+pub use loan::Pacing;
 pub use names::Changes;
 pub use paths::{READ, Resolved, WRITE};
 pub use read::Destination;
-pub use write::{Source, WriteRequest};
+pub use read_out::LostRanges;
+pub use write::{QueuedWrite, Source, WriteRequest};
 
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::measure::Counter;

@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use super::Volume;
 use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Result};
+use crate::base::range_lock::RangeLock;
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
-use crate::cache::RangeLock;
 use crate::store::{Attributes, Entry, Usage};
 
 /// How long the kernel may take to tell us that an unlinked file is closed and forgotten.

@@ -10,13 +10,20 @@ use crate::cache::CachedFile;
 use crate::engine::PAGE;
 use crate::store::Entry;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum LostRanges {
+    Skip,
+    /// Hand over whatever the drive holds for them.
+    Salvage,
+}
+
 impl Volume {
     /// Hands `take` each piece of a file that is neither a hole nor lost, and gives the ranges that
-    /// are lost or unreadable. With `salvage` it also hands over what the drive holds for those.
+    /// are lost or unreadable.
     pub fn read_out(
         &self,
         entry: &Arc<Entry>,
-        salvage: bool,
+        lost: LostRanges,
         mut take: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<Ranges> {
         let file = self.cache.open(entry)?;
@@ -35,7 +42,7 @@ impl Volume {
                 }
             }
         }
-        for piece in bad.iter().filter(|_| salvage).flat_map(|span| cut(&span, block)) {
+        for piece in bad.iter().filter(|_| lost == LostRanges::Salvage).flat_map(|span| cut(&span, block)) {
             let mut bytes = vec![0; length(&piece) as usize];
             if file.stored.read_unchecked(piece.start, &mut bytes).is_ok() {
                 take(piece.start, &bytes)?;

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::Handle;
 use super::foresight::Route;
 use crate::base::error::{Errno, Error, Result};
+use crate::base::range_lock::Claim;
 use crate::base::ranges::{EVERYTHING, Span, widen};
 use crate::base::size::MIB;
 use crate::base::task;
-use crate::cache::Claim;
 use crate::engine::{PAGE, copy_bulk};
 use crate::store::Writer;
 

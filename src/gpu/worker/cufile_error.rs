@@ -1,7 +1,6 @@
 //! cuFile's codes and byte counts, turned into errors.
 
-use crate::base::error::{Errno, Error, Result};
-use crate::gpu::protocol::errno_or_io;
+use crate::base::error::{Errno, Error, Result, errno_or_io};
 
 /// cuFile's own codes lie above this, and errnos below.
 const FIRST_CODE: i64 = 5000;

@@ -60,7 +60,7 @@ fn serve() -> Result<()> {
         let outcome = answer(&mut session, request, files, &mut notices);
         let reply = Reply {
             broken: outcome.is_err() && session.as_ref().is_some_and(|session| session.drain().is_err()),
-            outcome: outcome.map_err(|error| (error.errno.raw_os_error(), error.to_string())),
+            outcome,
             imports: session.as_ref().map_or(0, Session::imports),
             notices,
         };

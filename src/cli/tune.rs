@@ -1,19 +1,14 @@
 //! `spillfs tune`
 
-mod search;
-
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::bench::{Rig, Route, Workload, engine_flags, parse_file_size};
-use super::options::up_to;
-use super::output::say;
-use super::top::parse_duration;
-use crate::base::error::{Error, Result};
+use super::options::{parse_duration, parse_file_size, up_to};
+use crate::base::error::Result;
 use crate::base::size::parse_size;
-use crate::engine::EngineOptions;
-use search::{Findings, Trials, Verdict};
+use crate::base::terminal::say;
+use crate::bench::{Findings, Route, Verdict, Workload, describe, tune};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,34 +37,6 @@ pub struct Arguments {
     cache: u64,
 }
 
-struct TimedTrials {
-    rig: Rig,
-    route: Route,
-    limit: Duration,
-    started: Instant,
-    runs: u32,
-}
-
-fn describe(options: EngineOptions) -> String {
-    Some(engine_flags(options).join(" ")).filter(|flags| !flags.is_empty()).unwrap_or_else(|| "the defaults".into())
-}
-
-impl Trials for TimedTrials {
-    fn speed(&mut self, options: EngineOptions) -> Result<f64> {
-        let title =
-            format!("{} of {} s, {}", self.started.elapsed().as_secs(), self.limit.as_secs(), describe(options));
-        let (mut both, read) = self.rig.round(self.route, options, &title)?;
-        both.add(&read);
-        self.runs += 1;
-        Ok(both.gb_per_second())
-    }
-
-    fn runs_left(&self) -> usize {
-        let elapsed = self.started.elapsed();
-        (self.limit.saturating_sub(elapsed).div_duration_f64(elapsed) * f64::from(self.runs)) as usize
-    }
-}
-
 fn report(findings: &Findings) {
     let percent = |ratio: f64| format!("{:+.1}%", (ratio - 1.0) * 100.0);
     if let Some(noise) = findings.noise {
@@ -96,18 +63,8 @@ fn report(findings: &Findings) {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let Arguments { size, processes, cache, route, time_limit, .. } = *arguments;
-    if route == Route::Gpu {
-        return Err(Error::invalid("tune takes the engine, mount or zero-copy route"));
-    }
-    let rig =
-        Rig::set_up(&arguments.directories, Workload { size, processes, gpus: Vec::new(), overwrite: false, cache })?;
-    if rig.live_mount().is_some() {
-        return Err(Error::invalid("a running mount keeps its engine options; give a directory on the drive itself"));
-    }
-    let mut trials = TimedTrials { rig, route, limit: time_limit, started: Instant::now(), runs: 0 };
-    let findings = search::search(&mut trials, EngineOptions::default(), cache)?;
-    let notices = trials.rig.notices.clone();
-    drop(trials);
+    let workload = Workload { size, processes, gpus: Vec::new(), overwrite: false, cache };
+    let (findings, notices) = tune(&arguments.directories, workload, route, time_limit)?;
     notices.iter().for_each(|notice| say(format_args!("notice: {notice}")));
     report(&findings);
     Ok(ExitCode::SUCCESS)

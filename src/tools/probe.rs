@@ -2,8 +2,8 @@
 //!
 //! A thread would not do: one that is stuck on a frozen drive keeps its whole process from exiting.
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -12,19 +12,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::client::read_stats;
-use super::output::say;
-use super::{mountpoint, store_probe};
+use super::store_probe;
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::terminal::say;
 use crate::base::text::escaped;
+use crate::client::{mountpoint, read_stats};
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    subject: Subject,
-    path: PathBuf,
-}
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Subject {
@@ -43,25 +37,6 @@ pub struct MountReport {
     pub stats: Value,
     /// The user who mounted it.
     pub owner: u32,
-}
-
-/// An [`Error`] on its way from the child.
-#[derive(Serialize, Deserialize)]
-pub struct Failure {
-    errno: i32,
-    cause: String,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self { errno: error.errno.raw_os_error(), cause: error.to_string() }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        Self::new(Errno::from_raw_os_error(failure.errno), failure.cause)
-    }
 }
 
 pub struct Probe {
@@ -85,9 +60,8 @@ impl Probe {
         let late = |_| Error::new(Errno::TIMEDOUT, format!("it timed out, with no answer in {TIME_LIMIT:?}"));
         let output = self.output.recv_timeout(self.deadline.saturating_duration_since(Instant::now())).map_err(late)?;
         let output = output.context(|| "cannot start a probe")?;
-        let answer: Result<T, Failure> = serde_json::from_slice(&output.stdout)
-            .map_err(|_| Error::io(format!("the probe gave no answer ({})", output.status)))?;
-        Ok(answer?)
+        serde_json::from_slice(&output.stdout)
+            .map_err(|_| Error::io(format!("the probe gave no answer ({})", output.status)))?
     }
 }
 
@@ -99,12 +73,11 @@ fn examine_mount(path: &Path) -> Result<MountReport> {
 }
 
 /// The child's side.
-pub fn run(Arguments { subject, path }: &Arguments) -> Result<ExitCode> {
+pub fn answer(subject: Subject, path: &Path) {
     let answer = match subject {
         Subject::Mount => examine_mount(path).map(|report| json!(report)),
         Subject::MountedStore => Ok(json!(store_probe::examine_mounted(path))),
         Subject::GivenStore => store_probe::examine_given(path).map(|report| json!(report)),
     };
-    say(json!(answer.map_err(Failure::from)));
-    Ok(ExitCode::SUCCESS)
+    say(json!(answer));
 }

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::manifest::MANIFEST;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::text::quoted;
-
-pub const MANIFEST: &str = "spillfs.json";
 
 /// `mount` makes a missing store below this. A path that fails to answer is not missing.
 pub fn nearest_existing(store: &Path) -> &Path {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::lane::Lane;
 use crate::base::error::{Context, Error, Result};
 use crate::base::task::unblock;
-use crate::cli::client::{Client, field};
+use crate::client::{ControlClient, field};
 use crate::engine::SharedMemory;
 use crate::gpu::Exported;
 
@@ -19,7 +19,7 @@ enum Memory {
 }
 
 pub struct TransferLane {
-    session: Arc<Mutex<Client>>,
+    session: Arc<Mutex<ControlClient>>,
     file: RawFd,
     buffer: String,
     memory: Memory,
@@ -27,7 +27,7 @@ pub struct TransferLane {
 
 impl TransferLane {
     pub fn new(mountpoint: &Path, file: RawFd, gpu: Option<usize>, len: usize) -> Result<Self> {
-        let mut session = Client::open(mountpoint)?;
+        let mut session = ControlClient::open(mountpoint)?;
         let (memory, reply) = match gpu {
             None => {
                 let (memory, memfd) = SharedMemory::create(len)?;

@@ -2,23 +2,17 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ExitCode, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::Signal;
 
 use super::crew::{Interruption, own_command};
 use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
 use crate::base::size::format_size;
-use crate::cli::{mount, mountpoint};
+use crate::client::mountpoint;
 use crate::engine::EngineOptions;
-
-/// `spillfs mount`, except that it unmounts if the bench is killed.
-pub fn run_daemon(arguments: &mount::Arguments) -> Result<ExitCode> {
-    set_parent_process_death_signal(Some(Signal::TERM))?;
-    mount::run(arguments)
-}
 
 /// The flags that turn the default options into `options`.
 pub fn engine_flags(options: EngineOptions) -> Vec<String> {

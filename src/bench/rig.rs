@@ -10,15 +10,14 @@ use super::crew::{Crew, Interruption};
 use super::job::{Job, Route};
 use super::measurement::Measurement;
 use super::scratch::Scratch;
-use super::server::{Server, engine_flags};
+use super::server::Server;
 use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
 use crate::base::size::format_size;
+use crate::base::terminal::Progress;
 use crate::base::text::{escaped, quoted};
-use crate::cli::client::{Client, read_stats};
-use crate::cli::mountpoint::{resolved, served};
-use crate::cli::output::Progress;
-use crate::cli::stats::{items, notices};
+use crate::client::mountpoint::{resolved, served};
+use crate::client::{ControlClient, items, notices, read_stats};
 use crate::engine::EngineOptions;
 
 #[derive(Clone, Serialize)]
@@ -96,7 +95,7 @@ impl Rig {
         }
         if let Some(mountpoint) = self.live_mount.clone() {
             for home in homes.iter().filter(|_| !phase.is_write) {
-                Client::open(&mountpoint)?.call(format!("evict {}", quoted(home)).as_bytes())?;
+                ControlClient::open(&mountpoint)?.call(format!("evict {}", quoted(home)).as_bytes())?;
             }
             return self.run_clients(phase, &homes, Some(&mountpoint), title);
         }
@@ -115,8 +114,7 @@ impl Rig {
             gpu: self.workload.gpus.iter().cycle().nth(process).copied().filter(|_| phase.route == Route::Gpu),
             size: self.workload.size,
             seed: phase.seed.wrapping_add((process as u64) << 48),
-            validate: phase.engine.validate,
-            engine_flags: engine_flags(phase.engine),
+            engine: phase.engine,
         }
     }
 

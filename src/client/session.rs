@@ -1,25 +1,16 @@
-//! Talking to a live mount.
+//! A session on a live mount's control file.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 
-use serde_json::Value;
-
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::text::{quoted, unquote};
 use crate::volume::SPECIAL_DIRECTORY;
 
-pub fn read_stats(mountpoint: &Path) -> Result<Value> {
-    let path = mountpoint.join(SPECIAL_DIRECTORY).join("stats");
-    let text = std::fs::read(&path).context(|| format!("cannot read {}", quoted(&path)))?;
-    Ok(serde_json::from_slice(&text).map_err(std::io::Error::from)?)
-}
+pub struct ControlClient(BufReader<File>);
 
-/// A session on the control file.
-pub struct Client(BufReader<File>);
-
-impl Client {
+impl ControlClient {
     pub fn open(mountpoint: &Path) -> Result<Self> {
         let path = mountpoint.join(SPECIAL_DIRECTORY).join("control");
         let file =

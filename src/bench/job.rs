@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::measurement::Latencies;
+use crate::engine::EngineOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -41,8 +42,7 @@ pub struct Job {
     pub gpu: Option<usize>,
     pub size: u64,
     pub seed: u64,
-    pub validate: bool,
-    pub engine_flags: Vec<String>,
+    pub engine: EngineOptions,
 }
 
 #[derive(Serialize, Deserialize)]

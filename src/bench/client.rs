@@ -4,11 +4,9 @@ use std::cell::Cell;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use clap::Parser;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
@@ -20,11 +18,10 @@ use super::lane::{Lane, Lanes};
 use super::transfer_lane::TransferLane;
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::notices::Notices;
+use crate::base::process::raise_limits;
 use crate::base::size::MIB;
+use crate::base::terminal::say;
 use crate::base::text::{quoted, unescaped};
-use crate::cli::daemon::raise_limits;
-use crate::cli::options::EngineArguments;
-use crate::cli::output::say;
 use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool};
 
 const LARGEST_POOL: u64 = 256 * MIB;
@@ -41,19 +38,12 @@ const TRANSFER_SIZE: u64 = 16 * MIB;
 const TRANSFERS_IN_FLIGHT: u64 = 4;
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Parser)]
-#[command(no_binary_name = true)]
-struct EngineFlags {
-    #[command(flatten)]
-    engine: EngineArguments,
-}
-
-pub fn run() -> Result<ExitCode> {
+pub fn run() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     raise_limits();
     let job = serde_json::from_str(&next_line()?).map_err(|_| Error::invalid("only `spillfs bench` runs this"))?;
     tell(&carry_out(&job).map_or_else(|error| Message::Failed(error.to_string()), Message::Done));
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn next_line() -> Result<String> {
@@ -87,11 +77,7 @@ fn carry_out(job: &Job) -> Result<Outcome> {
     let notices = Arc::new(Notices::default());
     let files = job.files.iter().map(|path| open(path, job.is_write, &notices)).collect::<Result<Vec<_>>>()?;
     let outcome = match (job.route, &job.mountpoint, files.as_slice()) {
-        (Route::Engine, _, [_, ..]) => {
-            let flags =
-                EngineFlags::try_parse_from(&job.engine_flags).map_err(|why| Error::invalid(why.to_string()))?;
-            through_engine(job, (&flags.engine).into(), &files, &notices)
-        }
+        (Route::Engine, _, [_, ..]) => through_engine(job, job.engine, &files, &notices),
         (Route::Mount, _, [_]) => through_engine(job, MOUNT_CALLER, &files, &notices),
         (Route::ZeroCopy | Route::Gpu, Some(mountpoint), [file]) => {
             let (mountpoint, chunk) = (PathBuf::from(unescaped(mountpoint)?), TRANSFER_SIZE.min(job.size));

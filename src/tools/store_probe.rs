@@ -8,12 +8,10 @@ use std::path::Path;
 use rustix::fs::{self, Advice, AtFlags, Mode, OFlags, StatVfsMountFlags};
 use serde::{Deserialize, Serialize};
 
-use super::mountpoint::resolved;
-use super::probe::Failure;
-use super::store_path::{MANIFEST, nearest_existing, read_manifest, refuse_if_mistyped};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::text::escaped;
-use crate::store::probe_direct_io;
+use crate::client::mountpoint::resolved;
+use crate::store::{MANIFEST, nearest_existing, probe_direct_io, read_manifest, refuse_if_mistyped};
 
 #[derive(Serialize, Deserialize)]
 pub struct StoreReport {
@@ -23,7 +21,7 @@ pub struct StoreReport {
     pub exists: bool,
     pub device: Option<u64>,
     /// For a sound store, whether it takes O_DIRECT.
-    pub outcome: Result<bool, Failure>,
+    pub outcome: Result<bool>,
 }
 
 pub fn examine_mounted(store: &Path) -> StoreReport {
@@ -45,7 +43,7 @@ pub fn examine_given(store: &Path) -> Result<StoreReport> {
 
 fn report(store: &Path, tried: &Path, outcome: Result<bool>) -> StoreReport {
     let device = tried.metadata().ok().map(|status| status.dev());
-    StoreReport { path: escaped(store), exists: store == tried, device, outcome: outcome.map_err(Failure::from) }
+    StoreReport { path: escaped(store), exists: store == tried, device, outcome }
 }
 
 fn open_directory(path: &Path) -> Result<OwnedFd> {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use rustix::fs::FileType;
 
-use super::daemon::raise_limits;
-use super::mountpoint::resolved;
-use super::output::Progress;
 use crate::base::error::Result;
+use crate::base::process::raise_limits;
 use crate::base::quota::Users;
 use crate::base::size::{MIB, format_size};
+use crate::base::terminal::Progress;
+use crate::client::mountpoint::resolved;
 use crate::engine::EngineOptions;
 use crate::store::{Access, Entry, SetOptions};
 use crate::volume::{FlushMode, Volume, VolumeOptions};

@@ -66,3 +66,25 @@ pub fn detach(mountpoint: &Path, even_if_busy: bool) -> Result<()> {
         message => Err(Error::io(message)),
     }
 }
+
+/// Makes the directory, or clears a dead mount from it.
+pub fn prepare(mountpoint: &Path) -> Result<()> {
+    loop {
+        match state(mountpoint) {
+            State::NotMounted => break,
+            State::Served => return Err(Error::new(Errno::BUSY, "spillfs is mounted there already")),
+            State::Dead => detach(mountpoint, true).context(|| "cannot clear the dead mount")?,
+        }
+        tracing::info!("cleared the mount that a killed daemon left at {}", quoted(mountpoint));
+    }
+    if !mountpoint.exists() {
+        std::fs::create_dir_all(mountpoint)?;
+    }
+    if std::fs::read_dir(mountpoint)?.next().is_some() {
+        tracing::warn!(
+            "{} is not empty; what it holds is hidden, and untouched, until it is unmounted",
+            quoted(mountpoint)
+        );
+    }
+    Ok(())
+}

@@ -1,24 +1,25 @@
-//! The daemon's life: going to the background, serving, and stopping with everything written.
+//! The daemon's life: serving, and stopping with everything written.
 
-use std::fs::File;
-use std::io::{Read, Write};
+mod background;
+pub mod log;
+
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode, Stdio};
 use std::sync::mpsc;
 use std::thread::Builder;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
-use super::output::Progress;
-use super::{log, mountpoint};
-use crate::base::error::{Context, Error, Result};
+pub use background::{detach, is_detached};
+
+use crate::base::error::{Context, Result};
+use crate::base::process::raise_limits;
+use crate::base::terminal::Progress;
 use crate::base::text::quoted;
+use crate::client::mountpoint;
 use crate::control::Control;
 use crate::engine::EngineOptions;
 use crate::fuse::{self, MountOptions};
@@ -26,11 +27,7 @@ use crate::gpu::GpuOptions;
 use crate::store::SetOptions;
 use crate::volume::{Clients, Volume, VolumeOptions};
 
-/// Set for the copy of this program that stays behind.
-const DETACHED: &str = "SPILLFS_DETACHED";
-const READY: &[u8] = b"ready";
-
-pub struct Plan {
+pub struct DaemonOptions {
     pub mountpoint: PathBuf,
     pub set: SetOptions,
     pub engine: EngineOptions,
@@ -45,38 +42,8 @@ enum Ending {
     Signal,
 }
 
-pub fn is_detached() -> bool {
-    std::env::var_os(DETACHED).is_some()
-}
-
-/// Runs this command again as a daemon, and waits until it is ready or has said why not.
-pub fn detach() -> Result<ExitCode> {
-    let mut arguments = std::env::args_os();
-    let mut command = Command::new(std::env::current_exe()?);
-    command.arg0(arguments.next().unwrap_or_default()).args(arguments).env(DETACHED, "1");
-    let mut daemon =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context(|| "cannot start the daemon")?;
-    let mut report = Vec::new();
-    daemon.stdout.take().map(|mut pipe| pipe.read_to_end(&mut report)).transpose()?;
-    if report == READY {
-        return Ok(ExitCode::SUCCESS);
-    }
-    match daemon.wait()? {
-        status if status.code().is_some() => Ok(ExitCode::FAILURE),
-        status => Err(Error::io(format!("the daemon ended before the mount was ready ({status})"))),
-    }
-}
-
-/// Takes whatever the hard limits allow.
-pub fn raise_limits() {
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let maximum = getrlimit(resource).maximum;
-        _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
-}
-
-fn open_log(plan: &Plan, volume: &Volume) -> Result<()> {
-    match &plan.log {
+fn open_log(options: &DaemonOptions, volume: &Volume) -> Result<()> {
+    match &options.log {
         Some(path) => log::open_file(path)?,
         // A store on a full drive must still mount, so that files can be deleted.
         None if is_detached() => log::open_file(&volume.store.set.members[0].path.join("spillfs.log"))
@@ -92,15 +59,7 @@ fn log_stores(volume: &Volume) {
     tracing::info!("{outcome} in {} {}", if stores.len() == 1 { "store" } else { "stores" }, stores.join(", "));
 }
 
-/// Lets go of the terminal and of the waiting parent.
-fn leave_terminal() -> Result<()> {
-    let nothing = File::options().write(true).open("/dev/null")?;
-    _ = rustix::process::setsid();
-    log::replace_stderr(&nothing)?;
-    _ = std::io::stdout().write_all(READY).and_then(|()| std::io::stdout().flush());
-    Ok(rustix::stdio::dup2_stdout(&nothing)?)
-}
-
+/// The sd-notify crate cannot reach an abstract socket, which is what containers are given.
 fn tell_systemd() -> Option<()> {
     let name = std::env::var_os("NOTIFY_SOCKET")?;
     let address = name
@@ -110,10 +69,14 @@ fn tell_systemd() -> Option<()> {
     UnixDatagram::unbound().ok()?.send_to_addr(b"READY=1", &address.ok()?).ok().map(drop)
 }
 
-pub fn serve(plan: &Plan) -> Result<()> {
+pub fn serve(options: &DaemonOptions) -> Result<()> {
+    if is_detached() {
+        log::keep_backlog();
+    }
+    mountpoint::prepare(&options.mountpoint).context(|| format!("mountpoint {}", quoted(&options.mountpoint)))?;
     raise_limits();
-    let volume = Volume::open(&plan.set, plan.engine, plan.volume)?;
-    open_log(plan, &volume)?;
+    let volume = Volume::open(&options.set, options.engine, options.volume)?;
+    open_log(options, &volume)?;
     log_stores(&volume);
     let mut progress = Progress::new();
     let recovered = volume.root.recover(false, |so_far| {
@@ -127,9 +90,9 @@ pub fn serve(plan: &Plan) -> Result<()> {
 
     // Caught before the mount exists, so that no signal leaves a dead one. SIGXFSZ becomes EFBIG.
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ])?;
-    let control = Control::new(volume.clone(), plan.mountpoint.clone(), plan.gpu.clone());
-    let session = fuse::mount(&control, &plan.mountpoint, &plan.fuse)
-        .context(|| format!("cannot mount {}", quoted(&plan.mountpoint)));
+    let control = Control::new(volume.clone(), options.mountpoint.clone(), options.gpu.clone());
+    let session = fuse::mount(&control, &options.mountpoint, &options.fuse)
+        .context(|| format!("cannot mount {}", quoted(&options.mountpoint)));
     let session = session.inspect_err(|_| _ = volume.shut_down(Clients::Gone))?;
     let (on_signal, endings) = mpsc::channel();
     let on_unmount = on_signal.clone();
@@ -142,18 +105,19 @@ pub fn serve(plan: &Plan) -> Result<()> {
         .inspect_err(|_| _ = volume.shut_down(Clients::Gone))
         .context(|| "cannot start threads; raise `ulimit -u`")?;
     if is_detached() {
-        leave_terminal()?;
+        background::leave_terminal()?;
     }
     tell_systemd();
-    tracing::info!("mounted at {}", quoted(&plan.mountpoint));
+    tracing::info!("mounted at {}", quoted(&options.mountpoint));
 
     let mut ending = endings.recv().unwrap_or(Ending::Signal);
     _ = volume.store.set.announce(true);
     if matches!(ending, Ending::Signal) {
         // If ours was detached already, another mount may have taken the path.
-        if crate::base::mounts::spillfs_at(&plan.mountpoint).map(|mount| mount.device) == control.device.get().copied()
+        if crate::base::mounts::spillfs_at(&options.mountpoint).map(|mount| mount.device)
+            == control.device.get().copied()
         {
-            _ = mountpoint::detach(&plan.mountpoint, true)
+            _ = mountpoint::detach(&options.mountpoint, true)
                 .inspect_err(|error| tracing::warn!("cannot unmount: {error}"));
         }
         ending = endings.recv_timeout(Duration::from_millis(500)).unwrap_or(Ending::Signal);

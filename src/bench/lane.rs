@@ -33,18 +33,18 @@ impl<L: Lane> Lanes<L> {
     /// Moves the whole file, and gives the bytes that were checked.
     pub fn run(&mut self, job: &Job, on_moved: &dyn Fn(u64)) -> Result<u64> {
         let (chunk, next, checked) = (self.chunk, Cell::new(0), Cell::new(0));
-        let spare = RefCell::new(vec![0; if job.validate { chunk as usize } else { 0 }]);
+        let spare = RefCell::new(vec![0; if job.engine.validate { chunk as usize } else { 0 }]);
         let keep_busy = async |lane: &mut L| -> Result<()> {
             while next.get() < job.size {
                 let offset = next.replace(next.get() + chunk);
                 let len = chunk.min(job.size - offset) as usize;
-                if job.validate && job.is_write {
+                if job.engine.validate && job.is_write {
                     let bytes = &mut spare.borrow_mut()[..len];
                     pattern::fill(bytes, job.seed, offset);
                     lane.copy_in(bytes)?;
                 }
                 lane.transfer(job.is_write, offset, len).await?;
-                if job.validate && !job.is_write {
+                if job.engine.validate && !job.is_write {
                     let bytes = &mut spare.borrow_mut()[..len];
                     lane.copy_out(bytes)?;
                     pattern::check(bytes, job.seed, offset)?;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::size::{MIB, format_size};
+use crate::base::terminal::complain;
 use crate::base::text::quoted;
-use crate::cli::output::complain;
 
 /// For a store's own files, and for the last stripe.
 const HEADROOM: u64 = 4 * MIB;

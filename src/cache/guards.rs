@@ -1,0 +1,144 @@
+//! The two ways to hold a block's buffer.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::block::{Block, Key, Waiters};
+use super::reclaim::Purpose;
+use super::state::{Resident, State};
+use super::{Cache, CachedFile};
+use crate::base::error::Result;
+use crate::base::ranges::{Ranges, Span};
+use crate::engine::Buffer;
+use crate::policy::Outlook;
+
+/// A block's buffer, shared for reading.
+pub struct Lease<'a> {
+    pub cache: &'a Cache,
+    pub key: Key,
+    pub buffer: Option<Arc<Buffer>>,
+}
+
+impl Lease<'_> {
+    pub fn bytes(&self, span: &Span) -> &[u8] {
+        let base = self.key.1 * self.cache.block_size();
+        self.buffer.as_ref().map_or(&[], |buffer| &buffer[(span.start - base) as usize..(span.end - base) as usize])
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        let mut state = self.cache.state.lock();
+        self.buffer = None;
+        if state.block(self.key).is_none_or(Block::is_idle) {
+            if let Some(block) = state.block_mut(self.key) {
+                block.wanted = false;
+            }
+            state.changed(self.key);
+        }
+    }
+}
+
+/// A block's buffer, taken out to be changed. It must go back through [`Cache::put_back`].
+#[must_use]
+pub struct Taken {
+    pub key: Key,
+    pub base: u64,
+    pub buffer: Buffer,
+    pub valid: Ranges,
+    /// The smaller buffer that the block had, whose contents are not yet carried over.
+    outgrown: Option<Buffer>,
+}
+
+impl Taken {
+    /// Done outside the lock, since it copies.
+    pub fn settle_in(&mut self) {
+        if let Some(old) = self.outgrown.take() {
+            self.buffer[..old.len()].copy_from_slice(&old);
+        }
+    }
+
+    pub fn bytes_mut(&mut self, span: &Span) -> &mut [u8] {
+        &mut self.buffer[(span.start - self.base) as usize..(span.end - self.base) as usize]
+    }
+}
+
+impl Cache {
+    /// Takes a block, with a buffer of at least `size` bytes. Otherwise leaves `waker`, if given, to be woken.
+    pub(super) fn try_take(
+        self: &Arc<Self>,
+        state: &mut State,
+        file: &Arc<CachedFile>,
+        (index, size): (u64, u64),
+        purpose: Purpose,
+        waker: Option<&Waker>,
+    ) -> Option<Taken> {
+        let (key, base) = ((file.id, index), index * self.block_size());
+        let (mut old, mut valid) = (None, Ranges::default());
+        if let Some(block) = state.block_mut(key) {
+            if !block.is_idle() {
+                let waker = waker?;
+                block.wanted |= block.buffer.is_some() && !block.writing;
+                return block.waiters.add(waker);
+            }
+            block.wanted = false;
+            (old, valid) = (block.take_buffer(), block.valid.clone());
+        }
+        if let Some(buffer) = old.take_if(|buffer| buffer.len() as u64 >= size) {
+            return Some(Taken { key, base, buffer, valid, outgrown: None });
+        }
+        let Some(buffer) = self.allocate(state, size, purpose) else {
+            if let Some(block) = state.block_mut(key) {
+                block.buffer = old.map(Arc::new);
+            }
+            return state.waiting_for_room.add(waker?);
+        };
+        let resident = state.files.entry(file.id).or_insert_with(|| Resident {
+            file: file.clone(),
+            blocks: Default::default(),
+            unclean: Default::default(),
+            waiting_until_clean: Waiters::default(),
+        });
+        let block = resident.blocks.entry(index).or_default();
+        self.stats.used_bytes.add(buffer.len() as u64 - block.size);
+        block.size = buffer.len() as u64;
+        if old.is_none() {
+            state.block_count += 1;
+            state.keeper.place(key, Outlook::Unknown, None);
+        } else if self.unpin_block(state, key) {
+            self.pin_block(state, key, buffer.slot());
+        }
+        Some(Taken { key, base, buffer, valid, outgrown: old })
+    }
+
+    /// Reads `pages` from the drive into a taken block.
+    pub(super) async fn fill(&self, file: &CachedFile, mut taken: Taken, pages: &Ranges) -> (Taken, Result<()>) {
+        taken.settle_in();
+        if pages.is_empty() {
+            return (taken, Ok(()));
+        }
+        self.state.lock().bandwidth.begin();
+        let result;
+        (taken.buffer, result) = file.stored.read(taken.buffer, taken.base, pages).await;
+        self.state.lock().bandwidth.end(pages.total());
+        if result.is_ok() {
+            pages.iter().for_each(|span| taken.valid.insert(span));
+        }
+        (taken, result)
+    }
+
+    /// Ends a change, which made `dirtied` dirty.
+    pub(super) fn put_back(&self, state: &mut State, taken: Taken, dirtied: Span) {
+        let key = taken.key;
+        let Some(block) = state.block_mut(key) else { return };
+        let dirty_before = block.dirty.total();
+        block.dirty.insert(dirtied);
+        self.stats.dirty_bytes.add(block.dirty.total() - dirty_before);
+        (block.buffer, block.valid) = (Some(Arc::new(taken.buffer)), taken.valid);
+        if block.valid.is_empty() {
+            self.remove_block(state, key);
+        } else {
+            state.changed(key);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! A mount from the outside: finding it, asking it, and taking it down.
+
+pub mod mountpoint;
+mod session;
+mod stats;
+mod unmount;
+
+pub use session::{ControlClient, field};
+pub use stats::{items, notices, read_stats};
+pub use unmount::unmount;

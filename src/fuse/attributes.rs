@@ -1,0 +1,43 @@
+//! Attributes, and extended ones.
+
+use fuser::{INodeNo, ReplyAttr, ReplyXattr};
+
+use super::Adapter;
+use super::convert::{self, TTL};
+use super::reply::or_reply;
+use super::special::Special;
+use crate::base::error::Result;
+use crate::base::task;
+use crate::volume::Changes;
+
+pub fn send_xattr(reply: ReplyXattr, room: u32, bytes: Result<Vec<u8>>) {
+    let bytes = or_reply!(reply, bytes);
+    match room as usize {
+        0 => reply.size(bytes.len() as u32),
+        room if room < bytes.len() => reply.error(fuser::Errno::ERANGE),
+        _ => reply.data(&bytes),
+    }
+}
+
+impl Adapter {
+    pub(super) fn send_attributes(&self, inode: INodeNo, reply: ReplyAttr) {
+        let attributes = match Special::of(inode) {
+            Some(special) => special.attributes(),
+            None => or_reply!(reply, self.entry(inode).and_then(|entry| self.volume.attributes(&entry))),
+        };
+        reply.attr(&TTL, &convert::attributes(&attributes));
+    }
+
+    pub(super) fn change(&self, inode: INodeNo, changes: Changes, reply: ReplyAttr) {
+        // A shell's `>` truncates the control file.
+        if Special::of(inode) == Some(Special::Control) && changes.mode.or(changes.uid).or(changes.gid).is_none() {
+            return self.send_attributes(inode, reply);
+        }
+        let (volume, entry) = (self.volume.clone(), or_reply!(reply, self.entry(inode)));
+        task::start(async move {
+            or_reply!(reply, volume.change(&entry, changes).await);
+            let attributes = or_reply!(reply, volume.attributes(&entry));
+            reply.attr(&TTL, &convert::attributes(&attributes));
+        });
+    }
+}

@@ -1,0 +1,119 @@
+//! Opening, reading and writing files.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fuser::{
+    FileHandle, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite,
+    Request,
+};
+
+use super::Adapter;
+use super::convert::{self, TTL};
+use super::opened::Opened;
+use super::reply::or_reply;
+use super::special::Special;
+use crate::base::error::Result;
+use crate::base::ranges::Span;
+use crate::base::task;
+use crate::store::Entry;
+use crate::volume::{Destination, Handle, OpenMode, QueuedWrite, Source, WriteRequest};
+
+impl Adapter {
+    fn open_mode(&self, request: &Request, flags: i32) -> (OpenMode, FopenFlags) {
+        let access = flags & libc::O_ACCMODE;
+        let client = self.opened.process_of(&convert::caller(request));
+        let (reads, writes, appends) =
+            (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
+        let mode = OpenMode { reads, writes, appends, by_kernel: true, client };
+        let mut reply = FopenFlags::empty();
+        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
+        let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;
+        let may_cache = reads && (wants_cache || !self.maps_direct_handles);
+        reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
+        reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes);
+        (mode, reply)
+    }
+
+    pub(super) fn created(&self, request: &Request, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
+        let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(request, flags));
+        let attributes = convert::attributes(&or_reply!(reply, self.volume.introduce(&entry)));
+        let opened =
+            task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
+        let handle = self.opened.add(Opened::File(or_reply!(reply, opened)));
+        reply.created(&TTL, &attributes, Generation(0), handle, open_flags);
+    }
+
+    pub(super) fn open_file(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        flags: OpenFlags,
+        drops_set_id: bool,
+        reply: ReplyOpen,
+    ) {
+        let (mode, open_flags) = self.open_mode(request, flags.0);
+        if let Some(special) = Special::of(inode) {
+            let (opened, open_flags) = or_reply!(reply, self.open_special(special, &convert::caller(request), mode));
+            return reply.opened(self.opened.add(opened), open_flags);
+        }
+        let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
+        task::start(async move {
+            if drops_set_id {
+                or_reply!(reply, volume.drop_set_id(&entry, || false));
+            }
+            let opened = match flags.0 & libc::O_TRUNC {
+                0 => volume.open_file(&entry, mode),
+                _ => volume.open_emptied(&entry, mode).await,
+            };
+            let handle = table.add(Opened::File(or_reply!(reply, opened)));
+            reply.opened(handle, open_flags);
+        });
+    }
+
+    /// Of pages that were changed through a mapping.
+    pub(super) fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8], reply: ReplyWrite) {
+        let request = WriteRequest { offset, source: Source::Mapping, syncs: false };
+        let queued = self.arrivals.while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
+        run_write(queued, data, reply);
+    }
+}
+
+/// Only a request that goes straight to or from a client's memory names the owner of its locks.
+pub fn read(file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, reply: ReplyData) {
+    let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
+    task::start(async move {
+        let mut reply = Some(reply);
+        let send = |parts: &[IoSlice]| {
+            if let Some(reply) = reply.take() {
+                reply.data_vectored(parts);
+            }
+        };
+        if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
+            reply.error(error.into());
+        }
+    });
+}
+
+pub fn write(
+    file: &Arc<Handle>,
+    offset: u64,
+    data: &[u8],
+    flags: OpenFlags,
+    lock_owner: Option<LockOwner>,
+    reply: ReplyWrite,
+) {
+    let source = if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
+    // The kernel leaves O_SYNC to us when a file bypasses its cache.
+    let request = WriteRequest { offset, source, syncs: flags.0 & libc::O_DSYNC != 0 };
+    run_write(file.queue_write(request, data.len() as u64), data, reply);
+}
+
+fn run_write(queued: Result<QueuedWrite>, data: &[u8], reply: ReplyWrite) {
+    let len = data.len() as u32;
+    or_reply!(reply, queued).run(data, move |written| {
+        or_reply!(reply, written);
+        reply.written(len);
+    });
+}
