@@ -2,7 +2,7 @@
 
 pub mod credentials;
 pub mod error;
-pub mod feed;
+pub mod line_queue;
 pub mod measure;
 pub mod mounts;
 pub mod notices;

@@ -37,7 +37,7 @@ impl RangeLock {
         self.enqueue(Request { span, exclusive, is_plain_write: false, granted: false, waker: None })
     }
 
-    /// An exclusive claim that only copies into the cache, and leaves the file's shape and mark alone.
+    /// An exclusive claim that only copies into the cache, and leaves the file's size on the drive and its intent alone.
     pub fn claim_for_write(&self, span: Span) -> Claim {
         self.enqueue(Request { span, exclusive: true, is_plain_write: true, granted: false, waker: None })
     }

@@ -12,13 +12,13 @@ const LONGEST_IDLE: Duration = Duration::from_secs(1);
 
 type Work = Box<dyn FnOnce() + Send>;
 
-struct Pool {
+struct ThreadPool {
     queue: VecDeque<Work>,
     threads: usize,
     idle: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { queue: VecDeque::new(), threads: 0, idle: 0 });
+static POOL: Mutex<ThreadPool> = Mutex::new(ThreadPool { queue: VecDeque::new(), threads: 0, idle: 0 });
 static WORK_QUEUED: Condvar = Condvar::new();
 
 pub fn reserve() -> std::io::Result<()> {
@@ -36,7 +36,7 @@ pub fn run(work: Work) {
     }
 }
 
-fn start_thread(pool: &mut Pool) -> std::io::Result<()> {
+fn start_thread(pool: &mut ThreadPool) -> std::io::Result<()> {
     std::thread::Builder::new().name("spare".into()).spawn(serve)?;
     pool.threads += 1;
     pool.idle += 1;

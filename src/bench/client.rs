@@ -12,10 +12,10 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
-use super::file_lane::FileLane;
-use super::job::{Job, Message, Outcome, Route};
-use super::lane::{Lane, Lanes};
-use super::transfer_lane::TransferLane;
+use super::file_buffer::FileBuffer;
+use super::io_buffer::{IoBuffer, IoBuffers};
+use super::job::{BenchRoute, ClientJob, ClientOutcome, Message};
+use super::transfer_buffer::TransferBuffer;
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::notices::Notices;
 use crate::base::process::raise_limits;
@@ -42,7 +42,7 @@ pub fn run() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     raise_limits();
     let job = serde_json::from_str(&next_line()?).map_err(|_| Error::invalid("only `spillfs bench` runs this"))?;
-    tell(&carry_out(&job).map_or_else(|error| Message::Failed(error.to_string()), Message::Done));
+    report(&run_job(&job).map_or_else(|error| Message::Failed(error.to_string()), Message::Done));
     Ok(())
 }
 
@@ -50,7 +50,7 @@ fn next_line() -> Result<String> {
     Ok(std::io::stdin().lines().next().ok_or_else(|| Error::io("the bench is gone"))??)
 }
 
-fn tell(message: &Message) {
+fn report(message: &Message) {
     say(json!(message));
 }
 
@@ -73,61 +73,69 @@ fn open(path: &str, is_write: bool, notices: &Notices) -> Result<Arc<OwnedFd>> {
     opened.map(Arc::new).context(|| format!("cannot open {}", quoted(&path)))
 }
 
-fn carry_out(job: &Job) -> Result<Outcome> {
+fn run_job(job: &ClientJob) -> Result<ClientOutcome> {
     let notices = Arc::new(Notices::default());
     let files = job.files.iter().map(|path| open(path, job.is_write, &notices)).collect::<Result<Vec<_>>>()?;
     let outcome = match (job.route, &job.mountpoint, files.as_slice()) {
-        (Route::Engine, _, [_, ..]) => through_engine(job, job.engine, &files, &notices),
-        (Route::Mount, _, [_]) => through_engine(job, MOUNT_CALLER, &files, &notices),
-        (Route::ZeroCopy | Route::Gpu, Some(mountpoint), [file]) => {
+        (BenchRoute::Engine, _, [_, ..]) => through_engine(job, job.engine, &files, &notices),
+        (BenchRoute::Mount, _, [_]) => through_engine(job, MOUNT_CALLER, &files, &notices),
+        (BenchRoute::ZeroCopy | BenchRoute::Gpu, Some(mountpoint), [file]) => {
             let (mountpoint, chunk) = (PathBuf::from(unescaped(mountpoint)?), TRANSFER_SIZE.min(job.size));
-            let lane = || TransferLane::new(&mountpoint, file.as_raw_fd(), job.gpu, chunk as usize);
-            timed(job, Lanes::prepare(job, chunk, TRANSFERS_IN_FLIGHT, lane)?, &files, None)
+            let buffer = || TransferBuffer::new(&mountpoint, file.as_raw_fd(), job.gpu, chunk as usize);
+            timed(job, IoBuffers::prepare(job, chunk, TRANSFERS_IN_FLIGHT, buffer)?, &files, None)
         }
         _ => Err(Error::invalid("the job does not suit its route")),
     }?;
-    Ok(Outcome { notices: notices.all(), ..outcome })
+    Ok(ClientOutcome { notices: notices.all(), ..outcome })
 }
 
 fn through_engine(
-    job: &Job,
+    job: &ClientJob,
     options: EngineOptions,
     files: &[Arc<OwnedFd>],
     notices: &Arc<Notices>,
-) -> Result<Outcome> {
+) -> Result<ClientOutcome> {
     let block = options.block_size;
-    let lanes = ((options.queue_depth * options.io_threads) as u64).min(LARGEST_POOL.min(job.size).div_ceil(block));
-    let pool = Pool::new(lanes * block, block, notices)?;
+    let buffers = ((options.queue_depth * options.io_threads) as u64).min(LARGEST_POOL.min(job.size).div_ceil(block));
+    let pool = Pool::new(buffers * block, block, notices)?;
     // The rings keep these open past our exit, so the bench's own files would keep a mount busy.
     let placeholder = File::open("/dev/null")?;
     let drives = Drives { locks: vec![placeholder.as_fd(); files.len()], sector: PAGE as usize };
     let engine = Engine::start(options, &pool, &drives, notices)?;
     // The daemon reserves space too, because ext4 serialises direct writes that extend a file.
-    let reserved = (job.route == Route::Engine).then(|| job.size.div_ceil(block * files.len() as u64) * block);
-    let lanes = Lanes::prepare(job, block, lanes, || FileLane::new(&engine, &pool, files))?;
-    let outcome = timed(job, lanes, files, reserved)?;
-    Ok(Outcome { latencies: serde_json::from_value(json!(*engine.stats)).map_err(std::io::Error::from)?, ..outcome })
+    let reserved = (job.route == BenchRoute::Engine).then(|| job.size.div_ceil(block * files.len() as u64) * block);
+    let buffers = IoBuffers::prepare(job, block, buffers, || FileBuffer::new(&engine, &pool, files))?;
+    let outcome = timed(job, buffers, files, reserved)?;
+    Ok(ClientOutcome {
+        latencies: serde_json::from_value(json!(*engine.stats)).map_err(std::io::Error::from)?,
+        ..outcome
+    })
 }
 
-fn timed(job: &Job, mut lanes: Lanes<impl Lane>, files: &[Arc<OwnedFd>], reserved: Option<u64>) -> Result<Outcome> {
-    tell(&Message::Ready);
+fn timed(
+    job: &ClientJob,
+    mut buffers: IoBuffers<impl IoBuffer>,
+    files: &[Arc<OwnedFd>],
+    reserved: Option<u64>,
+) -> Result<ClientOutcome> {
+    report(&Message::Ready);
     next_line()?;
     let cpu_before = cpu_seconds();
     if let Some(len) = reserved.filter(|_| job.is_write) {
         files.iter().for_each(|file| _ = fs::fallocate(file, FallocateFlags::empty(), 0, len));
     }
     let (unreported, reported_at) = (Cell::new(0), Cell::new(Instant::now()));
-    let checked_bytes = lanes.run(job, &|bytes| {
+    let checked_bytes = buffers.run(job, &|bytes| {
         unreported.set(unreported.get() + bytes);
         if reported_at.get().elapsed() >= REPORT_INTERVAL {
             reported_at.set(Instant::now());
-            tell(&Message::Moved(unreported.take()));
+            report(&Message::Moved(unreported.take()));
         }
     })?;
     if job.is_write {
         files.iter().try_for_each(fs::fsync).context(|| "the final sync failed")?;
     }
     let cpu_seconds = cpu_seconds() - cpu_before;
-    tell(&Message::Finished);
-    Ok(Outcome { cpu_seconds, checked_bytes, ..Outcome::default() })
+    report(&Message::Finished);
+    Ok(ClientOutcome { cpu_seconds, checked_bytes, ..ClientOutcome::default() })
 }

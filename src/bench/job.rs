@@ -7,7 +7,7 @@ use crate::engine::EngineOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub enum Route {
+pub enum BenchRoute {
     /// The I/O engine on plain files, with no daemon
     Engine,
     /// Asynchronous O_DIRECT calls on a mount
@@ -18,7 +18,7 @@ pub enum Route {
     Gpu,
 }
 
-impl Route {
+impl BenchRoute {
     pub const ALL: [Self; 4] = [Self::Engine, Self::Mount, Self::ZeroCopy, Self::Gpu];
 
     pub fn name(self) -> &'static str {
@@ -33,8 +33,8 @@ impl Route {
 
 /// One process's part in a phase. Paths are escaped, since JSON cannot hold every name.
 #[derive(Serialize, Deserialize)]
-pub struct Job {
-    pub route: Route,
+pub struct ClientJob {
+    pub route: BenchRoute,
     pub is_write: bool,
     /// One file, or for the bare engine one on each drive.
     pub files: Vec<String>,
@@ -53,12 +53,12 @@ pub enum Message {
     Moved(u64),
     /// The timed part is over; only tearing down is left.
     Finished,
-    Done(Outcome),
+    Done(ClientOutcome),
     Failed(String),
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct ClientOutcome {
     pub cpu_seconds: f64,
     pub checked_bytes: u64,
     /// Of the client's own engine, if it has one.

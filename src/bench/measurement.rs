@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// A latency summary, as the stats give it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Spread {
+pub struct LatencySpread {
     pub count: u64,
     pub min_us: f64,
     pub mean_us: f64,
@@ -14,7 +14,7 @@ pub struct Spread {
     pub max_us: f64,
 }
 
-impl Spread {
+impl LatencySpread {
     /// Percentiles do not add up, so the result has the higher p99, which bounds the true one.
     fn merged(self, other: Self) -> Self {
         if self.count == 0 || other.count == 0 {
@@ -34,8 +34,8 @@ impl Spread {
 /// Reads from the `engine` section of the stats.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Latencies {
-    pub submit_latency: Spread,
-    pub completion_latency: Spread,
+    pub submit_latency: LatencySpread,
+    pub completion_latency: LatencySpread,
 }
 
 impl Latencies {
@@ -92,9 +92,12 @@ mod tests {
 
     #[test]
     fn merging_weighs_by_count_and_ignores_an_empty_side() {
-        let few = Spread { count: 1, min_us: 50.0, mean_us: 50.0, p99_us: 50.0, max_us: 50.0 };
-        let many = Spread { count: 3, min_us: 5.0, mean_us: 10.0, p99_us: 15.0, max_us: 15.0 };
-        assert_eq!(few.merged(many), Spread { count: 4, min_us: 5.0, mean_us: 20.0, p99_us: 50.0, max_us: 50.0 });
-        assert_eq!(Spread::default().merged(few), few);
+        let few = LatencySpread { count: 1, min_us: 50.0, mean_us: 50.0, p99_us: 50.0, max_us: 50.0 };
+        let many = LatencySpread { count: 3, min_us: 5.0, mean_us: 10.0, p99_us: 15.0, max_us: 15.0 };
+        assert_eq!(
+            few.merged(many),
+            LatencySpread { count: 4, min_us: 5.0, mean_us: 20.0, p99_us: 50.0, max_us: 50.0 }
+        );
+        assert_eq!(LatencySpread::default().merged(few), few);
     }
 }

@@ -1,24 +1,24 @@
 //! The benchmark and the tuner.
 
 mod client;
-mod crew;
-mod file_lane;
+mod client_group;
+mod file_buffer;
+mod io_buffer;
 mod job;
-mod lane;
 mod measurement;
 mod pattern;
 mod report;
-mod rig;
+mod runner;
 mod scratch;
 mod search;
 mod server;
-mod transfer_lane;
+mod transfer_buffer;
 mod tune;
 
 pub use client::run as run_client;
-pub use job::Route;
-pub use measurement::Spread;
+pub use job::BenchRoute;
+pub use measurement::LatencySpread;
 pub use report::{Report, Row, bench};
-pub use rig::Workload;
+pub use runner::Workload;
 pub use search::{Findings, Verdict};
 pub use tune::{describe, tune};

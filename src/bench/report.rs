@@ -5,16 +5,16 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::job::Route;
+use super::job::BenchRoute;
 use super::measurement::Measurement;
-use super::rig::{Rig, Workload};
+use super::runner::{Runner, Workload};
 use crate::base::error::{Context, Error, Result};
 use crate::base::text::escaped;
 use crate::engine::EngineOptions;
 
 #[derive(Serialize)]
 pub struct Row {
-    pub route: Route,
+    pub route: BenchRoute,
     pub operation: &'static str,
     pub gb_per_second: f64,
     pub gb_per_second_by_loop: Vec<f64>,
@@ -25,7 +25,7 @@ pub struct Row {
 }
 
 impl Row {
-    fn of(route: Route, operation: &'static str, loops: &[Measurement]) -> Self {
+    fn of(route: BenchRoute, operation: &'static str, loops: &[Measurement]) -> Self {
         let mut total = Measurement::default();
         loops.iter().for_each(|measured| total.add(measured));
         let gigabytes = total.bytes as f64 / 1e9;
@@ -59,34 +59,34 @@ pub fn bench(
     directories: &[PathBuf],
     workload: Workload,
     engine: EngineOptions,
-    routes: &[Route],
+    routes: &[BenchRoute],
     loops: usize,
 ) -> Result<Report> {
-    let mut rig = Rig::set_up(directories, workload)?;
-    let is_live = rig.live_mount().is_some();
+    let mut runner = Runner::set_up(directories, workload)?;
+    let is_live = runner.live_mount().is_some();
     if is_live && engine != (EngineOptions { validate: engine.validate, ..Default::default() }) {
         return Err(Error::invalid("a running mount keeps its own engine options; give them to `spillfs mount`"));
     }
-    if let Some(why) = routes.iter().find_map(|route| rig.obstacle(*route)) {
+    if let Some(why) = routes.iter().find_map(|route| runner.obstacle(*route)) {
         return Err(Error::invalid(why));
     }
     let mut results = Vec::new();
-    for route in Route::ALL {
-        if rig.obstacle(route).is_some() || !(routes.is_empty() || routes.contains(&route)) {
+    for route in BenchRoute::ALL {
+        if runner.obstacle(route).is_some() || !(routes.is_empty() || routes.contains(&route)) {
             continue;
         }
-        let round = |number| rig.round(route, engine, &format!("{}, loop {number} of {loops}", route.name()));
+        let round = |number| runner.round(route, engine, &format!("{}, loop {number} of {loops}", route.name()));
         let rounds: Result<(Vec<_>, Vec<_>)> = (1..=loops).map(round).collect();
         let (writes, reads) = rounds.context(|| format!("{} route", route.name()))?;
         results.extend([Row::of(route, "write", &writes), Row::of(route, "read", &reads)]);
     }
     Ok(Report {
         directories: directories.iter().map(escaped).collect(),
-        workload: rig.workload.clone(),
+        workload: runner.workload.clone(),
         loops,
         engine: (!is_live).then_some(engine),
         latencies_are_cumulative: is_live,
         results,
-        notices: rig.notices.clone(),
+        notices: runner.notices.clone(),
     })
 }

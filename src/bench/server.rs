@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::crew::{Interruption, own_command};
+use super::client_group::{Interruption, own_command};
 use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
 use crate::base::size::format_size;
@@ -52,7 +52,7 @@ impl Server {
         while mounts::spillfs_at(&server.mountpoint).is_none() {
             interruption.check()?;
             if server.process.try_wait()?.is_some() {
-                return Err(server.last_words().while_doing("cannot mount"));
+                return Err(server.logged_error().while_doing("cannot mount"));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -62,10 +62,10 @@ impl Server {
     /// Stops cleanly, so that the next daemon finds the files whole.
     pub fn stop(mut self) -> Result<()> {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.process), Signal::TERM)?;
-        if self.process.wait()?.success() { Ok(()) } else { Err(self.last_words().while_doing("cannot unmount")) }
+        if self.process.wait()?.success() { Ok(()) } else { Err(self.logged_error().while_doing("cannot unmount")) }
     }
 
-    fn last_words(&self) -> Error {
+    fn logged_error(&self) -> Error {
         let log = std::fs::read(&self.log).unwrap_or_default();
         match String::from_utf8_lossy(&log).trim().trim_start_matches("spillfs: ") {
             "" => Error::io("the daemon died"),

@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::job::Route;
-use super::rig::{Rig, Workload};
+use super::job::BenchRoute;
+use super::runner::{Runner, Workload};
 use super::search::{Findings, Trials, search};
 use super::server::engine_flags;
 use crate::base::error::{Error, Result};
 use crate::engine::EngineOptions;
 
 struct TimedTrials {
-    rig: Rig,
-    route: Route,
+    runner: Runner,
+    route: BenchRoute,
     limit: Duration,
     started: Instant,
     runs: u32,
@@ -27,7 +27,7 @@ impl Trials for TimedTrials {
     fn speed(&mut self, options: EngineOptions) -> Result<f64> {
         let title =
             format!("{} of {} s, {}", self.started.elapsed().as_secs(), self.limit.as_secs(), describe(options));
-        let (mut both, read) = self.rig.round(self.route, options, &title)?;
+        let (mut both, read) = self.runner.round(self.route, options, &title)?;
         both.add(&read);
         self.runs += 1;
         Ok(both.gb_per_second())
@@ -43,16 +43,16 @@ impl Trials for TimedTrials {
 pub fn tune(
     directories: &[PathBuf],
     workload: Workload,
-    route: Route,
+    route: BenchRoute,
     limit: Duration,
 ) -> Result<(Findings, BTreeSet<String>)> {
-    if route == Route::Gpu {
+    if route == BenchRoute::Gpu {
         return Err(Error::invalid("tune takes the engine, mount or zero-copy route"));
     }
-    let (cache, rig) = (workload.cache, Rig::set_up(directories, workload)?);
-    if rig.live_mount().is_some() {
+    let (cache, runner) = (workload.cache, Runner::set_up(directories, workload)?);
+    if runner.live_mount().is_some() {
         return Err(Error::invalid("a running mount keeps its engine options; give a directory on the drive itself"));
     }
-    let mut trials = TimedTrials { rig, route, limit, started: Instant::now(), runs: 0 };
-    Ok((search(&mut trials, EngineOptions::default(), cache)?, trials.rig.notices))
+    let mut trials = TimedTrials { runner, route, limit, started: Instant::now(), runs: 0 };
+    Ok((search(&mut trials, EngineOptions::default(), cache)?, trials.runner.notices))
 }

@@ -42,8 +42,8 @@ pub struct Block {
     /// Someone waits to take it, so new readers hold back.
     pub wanted: bool,
     pub pin: Option<Pin>,
-    /// The serial number of the advice that ranked it last.
-    pub advised: u64,
+    /// The serial number of the prediction that ranked it last.
+    pub prediction_serial: u64,
     pub waiters: Waiters,
 }
 

@@ -5,28 +5,28 @@ use std::task::Waker;
 
 use super::block::{Block, Key, Waiters};
 use super::reclaim::Purpose;
-use super::state::{Resident, State};
+use super::state::{CacheState, ResidentFile};
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span};
 use crate::engine::Buffer;
-use crate::policy::Outlook;
+use crate::policy::NextUse;
 
 /// A block's buffer, shared for reading.
-pub struct Lease<'a> {
+pub struct SharedBlock<'a> {
     pub cache: &'a Cache,
     pub key: Key,
     pub buffer: Option<Arc<Buffer>>,
 }
 
-impl Lease<'_> {
+impl SharedBlock<'_> {
     pub fn bytes(&self, span: &Span) -> &[u8] {
         let base = self.key.1 * self.cache.block_size();
         self.buffer.as_ref().map_or(&[], |buffer| &buffer[(span.start - base) as usize..(span.end - base) as usize])
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for SharedBlock<'_> {
     fn drop(&mut self) {
         let mut state = self.cache.state.lock();
         self.buffer = None;
@@ -41,19 +41,19 @@ impl Drop for Lease<'_> {
 
 /// A block's buffer, taken out to be changed. It must go back through [`Cache::put_back`].
 #[must_use]
-pub struct Taken {
+pub struct ExclusiveBlock {
     pub key: Key,
     pub base: u64,
     pub buffer: Buffer,
     pub valid: Ranges,
     /// The smaller buffer that the block had, whose contents are not yet carried over.
-    outgrown: Option<Buffer>,
+    smaller_buffer: Option<Buffer>,
 }
 
-impl Taken {
+impl ExclusiveBlock {
     /// Done outside the lock, since it copies.
-    pub fn settle_in(&mut self) {
-        if let Some(old) = self.outgrown.take() {
+    pub fn carry_over(&mut self) {
+        if let Some(old) = self.smaller_buffer.take() {
             self.buffer[..old.len()].copy_from_slice(&old);
         }
     }
@@ -67,12 +67,12 @@ impl Cache {
     /// Takes a block, with a buffer of at least `size` bytes. Otherwise leaves `waker`, if given, to be woken.
     pub(super) fn try_take(
         self: &Arc<Self>,
-        state: &mut State,
+        state: &mut CacheState,
         file: &Arc<CachedFile>,
         (index, size): (u64, u64),
         purpose: Purpose,
         waker: Option<&Waker>,
-    ) -> Option<Taken> {
+    ) -> Option<ExclusiveBlock> {
         let (key, base) = ((file.id, index), index * self.block_size());
         let (mut old, mut valid) = (None, Ranges::default());
         if let Some(block) = state.block_mut(key) {
@@ -85,15 +85,15 @@ impl Cache {
             (old, valid) = (block.take_buffer(), block.valid.clone());
         }
         if let Some(buffer) = old.take_if(|buffer| buffer.len() as u64 >= size) {
-            return Some(Taken { key, base, buffer, valid, outgrown: None });
+            return Some(ExclusiveBlock { key, base, buffer, valid, smaller_buffer: None });
         }
         let Some(buffer) = self.allocate(state, size, purpose) else {
             if let Some(block) = state.block_mut(key) {
                 block.buffer = old.map(Arc::new);
             }
-            return state.waiting_for_room.add(waker?);
+            return state.demand_waiters.add(waker?);
         };
-        let resident = state.files.entry(file.id).or_insert_with(|| Resident {
+        let resident = state.files.entry(file.id).or_insert_with(|| ResidentFile {
             file: file.clone(),
             blocks: Default::default(),
             unclean: Default::default(),
@@ -104,16 +104,21 @@ impl Cache {
         block.size = buffer.len() as u64;
         if old.is_none() {
             state.block_count += 1;
-            state.keeper.place(key, Outlook::Unknown, None);
+            state.eviction_order.place(key, NextUse::Unknown, None);
         } else if self.unpin_block(state, key) {
             self.pin_block(state, key, buffer.slot());
         }
-        Some(Taken { key, base, buffer, valid, outgrown: old })
+        Some(ExclusiveBlock { key, base, buffer, valid, smaller_buffer: old })
     }
 
     /// Reads `pages` from the drive into a taken block.
-    pub(super) async fn fill(&self, file: &CachedFile, mut taken: Taken, pages: &Ranges) -> (Taken, Result<()>) {
-        taken.settle_in();
+    pub(super) async fn fill(
+        &self,
+        file: &CachedFile,
+        mut taken: ExclusiveBlock,
+        pages: &Ranges,
+    ) -> (ExclusiveBlock, Result<()>) {
+        taken.carry_over();
         if pages.is_empty() {
             return (taken, Ok(()));
         }
@@ -128,7 +133,7 @@ impl Cache {
     }
 
     /// Ends a change, which made `dirtied` dirty.
-    pub(super) fn put_back(&self, state: &mut State, taken: Taken, dirtied: Span) {
+    pub(super) fn put_back(&self, state: &mut CacheState, taken: ExclusiveBlock, dirtied: Span) {
         let key = taken.key;
         let Some(block) = state.block_mut(key) else { return };
         let dirty_before = block.dirty.total();

@@ -28,8 +28,8 @@ pub use read::LONGEST_READ;
 
 use crate::base::measure::Counter;
 use crate::engine::Pool;
-use crate::policy::{Advice, Outlook, Priority};
-use state::State;
+use crate::policy::{NextUse, Prediction, Priority};
+use state::CacheState;
 
 #[derive(Default, Serialize)]
 pub struct CacheStats {
@@ -57,7 +57,7 @@ pub struct Cache {
     pub stats: CacheStats,
     /// Whether a block is written as soon as a writer reaches its end.
     writes_behind: bool,
-    state: Mutex<State>,
+    state: Mutex<CacheState>,
     files: Arc<file::Registry>,
     /// Readers that hold several blocks at once are limited, or they could hold them all and starve.
     wide_reads: async_lock::Semaphore,
@@ -75,24 +75,26 @@ impl Cache {
     }
 
     /// Retries `attempt` under the lock until it succeeds. When it fails it must leave the waker somewhere.
-    async fn when<T>(&self, mut attempt: impl FnMut(&mut State, &Waker) -> Option<T>) -> T {
+    async fn when<T>(&self, mut attempt: impl FnMut(&mut CacheState, &Waker) -> Option<T>) -> T {
         poll_fn(|context| attempt(&mut self.state.lock(), context.waker()).map_or(Poll::Pending, Poll::Ready)).await
     }
 
     /// Ranks the blocks of a finished access to `file`.
-    pub fn take_advice(&self, advice: &Advice, file: u64, priority: Priority) {
+    pub fn apply_prediction(&self, prediction: &Prediction, file: u64, priority: Priority) {
         let state = &mut *self.state.lock();
-        state.keeper.advance_to(advice.now);
-        state.hoping_for_room.wake();
-        for &(id, index, outlook) in &advice.outlooks {
+        state.eviction_order.advance_to(prediction.now);
+        state.prefetch_waiters.wake();
+        for &(id, index, next_use) in &prediction.next_uses {
             let block = state.block_mut((id, index));
-            let Some(block) = block.filter(|block| block.pin.is_none() && block.advised <= advice.serial) else {
+            let Some(block) = block.filter(|block| block.pin.is_none() && block.prediction_serial <= prediction.serial)
+            else {
                 continue;
             };
-            block.advised = advice.serial;
+            block.prediction_serial = prediction.serial;
             // Giving up a dirty block costs a write, which its overwrite or deletion may yet save.
-            let outlook = if outlook == Outlook::Dead && !block.dirty.is_empty() { Outlook::Unknown } else { outlook };
-            state.keeper.place((id, index), outlook, (id == file).then_some(priority));
+            let next_use =
+                if next_use == NextUse::Overwritten && !block.dirty.is_empty() { NextUse::Unknown } else { next_use };
+            state.eviction_order.place((id, index), next_use, (id == file).then_some(priority));
         }
     }
 

@@ -7,7 +7,7 @@ use super::{Cache, CachedFile};
 use crate::base::ranges::{EVERYTHING, Ranges, Span, overlap, widen};
 use crate::base::task;
 use crate::engine::PAGE;
-use crate::policy::Outlook;
+use crate::policy::NextUse;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Prefetch {
@@ -24,40 +24,40 @@ impl Prefetch {
 }
 
 impl Cache {
-    pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, outlook: Outlook) -> Prefetch {
-        self.fetch(file, index, &EVERYTHING, outlook, true)
+    pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, next_use: NextUse) -> Prefetch {
+        self.fetch(file, index, &EVERYTHING, next_use, true)
     }
 
     pub fn wake_prefetchers(&self) {
-        self.state.lock().hoping_for_room.wake();
+        self.state.lock().prefetch_waiters.wake();
     }
 
     /// Gets the drives working on all of a range that the caller holds and is about to read.
     pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span) {
-        _ = self.indices_of(span).all(|index| self.fetch(file, index, span, Outlook::Unknown, false).is_on());
+        _ = self.indices_of(span).all(|index| self.fetch(file, index, span, NextUse::Unknown, false).is_on());
     }
 
     /// Waits until a declined prefetch is worth trying again.
     pub async fn until_changed(&self) {
         let mut has_waited = false;
         self.when(|state, waker| {
-            std::mem::replace(&mut has_waited, true).then_some(()).or_else(|| state.hoping_for_room.add(waker))
+            std::mem::replace(&mut has_waited, true).then_some(()).or_else(|| state.prefetch_waiters.add(waker))
         })
         .await;
     }
 
-    /// Starts to read the part of a block inside `limit`. Unless it `is_guess`, the caller holds that range.
+    /// Starts to read the part of a block inside `limit`. Unless it `is_speculative`, the caller holds that range.
     fn fetch(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         index: u64,
         limit: &Span,
-        outlook: Outlook,
-        is_guess: bool,
+        next_use: NextUse,
+        is_speculative: bool,
     ) -> Prefetch {
         let base = index.saturating_mul(self.block_size());
         let whole = base..base.saturating_add(self.block_size());
-        let claim = is_guess.then(|| file.ranges.claim(whole.clone(), false));
+        let claim = is_speculative.then(|| file.ranges.claim(whole.clone(), false));
         // A block that is being written will be in the cache anyway, or is not worth having.
         if claim.as_ref().is_some_and(|claim| !claim.is_granted()) {
             return Prefetch::On;
@@ -72,29 +72,29 @@ impl Cache {
         if let Some(block) = state.block(key) {
             let is_movable = block.pin.is_none();
             let needs_nothing = block.buffer.is_none() || block.valid.covers(&pages);
-            if is_movable && outlook != Outlook::Unknown {
-                state.keeper.place(key, outlook, None);
+            if is_movable && next_use != NextUse::Unknown {
+                state.eviction_order.place(key, next_use, None);
             }
             if needs_nothing {
                 return Prefetch::On;
             }
         }
-        let now = state.keeper.now();
+        let now = state.eviction_order.now();
         self.stats
             .prefetch_wasted_bytes
             .add(state.unread.remove_older_than(now.saturating_sub(4 * self.pool.blocks())));
-        if !state.waiting_for_room.is_empty() || (is_guess && state.unread.bytes >= self.pool.size() / 2) {
+        if !state.demand_waiters.is_empty() || (is_speculative && state.unread.bytes >= self.pool.size() / 2) {
             return Prefetch::Declined;
         }
-        let purpose = Purpose::Prefetch(if let Outlook::ReadIn(distance) = outlook { distance } else { 0 });
+        let purpose = Purpose::Prefetch(if let NextUse::ReadIn(distance) = next_use { distance } else { 0 });
         let Some(taken) = self.try_take(state, file, self.size_for(index, size), purpose, None) else {
             return Prefetch::Declined;
         };
         let missing: Ranges = taken.valid.gaps(&pages).into_iter().collect();
         if state.block(key).is_some_and(|block| block.pin.is_none()) {
-            state.keeper.place(key, outlook, None);
+            state.eviction_order.place(key, next_use, None);
         }
-        if is_guess {
+        if is_speculative {
             state.unread.add(key, missing.total(), now);
             self.stats.prefetched_bytes.add(missing.total());
         }

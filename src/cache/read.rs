@@ -3,9 +3,9 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
-use super::guards::{Lease, Taken};
+use super::guards::{ExclusiveBlock, SharedBlock};
 use super::reclaim::Purpose;
-use super::state::State;
+use super::state::CacheState;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
@@ -20,8 +20,8 @@ pub(super) fn most_wide_reads(pool: &Pool) -> usize {
 }
 
 enum Found<'a> {
-    Ready(Lease<'a>),
-    Missing(Taken),
+    Ready(SharedBlock<'a>),
+    Missing(ExclusiveBlock),
 }
 
 impl Cache {
@@ -31,11 +31,15 @@ impl Cache {
     }
 
     /// Makes `piece`, inside one block and the file, valid and holds it. Says whether that took no wait.
-    pub(super) async fn lease(self: &Arc<Self>, file: &Arc<CachedFile>, piece: &Span) -> Result<(Lease<'_>, bool)> {
+    pub(super) async fn share(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        piece: &Span,
+    ) -> Result<(SharedBlock<'_>, bool)> {
         let (key, pages) = ((file.id, piece.start / self.block_size()), widen(piece, PAGE));
-        let share = |state: &State| {
+        let share = |state: &CacheState| {
             let block = state.block(key).filter(|block| block.valid.covers(&pages))?;
-            Some(Lease { cache: self, key, buffer: Some(block.buffer.clone()?) })
+            Some(SharedBlock { cache: self, key, buffer: Some(block.buffer.clone()?) })
         };
         let mut attempts = 0;
         let found = self.when(|state, waker| {
@@ -43,14 +47,14 @@ impl Cache {
             if let Some(block) = state.block_mut(key).filter(|block| block.wanted) {
                 return block.waiters.add(waker);
             }
-            if let Some(lease) = share(state) {
-                return Some(Found::Ready(lease));
+            if let Some(guard) = share(state) {
+                return Some(Found::Ready(guard));
             }
             let shape = self.size_for(key.1, file.stored.size());
             self.try_take(state, file, shape, Purpose::Demand, Some(waker)).map(Found::Missing)
         });
         let taken = match found.await {
-            Found::Ready(lease) => return Ok((lease, attempts == 1)),
+            Found::Ready(guard) => return Ok((guard, attempts == 1)),
             Found::Missing(taken) => taken,
         };
         let missing: Ranges = taken.valid.gaps(&pages).into_iter().collect();
@@ -61,22 +65,22 @@ impl Cache {
         Ok((share(&state).expect("the pages were just made valid"), false))
     }
 
-    async fn lease_for_client(
+    async fn share_for_client(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         piece: &Span,
         waited: &mut bool,
-    ) -> Result<Lease<'_>> {
-        let (lease, was_ready) = self.lease(file, piece).await?;
+    ) -> Result<SharedBlock<'_>> {
+        let (guard, was_ready) = self.share(file, piece).await?;
         *waited |= !was_ready;
         let stats = &self.stats;
         let (count, bytes) = if *waited { (&stats.misses, &stats.miss_bytes) } else { (&stats.hits, &stats.hit_bytes) };
         count.add(1);
         bytes.add(length(piece));
-        stats.prefetch_used_bytes.add(self.state.lock().unread.remove(lease.key));
+        stats.prefetch_used_bytes.add(self.state.lock().unread.remove(guard.key));
         // Only now is it certain that no failed write-back left stale bytes to be read.
         file.stored.check_intact(piece)?;
-        Ok(lease)
+        Ok(guard)
     }
 
     /// A read that went from the drive to the client is a miss too.
@@ -94,7 +98,7 @@ impl Cache {
     ) -> Result<bool> {
         let mut waited = false;
         for piece in cut(span, self.block_size()) {
-            take(piece.start, self.lease_for_client(file, &piece, &mut waited).await?.bytes(&piece));
+            take(piece.start, self.share_for_client(file, &piece, &mut waited).await?.bytes(&piece));
         }
         Ok(!waited)
     }
@@ -107,7 +111,7 @@ impl Cache {
         take: impl FnOnce(&[IoSlice]),
     ) -> Result<bool> {
         let is_wide = length(&self.indices_of(span)) > 1;
-        let _turn = if is_wide { Some(self.wide_reads.acquire().await) } else { None };
+        let _permit = if is_wide { Some(self.wide_reads.acquire().await) } else { None };
         if is_wide {
             self.start_reading(file, span);
         }
@@ -117,11 +121,11 @@ impl Cache {
             take(&[IoSlice::new(&copy)]);
             return Ok(hit);
         }
-        let (mut leases, mut waited) = (Vec::new(), false);
+        let (mut guards, mut waited) = (Vec::new(), false);
         for piece in cut(span, self.block_size()) {
-            leases.push((self.lease_for_client(file, &piece, &mut waited).await?, piece));
+            guards.push((self.share_for_client(file, &piece, &mut waited).await?, piece));
         }
-        take(&leases.iter().map(|(lease, piece)| IoSlice::new(lease.bytes(piece))).collect::<Vec<_>>());
+        take(&guards.iter().map(|(guard, piece)| IoSlice::new(guard.bytes(piece))).collect::<Vec<_>>());
         Ok(!waited)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Cache;
 use super::block::Key;
-use super::state::State;
+use super::state::CacheState;
 use crate::engine::Buffer;
 
 /// Bounds the bookkeeping when the cache holds only tiny files.
@@ -20,7 +20,7 @@ pub enum Purpose {
 }
 
 impl Cache {
-    pub(super) fn allocate(self: &Arc<Self>, state: &mut State, size: u64, purpose: Purpose) -> Option<Buffer> {
+    pub(super) fn allocate(self: &Arc<Self>, state: &mut CacheState, size: u64, purpose: Purpose) -> Option<Buffer> {
         loop {
             if state.block_count < self.pool.blocks() + MOST_SMALL_BLOCKS
                 && let Some(buffer) = self.pool.allocate(size as usize)
@@ -34,12 +34,12 @@ impl Cache {
         }
     }
 
-    fn choose_victim(&self, state: &State, purpose: Purpose) -> (Option<Key>, Vec<Key>) {
+    fn choose_victim(&self, state: &CacheState, purpose: Purpose) -> (Option<Key>, Vec<Key>) {
         let blocks = self.pool.blocks();
         let clean_ahead = if self.stats.dirty_bytes.get() == 0 { 0 } else { (blocks / 8).clamp(1, 32) };
         let patience = (blocks / 4).clamp(1, 64);
         let (mut victim, mut to_write, mut unclean) = (None, Vec::new(), 0);
-        for (seen, (key, idle)) in (0..).zip(state.keeper.victims()) {
+        for (seen, (key, idle)) in (0..).zip(state.eviction_order.victims()) {
             // Rather than give up a block that is wanted soon, wait for the writes ahead of it.
             let had_better_wait = unclean >= if idle < blocks { patience } else { LONGEST_SEARCH };
             let is_wanted_sooner = matches!(purpose, Purpose::Prefetch(distance) if idle < distance);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 
 use super::block::{Block, Key, Pin};
-use super::state::State;
+use super::state::CacheState;
 use super::{Cache, CachedFile};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::{Ranges, Span, cut, length, overlap};
 use crate::base::size::format_size;
-use crate::policy::Outlook;
+use crate::policy::NextUse;
 
 /// Leaves room for other blocks under the cache's limit on their number.
 const MOST_SMALL_PINS: u64 = 8192;
@@ -32,20 +32,20 @@ impl Cache {
     pub async fn load(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span, pin: bool) -> Result<()> {
         let newly_pinned = parking_lot::Mutex::new(Vec::new());
         let load_piece = async |piece: Span| {
-            let (lease, was_there) = self.lease(file, &piece).await?;
-            let slot = lease.buffer.as_ref().map_or(0, |buffer| buffer.slot());
+            let (guard, was_there) = self.share(file, &piece).await?;
+            let slot = guard.buffer.as_ref().map_or(0, |buffer| buffer.slot());
             let state = &mut *self.state.lock();
             if !was_there {
                 self.stats.prefetched_bytes.add(length(&piece));
-                state.unread.add(lease.key, length(&piece), state.keeper.now());
+                state.unread.add(guard.key, length(&piece), state.eviction_order.now());
             }
-            if state.block(lease.key).is_some_and(|block| block.pin.is_some()) {
+            if state.block(guard.key).is_some_and(|block| block.pin.is_some()) {
                 return Ok(());
             }
-            state.keeper.place(lease.key, Outlook::Unknown, None);
+            state.eviction_order.place(guard.key, NextUse::Unknown, None);
             if pin {
-                self.pin_block(state, lease.key, slot).then_some(()).ok_or_else(|| self.pin_refusal())?;
-                newly_pinned.lock().push(lease.key);
+                self.pin_block(state, guard.key, slot).then_some(()).ok_or_else(|| self.pin_refusal())?;
+                newly_pinned.lock().push(guard.key);
             }
             Ok(())
         };
@@ -59,20 +59,21 @@ impl Cache {
     }
 
     /// Pins count by the slots they lie in, so that scattered small ones cannot keep large buffers from forming.
-    pub(super) fn pin_block(&self, state: &mut State, key: Key, slot: usize) -> bool {
+    pub(super) fn pin_block(&self, state: &mut CacheState, key: Key, slot: usize) -> bool {
         let has_room =
             state.pinned_slots.contains_key(&slot) || (state.pinned_slots.len() as u64) < self.pool.blocks() / 2;
-        let has_room = has_room && (state.block_count - state.keeper.len()) < self.pool.blocks() / 2 + MOST_SMALL_PINS;
+        let has_room =
+            has_room && (state.block_count - state.eviction_order.len()) < self.pool.blocks() / 2 + MOST_SMALL_PINS;
         let Some(block) = state.block_mut(key).filter(|_| has_room) else { return false };
         block.pin = Some(Pin { slot, size: block.size });
         self.stats.pinned_bytes.add(block.size);
         *state.pinned_slots.entry(slot).or_default() += 1;
-        state.keeper.remove(&key);
+        state.eviction_order.remove(&key);
         true
     }
 
     /// True if it was pinned.
-    pub(super) fn unpin_block(&self, state: &mut State, key: Key) -> bool {
+    pub(super) fn unpin_block(&self, state: &mut CacheState, key: Key) -> bool {
         let Some(Pin { slot, size }) = state.block_mut(key).and_then(|block| block.pin.take()) else {
             return false;
         };
@@ -80,8 +81,8 @@ impl Cache {
         if let Some(count) = state.pinned_slots.remove(&slot).filter(|&count| count > 1) {
             state.pinned_slots.insert(slot, count - 1);
         }
-        state.keeper.place(key, Outlook::Unknown, None);
-        state.waiting_for_room.wake();
+        state.eviction_order.place(key, NextUse::Unknown, None);
+        state.demand_waiters.wake();
         true
     }
 

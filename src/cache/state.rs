@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::bandwidth::Bandwidth;
 use super::block::{Block, Key, Waiters};
-use super::unread::Unread;
+use super::unread::UnreadPrefetches;
 use super::{Cache, CachedFile};
 use crate::base::ranges::Span;
-use crate::policy::Keeper;
+use crate::policy::EvictionOrder;
 
-pub struct Resident {
+pub struct ResidentFile {
     pub file: Arc<CachedFile>,
     pub blocks: BTreeMap<u64, Box<Block>>,
     /// Blocks that are dirty or being written.
@@ -19,21 +19,21 @@ pub struct Resident {
 }
 
 #[derive(Default)]
-pub struct State {
-    pub files: HashMap<u64, Resident>,
+pub struct CacheState {
+    pub files: HashMap<u64, ResidentFile>,
     pub block_count: u64,
     /// Every block that is not pinned.
-    pub keeper: Keeper<Key>,
-    pub waiting_for_room: Waiters,
+    pub eviction_order: EvictionOrder<Key>,
+    pub demand_waiters: Waiters,
     /// Prefetchers that were declined.
-    pub hoping_for_room: Waiters,
+    pub prefetch_waiters: Waiters,
     /// How many pinned blocks lie in each slot of the pool that has any.
     pub pinned_slots: HashMap<usize, u32>,
-    pub unread: Unread,
+    pub unread: UnreadPrefetches,
     pub bandwidth: Bandwidth,
 }
 
-impl State {
+impl CacheState {
     pub fn block(&self, (id, index): Key) -> Option<&Block> {
         self.files.get(&id)?.blocks.get(&index).map(|block| &**block)
     }
@@ -44,8 +44,8 @@ impl State {
 
     /// Follows any change to a block: keeps the index of unclean blocks true, and wakes whoever waits.
     pub fn changed(&mut self, (id, index): Key) {
-        self.waiting_for_room.wake();
-        self.hoping_for_room.wake();
+        self.demand_waiters.wake();
+        self.prefetch_waiters.wake();
         let Some(resident) = self.files.get_mut(&id) else { return };
         let block = resident.blocks.get_mut(&index);
         let is_unclean = block.as_ref().is_some_and(|block| block.is_unclean());
@@ -71,13 +71,13 @@ impl Cache {
     }
 
     /// The block must be neither taken nor being written.
-    pub(super) fn remove_block(&self, state: &mut State, key: Key) {
+    pub(super) fn remove_block(&self, state: &mut CacheState, key: Key) {
         self.unpin_block(state, key);
         let Some(mut block) = state.files.get_mut(&key.0).and_then(|resident| resident.blocks.remove(&key.1)) else {
             return;
         };
         block.waiters.wake();
-        state.keeper.remove(&key);
+        state.eviction_order.remove(&key);
         state.block_count -= 1;
         self.stats.used_bytes.subtract(block.size);
         self.stats.prefetch_wasted_bytes.add(state.unread.remove(key));

@@ -4,19 +4,19 @@ use lru::LruCache;
 
 use super::block::Key;
 
-pub struct Unread {
+pub struct UnreadPrefetches {
     /// The size of each, and when it was fetched.
     blocks: LruCache<Key, (u64, u64)>,
     pub bytes: u64,
 }
 
-impl Default for Unread {
+impl Default for UnreadPrefetches {
     fn default() -> Self {
         Self { blocks: LruCache::unbounded(), bytes: 0 }
     }
 }
 
-impl Unread {
+impl UnreadPrefetches {
     pub fn has(&self, key: Key) -> bool {
         self.blocks.contains(&key)
     }

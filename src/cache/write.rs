@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::block::Key;
 use super::reclaim::Purpose;
-use super::state::State;
+use super::state::CacheState;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, widen};
@@ -53,7 +53,7 @@ impl Cache {
         let pages = widen(piece, PAGE);
         let edges = [pages.start..piece.start, piece.end..pages.end];
         let mut failure = None;
-        taken.settle_in();
+        taken.carry_over();
         for edge in &edges {
             if !taken.valid.covers(edge) && file.stored.may_hold_data(edge) {
                 let result;
@@ -84,7 +84,7 @@ impl Cache {
     }
 
     /// Does nothing to a block that is clean, taken or being written.
-    pub(super) fn start_write_back(self: &Arc<Self>, state: &mut State, key: Key) {
+    pub(super) fn start_write_back(self: &Arc<Self>, state: &mut CacheState, key: Key) {
         let Some(file) = state.files.get(&key.0).map(|resident| resident.file.clone()) else { return };
         let Some(block) = state.block_mut(key).filter(|block| !block.writing && !block.dirty.is_empty()) else {
             return;

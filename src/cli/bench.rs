@@ -11,7 +11,7 @@ use super::options::{EngineArguments, parse_file_size, up_to};
 use crate::base::error::Result;
 use crate::base::size::{format_size, parse_size};
 use crate::base::terminal::say;
-use crate::bench::{Report, Route, Row, Spread, Workload, bench};
+use crate::bench::{BenchRoute, LatencySpread, Report, Row, Workload, bench};
 
 #[derive(clap::Args)]
 #[command(after_help = "With --validate, every byte read is also compared with what was written.\n\
@@ -36,7 +36,7 @@ pub struct Arguments {
 
     /// A route to measure; repeat it or use commas [default: all that apply]
     #[arg(long = "route", value_name = "ROUTE", value_delimiter = ',', ignore_case = true)]
-    routes: Vec<Route>,
+    routes: Vec<BenchRoute>,
 
     /// Time overwrites of the bench's own files, instead of writes to new ones
     #[arg(long)]
@@ -88,7 +88,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn line(row: &Row) -> String {
-    let spread = |of: Spread| [of.min_us, of.mean_us, of.p99_us, of.max_us].map(|us| format!("{us:>8.0}")).concat();
+    let spread =
+        |of: LatencySpread| [of.min_us, of.mean_us, of.p99_us, of.max_us].map(|us| format!("{us:>8.0}")).concat();
     format!(
         "{:<10}{:<6}{:>7.2}{:>9.3}{:>8.3} {} {}",
         row.route.name(),
@@ -111,7 +112,7 @@ fn table(report: &Report) -> String {
         format!("{:<16}{:>7}{:>9}{:>8} {spread} {spread}", "route", "GB/s", "clients", "daemon"),
     ];
     lines.extend(report.results.iter().map(line));
-    for row in report.results.iter().filter(|row| row.route == Route::Gpu) {
+    for row in report.results.iter().filter(|row| row.route == BenchRoute::Gpu) {
         let ways = row.total.route_bytes.iter().map(|(way, bytes)| format!("{way} {}", format_size(*bytes)));
         lines.push(format!("GPU {}s went by: {}", row.operation, ways.collect::<Vec<_>>().join(", ")));
     }

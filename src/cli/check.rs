@@ -8,8 +8,8 @@ use rustix::fs::FileType;
 use crate::base::error::Result;
 use crate::base::size::format_size;
 use crate::base::terminal::{Progress, say};
-use crate::store::Access;
-use crate::tools::offline::{self, Tally};
+use crate::store::SetAccess;
+use crate::tools::offline::{self, FileProgress};
 use crate::volume::{Clients, LostRanges};
 
 #[derive(clap::Args)]
@@ -31,13 +31,13 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let access = if arguments.dry_run { Access::ReadOnly } else { Access::Existing };
+    let access = if arguments.dry_run { SetAccess::ReadOnly } else { SetAccess::Existing };
     let volume = offline::open(&[&arguments.directories[..], &arguments.stores].concat(), access, "being checked")?;
     let mut scanning = Progress::new();
     let recovery = volume.root.recover(true, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
     drop(scanning);
 
-    let mut tally = Tally::of("reading", &volume, std::slice::from_ref(&volume.root));
+    let mut tally = FileProgress::of("reading", &volume, std::slice::from_ref(&volume.root));
     let mut damaged = 0;
     let unreachable = volume.root.walk(|entry| {
         if entry.kind == FileType::RegularFile {

@@ -13,7 +13,7 @@ use crate::client::mountpoint::resolved;
 use crate::daemon::{self, DaemonOptions};
 use crate::fuse::{self, MountOptions};
 use crate::gpu::GpuOptions;
-use crate::store::{Access, SetOptions, refuse_if_mistyped};
+use crate::store::{SetAccess, SetOptions, refuse_if_mistyped};
 use crate::volume::{FlushMode, VolumeOptions};
 
 const FEWEST_BLOCKS: u64 = 4;
@@ -144,11 +144,11 @@ impl Arguments {
         let set = SetOptions {
             checksum: (self.checksum || self.no_checksum).then_some(self.checksum),
             capacity: self.capacity.map(|capacity| capacity.0),
-            memory: user_directory("XDG_STATE_HOME", ".local/state").map(|state| state.join("drives")),
+            drive_notes: user_directory("XDG_STATE_HOME", ".local/state").map(|state| state.join("drives")),
             new_store: self.new_store,
             ..SetOptions::new(
                 self.store_paths(&mountpoint)?,
-                Access::Create,
+                SetAccess::Create,
                 &format!("mounted at {}", quoted(&mountpoint)),
             )
         };

@@ -30,12 +30,12 @@ fn number(stats: &Value, pointer: &str) -> f64 {
 }
 
 /// The time between two readings. Fields are named by JSON pointers.
-struct Period<'a> {
+struct Interval<'a> {
     now: &'a Value,
     before: &'a Value,
 }
 
-impl Period<'_> {
+impl Interval<'_> {
     fn growth(&self, pointer: &str) -> f64 {
         (number(self.now, pointer) - number(self.before, pointer)).max(0.0)
     }
@@ -78,7 +78,7 @@ impl Period<'_> {
 
 /// Describes the time since the reading `before`, or since mounting if that is null.
 pub fn summary(now: &Value, before: &Value) -> Vec<String> {
-    let it = Period { now, before };
+    let it = Interval { now, before };
     let (uptime, stores) = (number(now, "/uptime_seconds") as u64, items(&now["stores"]));
     let mut lines = vec![
         format!(

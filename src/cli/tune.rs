@@ -8,7 +8,7 @@ use super::options::{parse_duration, parse_file_size, up_to};
 use crate::base::error::Result;
 use crate::base::size::parse_size;
 use crate::base::terminal::say;
-use crate::bench::{Findings, Route, Verdict, Workload, describe, tune};
+use crate::bench::{BenchRoute, Findings, Verdict, Workload, describe, tune};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,7 +30,7 @@ pub struct Arguments {
 
     /// The route to tune for: engine, mount or zero-copy
     #[arg(long, value_name = "ROUTE", default_value = "mount", ignore_case = true, hide_possible_values = true)]
-    route: Route,
+    route: BenchRoute,
 
     /// Cache of the daemons that it starts
     #[arg(long, value_name = "SIZE", default_value = "128M", value_parser = parse_size)]

@@ -19,21 +19,21 @@ pub fn resolved(path: &Path) -> Result<PathBuf> {
 }
 
 #[derive(PartialEq)]
-pub enum State {
+pub enum MountState {
     NotMounted,
     Served,
     /// Its daemon was killed.
     Dead,
 }
 
-pub fn state(mountpoint: &Path) -> State {
+pub fn state(mountpoint: &Path) -> MountState {
     if mounts::spillfs_at(mountpoint).is_none() {
-        return State::NotMounted;
+        return MountState::NotMounted;
     }
     // Unlike `stat`, this is never answered from the kernel's cache.
     match rustix::fs::statfs(mountpoint) {
-        Err(Errno::NOTCONN | Errno::CONNABORTED) => State::Dead,
-        _ => State::Served,
+        Err(Errno::NOTCONN | Errno::CONNABORTED) => MountState::Dead,
+        _ => MountState::Served,
     }
 }
 
@@ -41,7 +41,7 @@ pub fn state(mountpoint: &Path) -> State {
 pub fn served(path: &Path) -> Result<PathBuf> {
     let mount = mounts::holding(&resolved(path)?).filter(|mount| mount.is_spillfs());
     match mount.map(|mount| (state(&mount.point), mount.point)) {
-        Some((State::Served, mountpoint)) => Ok(mountpoint),
+        Some((MountState::Served, mountpoint)) => Ok(mountpoint),
         Some((_, mountpoint)) => {
             Err(Error::new(Errno::NOTCONN, format!("the daemon of {} is gone; mount it again", quoted(mountpoint))))
         }
@@ -71,9 +71,9 @@ pub fn detach(mountpoint: &Path, even_if_busy: bool) -> Result<()> {
 pub fn prepare(mountpoint: &Path) -> Result<()> {
     loop {
         match state(mountpoint) {
-            State::NotMounted => break,
-            State::Served => return Err(Error::new(Errno::BUSY, "spillfs is mounted there already")),
-            State::Dead => detach(mountpoint, true).context(|| "cannot clear the dead mount")?,
+            MountState::NotMounted => break,
+            MountState::Served => return Err(Error::new(Errno::BUSY, "spillfs is mounted there already")),
+            MountState::Dead => detach(mountpoint, true).context(|| "cannot clear the dead mount")?,
         }
         tracing::info!("cleared the mount that a killed daemon left at {}", quoted(mountpoint));
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::mountpoint::{self, State};
+use super::mountpoint::{self, MountState};
 use super::{ControlClient, read_stats};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::is_running;
@@ -14,9 +14,9 @@ const BUSY_GRACE: Duration = Duration::from_secs(1);
 
 pub fn unmount(mountpoint: &Path) -> Result<()> {
     let outcome = match mountpoint::state(mountpoint) {
-        State::NotMounted => return Err(Error::invalid(format!("{} is not a spillfs mount", quoted(mountpoint)))),
-        State::Dead => mountpoint::detach(mountpoint, true),
-        State::Served => stop(mountpoint),
+        MountState::NotMounted => return Err(Error::invalid(format!("{} is not a spillfs mount", quoted(mountpoint)))),
+        MountState::Dead => mountpoint::detach(mountpoint, true),
+        MountState::Served => stop(mountpoint),
     };
     outcome.context(|| format!("unmounting {}", quoted(mountpoint)))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_lock::{RwLock, RwLockReadGuardArc};
 
-use super::connection::Hold;
+use super::connection::ConnectionGuard;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::quota::Share;
 use crate::engine::SharedMemory;
@@ -13,37 +13,37 @@ use crate::gpu::Import;
 
 pub const MOST_BUFFERS: usize = 1024;
 
-pub enum Memory {
+pub enum RegisteredMemory {
     Host(Arc<SharedMemory>),
     Gpu(Import),
 }
 
 /// Released when the session and every transfer have let go of it.
 pub struct Registered {
-    pub memory: Memory,
+    pub memory: RegisteredMemory,
     /// Each transfer holds it for reading.
     in_use: Arc<RwLock<()>>,
     _shares: Vec<Share>,
-    _connection: Hold,
+    _connection: ConnectionGuard,
 }
 
 impl Registered {
-    pub fn new(memory: Memory, shares: Vec<Share>, connection: Hold) -> Self {
+    pub fn new(memory: RegisteredMemory, shares: Vec<Share>, connection: ConnectionGuard) -> Self {
         Self { memory, in_use: Arc::default(), _shares: shares, _connection: connection }
     }
 
     /// Returns once the transfers are over and the client may free the memory.
     pub async fn release(self: Arc<Self>) {
         drop(self.in_use.write().await);
-        if let Memory::Gpu(import) = &self.memory {
+        if let RegisteredMemory::Gpu(import) = &self.memory {
             import.close().await;
         }
     }
 
     pub fn size(&self) -> u64 {
         match &self.memory {
-            Memory::Host(memory) => memory.len() as u64,
-            Memory::Gpu(import) => import.size(),
+            RegisteredMemory::Host(memory) => memory.len() as u64,
+            RegisteredMemory::Gpu(import) => import.size(),
         }
     }
 }

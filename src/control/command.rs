@@ -11,7 +11,7 @@ use crate::base::ranges::Span;
 use crate::base::text::{from_hex, quoted};
 use crate::engine::PAGE;
 use crate::policy::Priority;
-use crate::volume::{Hint, Label, Pacing};
+use crate::volume::{Chunking, Hint, Label};
 
 pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
@@ -51,7 +51,7 @@ pub struct Transfer {
     pub at: u64,
     pub offset: u64,
     pub length: Option<u64>,
-    pub pacing: Pacing,
+    pub chunking: Chunking,
 }
 
 #[derive(Debug, PartialEq)]
@@ -111,7 +111,7 @@ fn command(words: &mut Words) -> Result<Command> {
             at: words.size("at")?.unwrap_or(0),
             offset: words.size("offset")?.unwrap_or(0),
             length: words.size("length")?,
-            pacing: pacing(words)?,
+            chunking: chunking(words)?,
         })),
         "prefetch" => hint(words, Hint::Prefetch),
         "evict" => hint(words, Hint::Evict),
@@ -148,22 +148,22 @@ fn required_number<T: std::str::FromStr>(words: &mut Words, key: &str) -> Result
     words.needs(&format!("{key}="), number)
 }
 
-fn pacing(words: &mut Words) -> Result<Pacing> {
-    let usual = Pacing::default();
+fn chunking(words: &mut Words) -> Result<Chunking> {
+    let usual = Chunking::default();
     let refill = |text: &str| match text.to_lowercase().as_str() {
         "block" => Ok(false),
         "batch" => Ok(true),
         _ => Err(format!("{text:?} is neither block nor batch")),
     };
-    let pacing = Pacing {
+    let chunking = Chunking {
         block: words.size("block")?.unwrap_or(usual.block),
         depth: words.number("depth")?.unwrap_or(usual.depth),
         in_batches: words.option("refill", refill)?.unwrap_or(usual.in_batches),
     };
-    if pacing.block == 0 || !pacing.block.is_multiple_of(PAGE) || !(1..=4096).contains(&pacing.depth) {
+    if chunking.block == 0 || !chunking.block.is_multiple_of(PAGE) || !(1..=4096).contains(&chunking.depth) {
         return Err(Error::invalid("block= is a multiple of 4K, and depth= is from 1 to 4096"));
     }
-    Ok(pacing)
+    Ok(chunking)
 }
 
 fn device(words: &mut Words) -> Result<[u8; 16]> {

@@ -18,25 +18,25 @@ pub struct Connection {
     holds: Mutex<u64>,
 }
 
-pub struct Hold(Arc<Connection>);
+pub struct ConnectionGuard(Arc<Connection>);
 
 impl Connection {
     pub fn new(store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self { descriptor: Arc::default(), store, holds: Mutex::new(0) })
     }
 
-    pub(super) fn hold(self: &Arc<Self>) -> Result<Hold> {
+    pub(super) fn hold(self: &Arc<Self>) -> Result<ConnectionGuard> {
         let mut holds = self.holds.lock();
         if *holds == 0 {
             let descriptor = self.descriptor.get().map(AsFd::as_fd);
             self.store.engine.backend().keep_open(descriptor).context(|| "the rings cannot hold the connection")?;
         }
         *holds += 1;
-        Ok(Hold(self.clone()))
+        Ok(ConnectionGuard(self.clone()))
     }
 }
 
-impl Drop for Hold {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let mut holds = self.0.holds.lock();
         *holds -= 1;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use rustix::thread::CapabilitySet;
 
-use super::buffers::{MOST_BUFFERS, Memory, Registered};
+use super::buffers::{MOST_BUFFERS, Registered, RegisteredMemory};
 use super::command::{Command, GivenPath, PROTOCOL_VERSION, Target};
 use super::lines::LONGEST_LINE;
 use super::reply::{Fields, Started, later};
@@ -41,7 +41,7 @@ impl Control {
     }
 
     /// The file behind one of the caller's descriptors, whose access mode must pass `suffices`.
-    pub(super) fn behind(
+    pub(super) fn file_behind(
         &self,
         caller: &Credentials,
         number: u32,
@@ -79,13 +79,13 @@ impl Session {
                     control.buffers.take(self.uid, 1)?,
                     control.registered_bytes.take(self.uid, memory.len() as u64)?,
                 ];
-                self.register(Memory::Host(Arc::new(memory)), shares)?
+                self.register(RegisteredMemory::Host(Arc::new(memory)), shares)?
             }
             Command::RegisterGpu { device, handle } => {
                 let (session, shares) = (self.clone(), vec![control.buffers.take(self.uid, 1)?]);
                 return later(async move {
                     let import = session.control.gpus.import(device, handle).await?;
-                    session.register(Memory::Gpu(import), shares)
+                    session.register(RegisteredMemory::Gpu(import), shares)
                 });
             }
             Command::Unregister { buffer } => {
@@ -134,7 +134,7 @@ impl Session {
         Ok(Started::Done(done))
     }
 
-    fn register(&self, memory: Memory, shares: Vec<Share>) -> Result<Fields> {
+    fn register(&self, memory: RegisteredMemory, shares: Vec<Share>) -> Result<Fields> {
         let buffer = Registered::new(memory, shares, self.control.connection.hold()?);
         let size = buffer.size();
         Ok(Fields::default().with("buffer", self.buffers.lock().add(buffer)?).with("size", size))
@@ -145,7 +145,7 @@ impl Session {
         let name = target.describe();
         let find = || match target {
             Target::Descriptor(number) => {
-                control.behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))
+                control.file_behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))
             }
             Target::Path(path) => {
                 let entry = volume.find(caller, control.inside(caller, path)?, 0)?;
@@ -162,9 +162,9 @@ impl Session {
         };
         handle.check_hint(hint, &span)?;
         // Hints on one range keep their order among themselves, too.
-        let turn = handle.take_turn(span.clone(), hint != Hint::Prefetch);
+        let order = handle.queue_command(span.clone(), hint != Hint::Prefetch);
         later(async move {
-            let _turn = turn.granted().await;
+            let _order = order.granted().await;
             Ok(Fields::default().with("files", 1).with("bytes", handle.hint(hint, &span).await.context(|| name)?))
         })
     }
@@ -177,7 +177,7 @@ impl Session {
         control.volume.permit_hint(caller, &directory, hint)?;
         let covering = control.volume.clone().hint_tree(caller.captured(), directory, hint);
         later(async move {
-            let _turn = control.bulk_turns.acquire().await;
+            let _permit = control.bulk_permits.acquire().await;
             let covered = covering.await?;
             Ok(Fields::default()
                 .with("files", covered.files)

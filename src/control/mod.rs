@@ -51,10 +51,10 @@ pub struct Control {
     buffers: Arc<Quota>,
     registered_bytes: Arc<Quota>,
     /// Transfers under way, apart for each kind so that a stuck GPU cannot hold up the host's.
-    host_turns: async_lock::Semaphore,
-    gpu_turns: async_lock::Semaphore,
+    host_permits: async_lock::Semaphore,
+    gpu_permits: async_lock::Semaphore,
     /// Plans and whole directories take memory and a thread each.
-    bulk_turns: Arc<async_lock::Semaphore>,
+    bulk_permits: Arc<async_lock::Semaphore>,
     /// Of all sessions' replies.
     unread_bytes: Arc<Counter>,
     commands: Counter,
@@ -81,9 +81,9 @@ impl Control {
                 "bytes of host memory may be registered on the mount",
                 Errno::NOMEM,
             ),
-            host_turns: async_lock::Semaphore::new(128),
-            gpu_turns: async_lock::Semaphore::new(16),
-            bulk_turns: Arc::new(async_lock::Semaphore::new(2)),
+            host_permits: async_lock::Semaphore::new(128),
+            gpu_permits: async_lock::Semaphore::new(16),
+            bulk_permits: Arc::new(async_lock::Semaphore::new(2)),
             unread_bytes: Arc::default(),
             commands: Counter::default(),
             failures: Counter::default(),

@@ -42,7 +42,7 @@ pub fn check_size(handle: Arc<Handle>) -> Result<Arc<Handle>> {
 }
 
 pub async fn load(control: Arc<Control>, caller: Credentials, handle: Arc<Handle>) -> Result<Fields> {
-    let _turn = control.bulk_turns.acquire_arc().await;
+    let _permit = control.bulk_permits.acquire_arc().await;
     let mut text = Vec::new();
     handle
         .read(0..LARGEST_PLAN, Destination::Client, |parts| parts.iter().for_each(|part| text.extend_from_slice(part)))

@@ -8,7 +8,7 @@ use super::Control;
 use super::buffers::Buffers;
 use super::lines::Lines;
 use crate::base::error::{Errno, Error, Result};
-use crate::base::feed::Feed;
+use crate::base::line_queue::LineQueue;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
 
@@ -19,7 +19,7 @@ pub struct Session {
     pub(super) buffers: Mutex<Buffers>,
     pub(super) client: u32,
     /// `None` if it was opened only for writing.
-    pub replies: Option<Arc<Feed>>,
+    pub replies: Option<Arc<LineQueue>>,
     pub(super) uid: u32,
     pub(super) input: Mutex<Input>,
     pub(super) tickets: Arc<Quota>,
@@ -41,7 +41,7 @@ impl Session {
             control: control.clone(),
             buffers: Mutex::default(),
             client: caller.process(),
-            replies: is_readable.then(|| Arc::new(Feed::counted_in(control.unread_bytes.clone()))),
+            replies: is_readable.then(|| Arc::new(LineQueue::counted_in(control.unread_bytes.clone()))),
             uid: caller.uid,
             input: Mutex::default(),
             tickets: Quota::new(

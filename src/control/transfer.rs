@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use rustix::thread::CapabilitySet;
 
-use super::buffers::{Memory, Registered};
+use super::buffers::{Registered, RegisteredMemory};
 use super::command::{Target, Transfer};
 use super::reply::{Fields, Started, later};
 use super::{Control, Session};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
 use crate::base::ranges::{Span, length};
-use crate::gpu::{Direction, GpuTransfer, Route};
-use crate::volume::{Handle, OpenMode, Pacing, READ};
+use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
+use crate::volume::{Chunking, Handle, OpenMode, READ};
 
 const ZERO_COPY: &str = "zero-copy";
 const CACHE: &str = "cache";
 
 pub fn route_names() -> impl Iterator<Item = &'static str> {
-    [ZERO_COPY, CACHE].into_iter().chain(Route::ALL.map(Route::name))
+    [ZERO_COPY, CACHE].into_iter().chain(GpuRoute::ALL.map(GpuRoute::name))
 }
 
 impl Session {
     pub(super) fn start_transfer(&self, caller: &Credentials, transfer: Transfer) -> Result<Started> {
-        let Transfer { is_write, target, buffer: number, at, offset, length, pacing } = transfer;
+        let Transfer { is_write, target, buffer: number, at, offset, length, chunking } = transfer;
         let (control, (buffer, using)) = (self.control.clone(), self.buffers.lock().get(number)?);
         let size = buffer.size();
         let len = length.unwrap_or(size.saturating_sub(at));
@@ -33,8 +33,9 @@ impl Session {
         let (volume, mode) =
             (&control.volume, OpenMode { writes: is_write, client: self.client, ..OpenMode::default() });
         let opened = match &target {
-            Target::Descriptor(number) => control
-                .open(mode, || control.behind(caller, *number, |file| if is_write { file.writes } else { file.reads })),
+            Target::Descriptor(number) => control.open(mode, || {
+                control.file_behind(caller, *number, |file| if is_write { file.writes } else { file.reads })
+            }),
             Target::Path(path) => control.open(OpenMode { reads: !is_write, ..mode }, || {
                 let inside = control.inside(caller, path)?;
                 if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
@@ -44,10 +45,10 @@ impl Session {
         if is_write {
             volume.drop_set_id(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
-        let turn = handle.take_turn(offset..offset + len, is_write);
+        let order = handle.queue_command(offset..offset + len, is_write);
         later(async move {
-            let (_turn, _using) = (turn.granted().await, using);
-            let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write, pacing).await;
+            let (_order, _using) = (order.granted().await, using);
+            let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write, chunking).await;
             moved.context(|| format!("cannot {} {}", if is_write { "write" } else { "read" }, target.describe()))
         })
     }
@@ -61,21 +62,22 @@ impl Control {
         at: u64,
         span: Span,
         is_write: bool,
-        pacing: Pacing,
+        chunking: Chunking,
     ) -> Result<Fields> {
-        let turns = if matches!(buffer.memory, Memory::Host(_)) { &self.host_turns } else { &self.gpu_turns };
-        let _turn = turns.acquire().await;
-        let loan = handle.lend(span.start, length(&span), is_write).await?;
-        let (bytes, mut tally) = (length(&loan.span), Vec::new());
+        let permits =
+            if matches!(buffer.memory, RegisteredMemory::Host(_)) { &self.host_permits } else { &self.gpu_permits };
+        let _permit = permits.acquire().await;
+        let lease = handle.lease(span.start, length(&span), is_write).await?;
+        let (bytes, mut tally) = (length(&lease.span), Vec::new());
         let outcome = match &buffer.memory {
-            Memory::Host(memory) => loan.move_host(memory, at as usize, &loan.span, pacing).await,
-            Memory::Gpu(import) => {
-                let direction = if is_write { Direction::FromGpu } else { Direction::ToGpu };
-                let routes = GpuTransfer { file: &loan, import, at, direction }.run().await;
+            RegisteredMemory::Host(memory) => lease.move_host(memory, at as usize, &lease.span, chunking).await,
+            RegisteredMemory::Gpu(import) => {
+                let direction = if is_write { CopyDirection::FromGpu } else { CopyDirection::ToGpu };
+                let routes = GpuTransfer { file: &lease, import, at, direction }.run().await;
                 routes.map(|routes| tally.extend(routes.into_iter().map(|(route, bytes)| (route.name(), bytes))))
             }
         };
-        let moved = loan.finish(outcome).await?;
+        let moved = lease.finish(outcome).await?;
         if tally.is_empty() {
             tally = vec![(CACHE, moved.through_cache), (ZERO_COPY, moved.direct)];
         }

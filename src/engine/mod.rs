@@ -24,7 +24,7 @@ use crate::base::error::{Error, Result};
 use crate::base::measure::{Counter, Latency};
 use crate::base::notices::Notices;
 use crate::base::size::MIB;
-use piece::{Job, Memory};
+use piece::{Job, JobMemory};
 
 pub const IO_URING_FIX: &str = "allow io_uring_setup, io_uring_enter and io_uring_register in the container's \
                                 seccomp profile, and check the sysctl kernel.io_uring_disabled";
@@ -166,31 +166,31 @@ impl Engine {
     }
 
     pub async fn read(&self, buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Result<(), DriveError>) {
-        match self.run(Operation::Read, Memory::Exclusive(buffer), segments).await {
-            (Memory::Exclusive(buffer), result) => (buffer, result),
+        match self.run(Operation::Read, JobMemory::Exclusive(buffer), segments).await {
+            (JobMemory::Exclusive(buffer), result) => (buffer, result),
             _ => unreachable!("a job returns the memory it was given"),
         }
     }
 
     pub async fn write(&self, buffer: Arc<Buffer>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Write, Memory::Frozen(buffer), segments).await.1
+        self.run(Operation::Write, JobMemory::ReadOnly(buffer), segments).await.1
     }
 
     pub async fn read_shared(&self, memory: Arc<SharedMemory>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Read, Memory::Shared(memory), segments).await.1
+        self.run(Operation::Read, JobMemory::Shared(memory), segments).await.1
     }
 
     pub async fn write_shared(&self, memory: Arc<SharedMemory>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Write, Memory::Shared(memory), segments).await.1
+        self.run(Operation::Write, JobMemory::Shared(memory), segments).await.1
     }
 
     /// Syncs files and directories, given with their drives, all at once.
     pub async fn sync(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<(), DriveError> {
         let whole = |(drive, file)| Segment { file, drive, offset: 0, at: 0, len: 0, required: 0 };
-        self.run(Operation::Sync, Memory::None, files.into_iter().map(whole).collect()).await.1
+        self.run(Operation::Sync, JobMemory::None, files.into_iter().map(whole).collect()).await.1
     }
 
-    async fn run(&self, operation: Operation, memory: Memory, segments: Vec<Segment>) -> piece::Outcome {
+    async fn run(&self, operation: Operation, memory: JobMemory, segments: Vec<Segment>) -> piece::Outcome {
         let (pieces, outcome) = Job::cut(self, operation, memory, segments);
         self.backend.submit(pieces);
         outcome.await.expect("a job always reports its outcome")

@@ -22,20 +22,20 @@ pub enum Operation {
 }
 
 /// A job owns its memory, which therefore outlives every piece.
-pub(super) enum Memory {
+pub(super) enum JobMemory {
     None,
     Exclusive(Buffer),
     /// Only ever written to the drive.
-    Frozen(Arc<Buffer>),
+    ReadOnly(Arc<Buffer>),
     Shared(Arc<SharedMemory>),
 }
 
-pub(super) type Outcome = (Memory, Result<(), DriveError>);
+pub(super) type Outcome = (JobMemory, Result<(), DriveError>);
 
 /// Reports its outcome when its last piece is dropped.
 pub(super) struct Job {
     operation: Operation,
-    memory: Memory,
+    memory: JobMemory,
     sector: usize,
     validate: bool,
     stats: Arc<EngineStats>,
@@ -47,7 +47,7 @@ impl Job {
     pub fn cut(
         engine: &Engine,
         operation: Operation,
-        memory: Memory,
+        memory: JobMemory,
         segments: Vec<Segment>,
     ) -> (Vec<Piece>, oneshot::Receiver<Outcome>) {
         let (report, outcome) = oneshot::channel();
@@ -79,7 +79,7 @@ impl Drop for Job {
     fn drop(&mut self) {
         let result = self.failure.get_mut().take().map_or(Ok(()), Err);
         if let Some(report) = self.report.take() {
-            _ = report.send((std::mem::replace(&mut self.memory, Memory::None), result));
+            _ = report.send((std::mem::replace(&mut self.memory, JobMemory::None), result));
         }
     }
 }
@@ -111,10 +111,10 @@ impl Piece {
     fn pointer(&self, skip: usize) -> *mut u8 {
         let (at, len) = (self.segment.at + skip, self.segment.len - skip);
         match &self.job.memory {
-            Memory::None => std::ptr::dangling_mut(),
-            Memory::Exclusive(buffer) => buffer.pointer(at, len),
-            Memory::Frozen(buffer) => buffer.pointer(at, len),
-            Memory::Shared(memory) => memory.pointer(at, len),
+            JobMemory::None => std::ptr::dangling_mut(),
+            JobMemory::Exclusive(buffer) => buffer.pointer(at, len),
+            JobMemory::ReadOnly(buffer) => buffer.pointer(at, len),
+            JobMemory::Shared(memory) => memory.pointer(at, len),
         }
     }
 
@@ -126,9 +126,9 @@ impl Piece {
 
     pub(super) fn pool_offset(&self) -> Option<usize> {
         match &self.job.memory {
-            Memory::Exclusive(buffer) => Some(buffer.pool_offset()),
-            Memory::Frozen(buffer) => Some(buffer.pool_offset()),
-            Memory::None | Memory::Shared(_) => None,
+            JobMemory::Exclusive(buffer) => Some(buffer.pool_offset()),
+            JobMemory::ReadOnly(buffer) => Some(buffer.pool_offset()),
+            JobMemory::None | JobMemory::Shared(_) => None,
         }
     }
 

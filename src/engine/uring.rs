@@ -29,31 +29,31 @@ const THREADS_NOTICE: &str = "io_uring cannot start its worker threads, so some 
                               raise `ulimit -u`, or the container's limit on pids";
 
 pub struct Rings {
-    inboxes: Vec<Arc<Inbox>>,
+    queues: Vec<Arc<RingQueue>>,
     next: AtomicUsize,
     registered_bytes: usize,
     descriptors: Vec<OwnedFd>,
 }
 
-struct Inbox {
-    mail: Mutex<Mail>,
+struct RingQueue {
+    pending: Mutex<Pending>,
     doorbell: OwnedFd,
 }
 
 #[derive(Default)]
-struct Mail {
+struct Pending {
     pieces: VecDeque<Piece>,
     /// The thread sleeps, and has room for more.
     wants_doorbell: bool,
     closed: bool,
 }
 
-impl Inbox {
-    fn deliver(&self, change: impl FnOnce(&mut Mail)) {
-        let mut mail = self.mail.lock();
-        change(&mut mail);
-        if std::mem::take(&mut mail.wants_doorbell) {
-            drop(mail);
+impl RingQueue {
+    fn update(&self, change: impl FnOnce(&mut Pending)) {
+        let mut pending = self.pending.lock();
+        change(&mut pending);
+        if std::mem::take(&mut pending.wants_doorbell) {
+            drop(pending);
             _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
         }
     }
@@ -107,8 +107,7 @@ impl Rings {
             rings.iter().for_each(|ring| _ = ring.submitter().unregister_buffers());
             notices.add(format!("io_uring runs without registered buffers ({error}), which costs CPU; {MEMLOCK_FIX}"));
         }
-        let mut all =
-            Self { inboxes: Vec::new(), next: AtomicUsize::new(0), registered_bytes, descriptors: Vec::new() };
+        let mut all = Self { queues: Vec::new(), next: AtomicUsize::new(0), registered_bytes, descriptors: Vec::new() };
         // The first place is for `keep_open`.
         let locks: Vec<_> = [-1].into_iter().chain(locks.iter().map(AsRawFd::as_raw_fd)).collect();
         for (index, ring) in rings.into_iter().enumerate() {
@@ -116,13 +115,13 @@ impl Rings {
             // SAFETY: the ring is open for as long as this borrow.
             all.descriptors.push(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?);
             let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let inbox = Arc::new(Inbox { mail: Mutex::default(), doorbell });
-            let driver = Driver {
+            let queue = Arc::new(RingQueue { pending: Mutex::default(), doorbell });
+            let ring_thread = RingThread {
                 ring,
                 options,
                 registered_bytes,
                 notices: notices.clone(),
-                inbox: inbox.clone(),
+                queue: queue.clone(),
                 stats: stats.clone(),
                 slots: (0..options.queue_depth).map(|_| None).collect(),
                 free_slots: (0..options.queue_depth).collect(),
@@ -132,8 +131,8 @@ impl Rings {
                 has_progressed: false,
                 lacks_threads: false,
             };
-            std::thread::Builder::new().name(format!("ring-{index}")).spawn(move || driver.run())?;
-            all.inboxes.push(inbox);
+            std::thread::Builder::new().name(format!("ring-{index}")).spawn(move || ring_thread.run())?;
+            all.queues.push(queue);
         }
         Ok(all)
     }
@@ -141,10 +140,10 @@ impl Rings {
 
 impl Backend for Rings {
     fn submit(&self, mut pieces: Vec<Piece>) {
-        let share = pieces.len().div_ceil(self.inboxes.len());
+        let share = pieces.len().div_ceil(self.queues.len());
         while !pieces.is_empty() {
-            let inbox = &self.inboxes[self.next.fetch_add(1, Relaxed) % self.inboxes.len()];
-            inbox.deliver(|mail| mail.pieces.extend(pieces.drain(..share.min(pieces.len()))));
+            let queue = &self.queues[self.next.fetch_add(1, Relaxed) % self.queues.len()];
+            queue.update(|pending| pending.pieces.extend(pieces.drain(..share.min(pieces.len()))));
         }
     }
 
@@ -176,16 +175,16 @@ impl Backend for Rings {
 
 impl Drop for Rings {
     fn drop(&mut self) {
-        self.inboxes.iter().for_each(|inbox| inbox.deliver(|mail| mail.closed = true));
+        self.queues.iter().for_each(|queue| queue.update(|pending| pending.closed = true));
     }
 }
 
-struct Driver {
+struct RingThread {
     ring: IoUring,
     options: EngineOptions,
     registered_bytes: usize,
     notices: Arc<Notices>,
-    inbox: Arc<Inbox>,
+    queue: Arc<RingQueue>,
     stats: Arc<EngineStats>,
     /// Pieces the kernel holds, by tag.
     slots: Vec<Option<Piece>>,
@@ -199,7 +198,7 @@ struct Driver {
     lacks_threads: bool,
 }
 
-impl Driver {
+impl RingThread {
     fn run(mut self) {
         task::this_thread_drives_io();
         loop {
@@ -212,7 +211,7 @@ impl Driver {
                     result = piece.attempt_blocking(usize::MAX);
                 }
                 if let Some(again) = task::scope(|| piece.attempted(result)) {
-                    self.inbox.mail.lock().pieces.push_back(again);
+                    self.queue.pending.lock().pieces.push_back(again);
                 }
             } else if !self.sleep() {
                 return;
@@ -254,9 +253,9 @@ impl Driver {
 
     fn submit_waiting(&mut self) {
         let batch: Vec<Piece> = {
-            let mut mail = self.inbox.mail.lock();
-            let count = self.room().min(mail.pieces.len());
-            mail.pieces.drain(..count).collect()
+            let mut pending = self.queue.pending.lock();
+            let count = self.room().min(pending.pieces.len());
+            pending.pieces.drain(..count).collect()
         };
         if self.lacks_threads {
             return self.finished.extend(batch.into_iter().map(|piece| (piece, Err(Errno::CANCELED))));
@@ -322,7 +321,7 @@ impl Driver {
             match completion.user_data() {
                 DOORBELL_TAG => {
                     self.doorbell_armed = false;
-                    _ = rustix::io::read(&self.inbox.doorbell, &mut [0; 8]);
+                    _ = rustix::io::read(&self.queue.doorbell, &mut [0; 8]);
                 }
                 TIMER_TAG => (self.timer_armed, has_timed_out) = (false, true),
                 CANCEL_TAG => {}
@@ -340,27 +339,27 @@ impl Driver {
         }
     }
 
-    /// Waits for a completion or for mail. False once there will be neither.
+    /// Waits for a completion or for more pieces. False once there will be neither.
     fn sleep(&mut self) -> bool {
         {
-            let mut mail = self.inbox.mail.lock();
-            if !mail.pieces.is_empty() && self.room() > 0 {
+            let mut pending = self.queue.pending.lock();
+            if !pending.pieces.is_empty() && self.room() > 0 {
                 return true;
             }
-            if mail.closed && self.in_flight() == 0 {
+            if pending.closed && self.in_flight() == 0 {
                 return false;
             }
-            mail.wants_doorbell = self.room() > 0;
+            pending.wants_doorbell = self.room() > 0;
         }
         if !std::mem::replace(&mut self.doorbell_armed, true) {
-            let doorbell = Fd(self.inbox.doorbell.as_raw_fd());
+            let doorbell = Fd(self.queue.doorbell.as_raw_fd());
             self.push(&opcode::PollAdd::new(doorbell, libc::POLLIN as u32).build().user_data(DOORBELL_TAG));
         }
         if (self.in_flight() > 0 || self.lacks_threads) && !std::mem::replace(&mut self.timer_armed, true) {
             self.push(&opcode::Timeout::new(&STALL_CHECK).build().user_data(TIMER_TAG));
         }
         self.enter(1);
-        self.inbox.mail.lock().wants_doorbell = false;
+        self.queue.pending.lock().wants_doorbell = false;
         true
     }
 }

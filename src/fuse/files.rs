@@ -38,7 +38,7 @@ impl Adapter {
 
     pub(super) fn created(&self, request: &Request, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
         let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(request, flags));
-        let attributes = convert::attributes(&or_reply!(reply, self.volume.introduce(&entry)));
+        let attributes = convert::attributes(&or_reply!(reply, self.volume.add_lookup(&entry)));
         let opened =
             task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
         let handle = self.opened.add(Opened::File(or_reply!(reply, opened)));
@@ -75,7 +75,9 @@ impl Adapter {
     /// Of pages that were changed through a mapping.
     pub(super) fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8], reply: ReplyWrite) {
         let request = WriteRequest { offset, source: Source::Mapping, syncs: false };
-        let queued = self.arrivals.while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
+        let queued = self
+            .arriving_write_backs
+            .while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
         run_write(queued, data, reply);
     }
 }

@@ -17,9 +17,9 @@ const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 /// How many write-backs have been read from the kernel, and are not yet in their file's queue.
 #[derive(Default)]
-pub struct Arrivals(AtomicU32);
+pub struct ArrivingWriteBacks(AtomicU32);
 
-impl Arrivals {
+impl ArrivingWriteBacks {
     pub fn while_queueing<T>(&self, queue: impl FnOnce() -> T) -> T {
         self.0.fetch_add(1, SeqCst);
         let queued = queue();
@@ -31,7 +31,7 @@ impl Arrivals {
 pub struct Kernel {
     pub notifier: Notifier,
     pub connection: Arc<OwnedFd>,
-    pub arrivals: Arc<Arrivals>,
+    pub arriving_write_backs: Arc<ArrivingWriteBacks>,
 }
 
 impl KernelCache for Kernel {
@@ -58,7 +58,7 @@ impl KernelCache for Kernel {
         for thread in std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
             wait_while(&|| is_running_fuse_thread(&thread.path()));
         }
-        wait_while(&|| self.arrivals.0.load(SeqCst) > 0);
+        wait_while(&|| self.arriving_write_backs.0.load(SeqCst) > 0);
     }
 
     fn drop_attributes(&self, id: u64) {

@@ -41,9 +41,9 @@ pub struct MountOptions {
 pub struct Adapter {
     volume: Arc<Volume>,
     control: Arc<Control>,
-    opened: Arc<opened::Table>,
-    waiting: Arc<stream::Waiting>,
-    arrivals: Arc<kernel::Arrivals>,
+    opened: Arc<opened::HandleTable>,
+    blocked_reads: Arc<stream::BlockedReads>,
+    arriving_write_backs: Arc<kernel::ArrivingWriteBacks>,
     /// Open stats and metrics, each of which holds its text.
     reports: Arc<Quota>,
     /// Whether a handle that bypasses the page cache can be mapped.
@@ -105,13 +105,13 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     // A writer may block its thread while it waits for a buffer, so even two cores get four.
     config.n_threads = Some(task::cores().clamp(4, 16));
     control.page_cache.store(options.page_cache, Relaxed);
-    let arrivals = Arc::<kernel::Arrivals>::default();
+    let arriving_write_backs = Arc::<kernel::ArrivingWriteBacks>::default();
     let adapter = Adapter {
         volume: volume.clone(),
         control: control.clone(),
         opened: Arc::default(),
-        waiting: Arc::default(),
-        arrivals: arrivals.clone(),
+        blocked_reads: Arc::default(),
+        arriving_write_backs: arriving_write_backs.clone(),
         reports: Quota::new(1024, volume.options.users, "stats and metrics files may be open", Errno::MFILE),
         maps_direct_handles: false,
     };
@@ -119,7 +119,7 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     // The threads share this one descriptor, so whoever keeps it open keeps every request from being aborted.
     let connection = Arc::new(session.as_fd().try_clone_to_owned()?);
     _ = control.connection.descriptor.set(connection.clone());
-    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier: session.notifier(), connection, arrivals }));
+    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier: session.notifier(), connection, arriving_write_backs }));
     if let Some(mount) = mounts::spillfs_at(mountpoint) {
         _ = control.device.set(mount.device);
         // Only root may; `spillfs doctor` tells others.

@@ -11,7 +11,7 @@ use super::convert::{self, TTL};
 use super::reply::{finish_later, or_reply};
 use super::special::Special;
 use crate::base::error::{Errno, Result};
-use crate::store::{Entry, Template};
+use crate::store::{Entry, NewEntry};
 
 impl Adapter {
     /// Nothing in `.spillfs` can be changed.
@@ -23,8 +23,8 @@ impl Adapter {
         if Special::named(parent, name).is_some() { Err(Errno::PERM.into()) } else { self.entry(parent) }
     }
 
-    pub(super) fn introduce(&self, reply: ReplyEntry, entry: Result<Arc<Entry>>) {
-        let attributes = or_reply!(reply, entry.and_then(|entry| self.volume.introduce(&entry)));
+    pub(super) fn add_lookup(&self, reply: ReplyEntry, entry: Result<Arc<Entry>>) {
+        let attributes = or_reply!(reply, entry.and_then(|entry| self.volume.add_lookup(&entry)));
         reply.entry_with_ttls(&convert::FIRST_ATTRIBUTES_TTL, &TTL, &convert::attributes(&attributes), Generation(0));
     }
 
@@ -32,11 +32,11 @@ impl Adapter {
         &self,
         parent: INodeNo,
         name: &OsStr,
-        template: Template,
+        new_entry: NewEntry,
         owner: fuser::Owner,
         mode: u32,
     ) -> Result<Arc<Entry>> {
-        self.volume.make(&self.parent_of(parent, name)?, name, template, convert::owner(owner, mode))
+        self.volume.make(&self.parent_of(parent, name)?, name, new_entry, convert::owner(owner, mode))
     }
 
     pub(super) fn remove(&self, parent: INodeNo, name: &OsStr, flags: AtFlags, reply: ReplyEmpty) {

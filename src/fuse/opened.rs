@@ -9,7 +9,7 @@ use fuser::FileHandle;
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
-use super::stream::Stream;
+use super::stream::LineStream;
 use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
 use crate::base::quota::Share;
@@ -24,17 +24,17 @@ pub enum Opened {
     Directory(Arc<Mutex<Listing>>),
     /// Stats or metrics, as they were at the last read from the start.
     Report(Arc<(Mutex<Vec<u8>>, Share)>),
-    Control(Arc<Session>, Option<Arc<Stream>>),
-    Trace(Arc<Stream>),
+    Control(Arc<Session>, Option<Arc<LineStream>>),
+    Trace(Arc<LineStream>),
 }
 
-pub struct Table {
+pub struct HandleTable {
     handles: RwLock<HashMap<u64, Opened>>,
     next: AtomicU64,
     processes: Mutex<LruCache<u32, u32>>,
 }
 
-impl Default for Table {
+impl Default for HandleTable {
     fn default() -> Self {
         Self {
             handles: RwLock::default(),
@@ -44,7 +44,7 @@ impl Default for Table {
     }
 }
 
-impl Table {
+impl HandleTable {
     pub fn add(&self, opened: Opened) -> FileHandle {
         let number = self.next.fetch_add(1, Relaxed);
         self.handles.write().insert(number, opened);

@@ -23,7 +23,7 @@ use super::{Adapter, files};
 use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::engine::PAGE;
-use crate::store::{Entry, Template};
+use crate::store::{Entry, NewEntry};
 use crate::volume::Changes;
 
 impl Filesystem for Adapter {
@@ -33,8 +33,8 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), fuser::Errno> {
-        // One that is not parked yet is offered again when its handler returns. File I/O runs to its end.
-        self.waiting.interrupt(request.0);
+        // One that is not blocked yet is offered again when its handler returns. File I/O runs to its end.
+        self.blocked_reads.interrupt(request.0);
         Ok(())
     }
 
@@ -42,7 +42,7 @@ impl Filesystem for Adapter {
         match Special::named(parent, name) {
             Some(special) => reply.entry(&TTL, &convert::attributes(&special.attributes()), Generation(0)),
             None if Special::of(parent).is_some() => reply.error(fuser::Errno::ENOENT),
-            None => self.introduce(reply, self.entry(parent).and_then(|parent| parent.lookup(name))),
+            None => self.add_lookup(reply, self.entry(parent).and_then(|parent| parent.lookup(name))),
         }
     }
 
@@ -93,11 +93,11 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let template = match FileType::from_raw_mode(mode) {
-            FileType::RegularFile => Template::File,
-            kind => Template::Special(kind, device.into()),
+        let new_entry = match FileType::from_raw_mode(mode) {
+            FileType::RegularFile => NewEntry::File,
+            kind => NewEntry::Special(kind, device.into()),
         };
-        self.introduce(reply, self.make(parent, name, template, owner, mode));
+        self.add_lookup(reply, self.make(parent, name, new_entry, owner, mode));
     }
 
     fn mkdir(
@@ -110,7 +110,7 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        self.introduce(reply, self.make(parent, name, Template::Directory, owner, mode));
+        self.add_lookup(reply, self.make(parent, name, NewEntry::Directory, owner, mode));
     }
 
     fn symlink(
@@ -122,7 +122,7 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        self.introduce(reply, self.make(parent, name, Template::Symlink(target.as_os_str()), owner, 0o777));
+        self.add_lookup(reply, self.make(parent, name, NewEntry::Symlink(target.as_os_str()), owner, 0o777));
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -152,7 +152,7 @@ impl Filesystem for Adapter {
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let link = |entry: Arc<Entry>| self.volume.link(&self.parent_of(parent, name)?, name, &entry).map(|()| entry);
-        self.introduce(reply, self.entry(inode).and_then(link));
+        self.add_lookup(reply, self.entry(inode).and_then(link));
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, drops_set_id: bool, reply: ReplyOpen) {
@@ -171,7 +171,7 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let made = self.make(parent, name, Template::File, owner, mode).map_err(|error| match error.errno {
+        let made = self.make(parent, name, NewEntry::File, owner, mode).map_err(|error| match error.errno {
             // A control command made it since the kernel looked, so the kernel must look again.
             Errno::EXIST if flags & libc::O_EXCL == 0 => Errno::STALE.into(),
             _ => error,

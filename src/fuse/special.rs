@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 
 use super::Adapter;
 use super::opened::Opened;
-use super::stream::Stream;
+use super::stream::LineStream;
 use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
 use crate::control::Session;
@@ -86,12 +86,12 @@ impl Adapter {
         match special {
             Special::Control => {
                 let session = Session::open(&self.control, caller, mode.reads)?;
-                let stream = session.replies.clone().map(|feed| Stream::new(feed, &self.waiting));
+                let stream = session.replies.clone().map(|lines| LineStream::new(lines, &self.blocked_reads));
                 Ok((Opened::Control(session, stream), streaming))
             }
             _ if mode.writes => Err(Errno::ACCESS.into()),
             Special::Trace => {
-                Ok((Opened::Trace(Stream::new(self.volume.trace.subscribe()?, &self.waiting)), streaming))
+                Ok((Opened::Trace(LineStream::new(self.volume.trace.subscribe()?, &self.blocked_reads)), streaming))
             }
             _ => {
                 let report = Arc::new((Default::default(), self.reports.take(caller.uid, 1)?));

@@ -10,9 +10,9 @@ use serde_json::{Map, Value, json};
 use super::import::{Device, Import};
 use super::options::{GpuOptions, RouteChoice};
 use super::protocol::{Capabilities, Request};
-use super::route::{DeviceId, Route};
+use super::route::{DeviceId, GpuRoute};
 use super::staging::Slots;
-use super::supervisor::{Counters, Supervisor};
+use super::supervisor::{Supervisor, WorkerCounters};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::notices::Notices;
 
@@ -21,12 +21,12 @@ pub struct Gpus {
     notices: Arc<Notices>,
     /// The mount's, which each worker holds so that no client hears of the daemon's death before the worker's.
     connection: Arc<OnceLock<Arc<OwnedFd>>>,
-    counters: Arc<Counters>,
+    counters: Arc<WorkerCounters>,
     devices: Mutex<BTreeMap<DeviceId, Arc<Device>>>,
     /// One start at a time, so a flood of unknown UUIDs costs one process.
     starting: async_lock::Mutex<()>,
     /// Set when opening cuFile took a worker down, so that no other waits for the same end.
-    cufile_hazard: OnceLock<Error>,
+    cufile_failure: OnceLock<Error>,
 }
 
 impl Gpus {
@@ -38,7 +38,7 @@ impl Gpus {
             counters: Arc::default(),
             devices: Mutex::default(),
             starting: async_lock::Mutex::new(()),
-            cufile_hazard: OnceLock::new(),
+            cufile_failure: OnceLock::new(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Gpus {
         if let Some(device) = self.running(id) {
             return Ok(device);
         }
-        let _turn = self.starting.lock().await;
+        let _permit = self.starting.lock().await;
         if let Some(device) = self.running(id) {
             return Ok(device);
         }
@@ -108,7 +108,7 @@ impl Gpus {
         } else {
             self.open_cufile(&worker).await
         };
-        if capabilities.route == Route::Bounce && worker.death().is_some() {
+        if capabilities.route == GpuRoute::Bounce && worker.death().is_some() {
             (worker, slots) = self.start_worker(id).await?;
         }
         Ok(Device { worker, slots, capabilities })
@@ -128,13 +128,13 @@ impl Gpus {
     }
 
     async fn open_cufile(&self, worker: &Supervisor) -> Capabilities {
-        let opened = match self.cufile_hazard.get() {
-            Some(hazard) => Err(hazard.clone()),
+        let opened = match self.cufile_failure.get() {
+            Some(failure) => Err(failure.clone()),
             None => worker.call(Request::OpenCufile(self.options.clone()), Vec::new()).await,
         };
         opened.unwrap_or_else(|mut error| {
             if worker.death().is_some() {
-                error = self.cufile_hazard.get_or_init(|| error.while_doing("opening its driver")).clone();
+                error = self.cufile_failure.get_or_init(|| error.while_doing("opening its driver")).clone();
             }
             self.notices.add(format!(
                 "cuFile is unusable ({error}), so GPU transfers take the bounce route; \
@@ -146,5 +146,5 @@ impl Gpus {
 }
 
 fn bounce_only(reason: &str) -> Capabilities {
-    Capabilities { route: Route::Bounce, properties: Map::from_iter([("cufile_unusable".into(), reason.into())]) }
+    Capabilities { route: GpuRoute::Bounce, properties: Map::from_iter([("cufile_unusable".into(), reason.into())]) }
 }

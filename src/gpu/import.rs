@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Capabilities, MAX_FILES, Request, Span};
-use super::route::{Direction, Route};
+use super::protocol::{Capabilities, FileExtent, MAX_FILES, Request};
+use super::route::{CopyDirection, GpuRoute};
 use super::staging::{Slots, Staging};
 use super::supervisor::Supervisor;
 use crate::base::error::{Error, Result};
@@ -46,11 +46,11 @@ impl Import {
     }
 
     pub fn uses_cufile(&self) -> bool {
-        self.device.capabilities.route != Route::Bounce
+        self.device.capabilities.route != GpuRoute::Bounce
     }
 
     /// Moves every extent with cuFile. `None` means that it moved nothing and the bounce route should.
-    pub async fn transfer_file(&self, direction: Direction, extents: Vec<Extent>) -> Result<Option<Route>> {
+    pub async fn transfer_file(&self, direction: CopyDirection, extents: Vec<Extent>) -> Result<Option<GpuRoute>> {
         if !self.uses_cufile() {
             return Ok(None);
         }
@@ -65,7 +65,7 @@ impl Import {
                 files.push(file);
                 files.len() - 1
             });
-            spans.push(Span { file, file_offset, gpu_offset, len });
+            spans.push(FileExtent { file, file_offset, gpu_offset, len });
         }
         if files.len() > MAX_FILES {
             return Err(Error::invalid(format!("a GPU transfer may span at most {MAX_FILES} backing files")));
@@ -82,7 +82,7 @@ impl Import {
     /// Copies between bytes `skip..skip + len` of the slot and the GPU, and waits until they have landed.
     pub async fn copy(
         &self,
-        direction: Direction,
+        direction: CopyDirection,
         staging: &Staging,
         skip: usize,
         gpu_offset: u64,

@@ -18,6 +18,6 @@ pub use gpus::Gpus;
 pub use import::Import;
 pub use options::GpuOptions;
 pub use probe::probe;
-pub use route::{Direction, Route};
+pub use route::{CopyDirection, GpuRoute};
 pub use transfer::{FileRange, GpuTransfer};
 pub use worker::{Exported, run_worker};

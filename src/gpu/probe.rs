@@ -11,7 +11,7 @@ use super::protocol::{Request, decode_outcome};
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Probe {
+pub struct GpuSupport {
     /// Whether `libcuda.so.1` loads with every function needed, or why not.
     pub cuda: Result<(), String>,
     /// The same for `libcufile.so.0`, and whether its driver is safe to open.
@@ -20,15 +20,15 @@ pub struct Probe {
     pub nvidia_fs: bool,
 }
 
-impl Probe {
+impl GpuSupport {
     pub(super) fn new(cuda: Result<(), String>, cufile: Result<(), String>) -> Self {
         Self { cuda, cufile, nvidia_fs: Path::new("/proc/driver/nvidia-fs").exists() }
     }
 }
 
 /// Blocks. Merely loading a library runs its code, so even this happens in a worker.
-pub fn probe() -> Probe {
+pub fn probe() -> GpuSupport {
     Process::spawn(TIMEOUT)
         .and_then(|mut process| decode_outcome(process.exchange(&Request::Probe, &[])?.outcome))
-        .unwrap_or_else(|error| Probe::new(Err(error.to_string()), Err(error.to_string())))
+        .unwrap_or_else(|error| GpuSupport::new(Err(error.to_string()), Err(error.to_string())))
 }

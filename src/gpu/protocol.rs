@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use super::options::GpuOptions;
-use super::route::{DeviceId, Direction, Route};
+use super::route::{CopyDirection, DeviceId, GpuRoute};
 use crate::base::error::{Errno, Error, Result};
 
 pub const MAX_FILES: usize = 64;
@@ -23,7 +23,7 @@ pub const DAEMON_PID_VARIABLE: &str = "SPILLFS_DAEMON_PID";
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Answered by a `Probe`.
+    /// Answered by a `GpuSupport`.
     Probe,
     /// Comes with the staging memfd.
     Start {
@@ -41,7 +41,7 @@ pub enum Request {
     },
     Copy {
         import: u64,
-        direction: Direction,
+        direction: CopyDirection,
         staging_offset: usize,
         gpu_offset: u64,
         len: usize,
@@ -49,13 +49,13 @@ pub enum Request {
     /// Comes with the files. Answered by a route, or by none if cuFile refused them.
     Transfer {
         import: u64,
-        direction: Direction,
-        spans: Vec<Span>,
+        direction: CopyDirection,
+        spans: Vec<FileExtent>,
     },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span {
+pub struct FileExtent {
     /// An index into the attached descriptors.
     pub file: usize,
     pub file_offset: u64,
@@ -65,7 +65,7 @@ pub struct Span {
 
 #[derive(Serialize, Deserialize)]
 pub struct Capabilities {
-    pub route: Route,
+    pub route: GpuRoute,
     pub properties: Map<String, Value>,
 }
 

@@ -5,14 +5,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Direction {
+pub enum CopyDirection {
     ToGpu,
     FromGpu,
 }
 
 /// A `Compat` route is one on which cuFile may have gone through host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Route {
+pub enum GpuRoute {
     Bounce,
     Cufile,
     CufileDirect,
@@ -20,7 +20,7 @@ pub enum Route {
     CufileDirectCompat,
 }
 
-impl Route {
+impl GpuRoute {
     /// In the order of `route as usize`.
     pub const ALL: [Self; 5] =
         [Self::Bounce, Self::Cufile, Self::CufileDirect, Self::CufileCompat, Self::CufileDirectCompat];

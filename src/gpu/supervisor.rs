@@ -19,13 +19,13 @@ use crate::base::notices::Notices;
 const IDLE_CHECK: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub struct Counters {
+pub struct WorkerCounters {
     pub starts: Counter,
     pub timeouts: Counter,
     pub crashes: Counter,
 }
 
-struct Job {
+struct QueuedRequest {
     request: Request,
     files: Vec<Arc<OwnedFd>>,
     reply: oneshot::Sender<Reply>,
@@ -41,19 +41,19 @@ struct Status {
 
 /// The worker is killed soon after this is dropped.
 pub struct Supervisor {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<QueuedRequest>,
     status: Arc<Status>,
     ended: oneshot::Receiver<()>,
 }
 
 impl Supervisor {
-    pub fn start(timeout: Duration, notices: Arc<Notices>, counters: Arc<Counters>) -> Result<Self> {
+    pub fn start(timeout: Duration, notices: Arc<Notices>, counters: Arc<WorkerCounters>) -> Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let (end, ended) = oneshot::channel();
         let status = Arc::<Status>::default();
-        let watch = Watch { queue, status: status.clone(), notices, counters };
+        let supervision = SupervisorThread { queue, status: status.clone(), notices, counters };
         let supervise = move || {
-            watch.run(timeout);
+            supervision.run(timeout);
             _ = end.send(());
         };
         let thread = std::thread::Builder::new().name("spillfs-gpu".into());
@@ -71,7 +71,7 @@ impl Supervisor {
 
     pub fn queue(&self, request: Request, files: Vec<Arc<OwnedFd>>) -> oneshot::Receiver<Reply> {
         let (reply, answer) = oneshot::channel();
-        _ = self.jobs.send(Job { request, files, reply });
+        _ = self.jobs.send(QueuedRequest { request, files, reply });
         answer
     }
 
@@ -94,14 +94,14 @@ impl Supervisor {
     }
 }
 
-struct Watch {
-    queue: mpsc::Receiver<Job>,
+struct SupervisorThread {
+    queue: mpsc::Receiver<QueuedRequest>,
     status: Arc<Status>,
     notices: Arc<Notices>,
-    counters: Arc<Counters>,
+    counters: Arc<WorkerCounters>,
 }
 
-impl Watch {
+impl SupervisorThread {
     /// Jobs left unanswered are dropped, which their callers notice, only after the death is recorded.
     fn run(self, timeout: Duration) {
         let mut process = match Process::spawn(timeout) {
@@ -119,7 +119,7 @@ impl Watch {
         }
     }
 
-    fn serve(&self, process: &mut Process, job: Job) {
+    fn serve(&self, process: &mut Process, job: QueuedRequest) {
         let files: Vec<_> = job.files.iter().map(AsFd::as_fd).collect();
         match process.exchange(&job.request, &files) {
             Ok(reply) if reply.broken => {

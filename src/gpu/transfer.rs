@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 
 use super::import::{Extent, Import};
-use super::route::{Direction, Route};
+use super::route::{CopyDirection, GpuRoute};
 use super::staging::STAGING_SIZE;
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length};
@@ -28,7 +28,7 @@ pub trait FileRange {
     fn begin_external(&self, pages: &Span) -> impl Future<Output = Result<Vec<Segment>>> + Send;
 
     /// With no route, cuFile declined, and the pages must be moved another way.
-    fn end_external(&self, pages: &Span, outcome: &Result<Option<Route>>);
+    fn end_external(&self, pages: &Span, outcome: &Result<Option<GpuRoute>>);
 
     /// Moves `span` to or from `memory`, which holds its first byte at `at`.
     fn move_staged(
@@ -44,7 +44,7 @@ pub struct GpuTransfer<'a, R> {
     pub import: &'a Import,
     /// Where the range's first byte lies in the GPU allocation.
     pub at: u64,
-    pub direction: Direction,
+    pub direction: CopyDirection,
 }
 
 impl<R: FileRange> GpuTransfer<'_, R> {
@@ -53,7 +53,7 @@ impl<R: FileRange> GpuTransfer<'_, R> {
     }
 
     /// cuFile takes the whole pages if it can, and host memory carries the rest. Gives the bytes of each route.
-    pub async fn run(&self) -> Result<Vec<(Route, u64)>> {
+    pub async fn run(&self) -> Result<Vec<(GpuRoute, u64)>> {
         let (span, mut done, mut route) = (self.file.span(), Ranges::default(), None);
         let pages = if self.import.uses_cufile() { self.file.external_pages() } else { 0..0 };
         for batch in cut(&pages, CUFILE_BATCH) {
@@ -74,7 +74,7 @@ impl<R: FileRange> GpuTransfer<'_, R> {
         let bounces = stream::iter(rest).map(|chunk| self.bounce(chunk)).buffer_unordered(BOUNCES_IN_FLIGHT);
         run_all(bounces).await?;
         let by_cufile = route.map(|route| (route, done.total()));
-        Ok(by_cufile.into_iter().chain([(Route::Bounce, length(span) - done.total())]).collect())
+        Ok(by_cufile.into_iter().chain([(GpuRoute::Bounce, length(span) - done.total())]).collect())
     }
 
     async fn bounce(&self, chunk: Span) -> Result<()> {
@@ -82,11 +82,11 @@ impl<R: FileRange> GpuTransfer<'_, R> {
         // The same offset within a page as in the file, so that whole pages need no copy on the host.
         let (skip, len) = ((chunk.start % PAGE) as usize, length(&chunk) as usize);
         let copy = || self.import.copy(self.direction, &staging, skip, self.gpu_offset(chunk.start), len);
-        if self.direction == Direction::FromGpu {
+        if self.direction == CopyDirection::FromGpu {
             copy().await?;
         }
         self.file.move_staged(&staging.memory, staging.at + skip, &chunk).await?;
-        if self.direction == Direction::ToGpu {
+        if self.direction == CopyDirection::ToGpu {
             copy().await?;
         }
         Ok(())

@@ -2,18 +2,18 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::Outlook;
+use super::NextUse;
 use super::pause::Pause;
 
 /// Files are known by a hash of their path, so one that is made anew each step stays the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct BlockId {
     pub path: u64,
     pub block: u64,
 }
 
-pub struct Event {
-    pub place: Place,
+pub struct BlockAccess {
+    pub block_id: BlockId,
     pub is_write: bool,
     /// The volume-wide count of accesses.
     pub tick: u64,
@@ -33,9 +33,9 @@ const LONGEST_FORECAST: usize = 16_384;
 /// Events keep their index when older ones are dropped.
 #[derive(Default)]
 pub struct History {
-    events: VecDeque<Event>,
+    events: VecDeque<BlockAccess>,
     first: u64,
-    latest: HashMap<Place, u64>,
+    latest: HashMap<BlockId, u64>,
 }
 
 /// How far prefetching has run ahead of the event that the client is repeating.
@@ -54,26 +54,34 @@ impl History {
         self.events.back().is_some_and(|last| last.tick < tick)
     }
 
-    pub fn get(&self, index: u64) -> Option<&Event> {
+    pub fn get(&self, index: u64) -> Option<&BlockAccess> {
         self.events.get(index.checked_sub(self.first)? as usize)
     }
 
-    pub fn push(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64) -> u64 {
+    pub fn push(&mut self, block_id: BlockId, is_write: bool, bytes: u64, tick: u64) -> u64 {
         let index = self.first + self.events.len() as u64;
-        let back = self.latest.insert(place, index).map_or(0, |previous| {
+        let back = self.latest.insert(block_id, index).map_or(0, |previous| {
             let distance = (index - previous) as u32;
             self.events[(previous - self.first) as usize].forward = distance;
             distance
         });
         let bytes_read = self.events.back().map_or(0, |last| last.bytes_read) + if is_write { 0 } else { bytes };
-        self.events.push_back(Event { place, is_write, tick, bytes_read, pause: Pause::default(), back, forward: 0 });
+        self.events.push_back(BlockAccess {
+            block_id,
+            is_write,
+            tick,
+            bytes_read,
+            pause: Pause::default(),
+            back,
+            forward: 0,
+        });
         index
     }
 
     pub fn forget_oldest(&mut self, count: usize) {
         for event in self.events.drain(..count) {
             if event.forward == 0 {
-                self.latest.remove(&event.place);
+                self.latest.remove(&event.block_id);
             }
         }
         self.first += count as u64;
@@ -83,31 +91,31 @@ impl History {
         }
     }
 
-    /// The indices of the events at `place`, latest first.
-    pub fn occurrences(&self, place: Place) -> impl Iterator<Item = u64> + '_ {
+    /// The indices of the events at `block_id`, latest first.
+    pub fn occurrences(&self, block_id: BlockId) -> impl Iterator<Item = u64> + '_ {
         let earlier = |&index: &u64| {
             let back = u64::from(self.get(index)?.back);
             (back > 0 && index - back >= self.first).then(|| index - back)
         };
-        std::iter::successors(self.latest.get(&place).copied(), earlier)
+        std::iter::successors(self.latest.get(&block_id).copied(), earlier)
     }
 
-    /// Whether one of the last `count` events was at `place`.
-    pub fn has_just_seen(&self, place: Place, count: u64) -> bool {
-        self.latest.get(&place).is_some_and(|index| index + count >= self.first + self.events.len() as u64)
+    /// Whether one of the last `count` events was at `block_id`.
+    pub fn has_just_seen(&self, block_id: BlockId, count: u64) -> bool {
+        self.latest.get(&block_id).is_some_and(|index| index + count >= self.first + self.events.len() as u64)
     }
 
-    pub fn is(&self, index: u64, place: Place, is_write: bool) -> bool {
-        self.get(index).is_some_and(|event| event.place == place && event.is_write == is_write)
+    pub fn is(&self, index: u64, block_id: BlockId, is_write: bool) -> bool {
+        self.get(index).is_some_and(|event| event.block_id == block_id && event.is_write == is_write)
     }
 
     /// What became of a block after the event at `index`.
-    pub fn outlook_after(&self, index: u64) -> Outlook {
+    pub fn next_use_after(&self, index: u64) -> NextUse {
         let pair = self.get(index).filter(|event| event.forward > 0);
         match pair.and_then(|event| Some((event, self.get(index + u64::from(event.forward))?))) {
-            None => Outlook::Unknown,
-            Some((_, next)) if next.is_write => Outlook::Dead,
-            Some((event, next)) => Outlook::ReadIn(next.tick - event.tick),
+            None => NextUse::Unknown,
+            Some((_, next)) if next.is_write => NextUse::Overwritten,
+            Some((event, next)) => NextUse::ReadIn(next.tick - event.tick),
         }
     }
 
@@ -127,7 +135,7 @@ impl History {
     /// pauses are too short for, as far as this one is long enough.
     pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
         let Some(now) = self.get(cursor) else { return 0 };
-        let worth = |event: &Event| (f64::from(event.pause.expected()) * bytes_per_second) as u64;
+        let worth = |event: &BlockAccess| (f64::from(event.pause.expected()) * bytes_per_second) as u64;
         let mut following = (cursor + 1..).map_while(|index| self.get(index));
         let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
         // Twice over, since the estimate is rough and a fetch that is late costs less than none.
@@ -144,7 +152,7 @@ impl History {
     }
 
     /// Moves the frontier to the next block worth fetching within `window` bytes, and gives it with its distance.
-    pub fn next_fetch(&self, ahead: &mut Lookahead, window: u64) -> Option<(Place, u64)> {
+    pub fn next_fetch(&self, ahead: &mut Lookahead, window: u64) -> Option<(BlockId, u64)> {
         let now = self.get(ahead.cursor)?;
         ahead.frontier = ahead.frontier.max(ahead.cursor + 1);
         loop {
@@ -152,7 +160,7 @@ impl History {
             // A block that is touched again before this read is fetched, or overwritten, by that access.
             let is_next_use = event.back == 0 || ahead.frontier - u64::from(event.back) <= ahead.cursor;
             if !event.is_write && is_next_use {
-                return Some((event.place, event.tick - now.tick));
+                return Some((event.block_id, event.tick - now.tick));
             }
             ahead.frontier += 1;
         }

@@ -1,15 +1,15 @@
 //! What to keep and what to fetch next. Pure logic: no I/O, no clock of its own.
 
-mod advisor;
+mod eviction;
 mod history;
-mod keeper;
-mod pace;
+mod idle_timer;
 mod pause;
+mod period;
 mod plan;
-mod rhythm;
-mod streams;
+mod predictor;
+mod read_ahead;
 
-pub use advisor::{Access, Advice, Advisor, AdvisorStats, Limits};
-pub use keeper::{Keeper, Outlook, Priority};
+pub use eviction::{EvictionOrder, NextUse, Priority};
 pub use plan::{MOST_PLANNED_BLOCKS, PlannedAccess};
-pub use streams::Streams;
+pub use predictor::{Access, Prediction, Predictor, PredictorLimits, PredictorStats};
+pub use read_ahead::ReadAhead;

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
-use super::Outlook;
-use super::history::{History, Lookahead, Place};
+use super::NextUse;
+use super::history::{BlockId, History, Lookahead};
 use super::pause::Pause;
 use crate::base::ranges::{Span, cut, length};
 use crate::base::text::stable_hash;
@@ -36,8 +36,8 @@ impl Plan {
         for access in accesses.iter().chain(accesses) {
             let path = stable_hash(&access.path);
             for piece in cut(&access.span, block_size) {
-                let place = Place { path, block: piece.start / block_size };
-                history.push(place, access.is_write, length(&piece), history.len() as u64);
+                let block_id = BlockId { path, block: piece.start / block_size };
+                history.push(block_id, access.is_write, length(&piece), history.len() as u64);
             }
         }
         let period = history.len() as u64 / 2;
@@ -46,12 +46,13 @@ impl Plan {
     }
 
     /// Finds an access in the plan and moves there. `None` if the plan does not have it.
-    pub fn follow(&mut self, place: Place, is_write: bool, pause: f32) -> Option<Outlook> {
+    pub fn follow(&mut self, block_id: BlockId, is_write: bool, pause: f32) -> Option<NextUse> {
         let (period, cursor) = (self.period, self.ahead.cursor);
         let steps_to = |index: u64| (index + period - cursor - 1) % period;
         let lateness = |index: u64| Some(period - 1 - steps_to(index)).filter(|&late| late < DISORDER.min(period / 4));
-        let occurrences = self.history.occurrences(place).take(MOST_OCCURRENCES);
-        let fitting = occurrences.filter(|&index| self.history.is(index, place, is_write)).map(|index| index % period);
+        let occurrences = self.history.occurrences(block_id).take(MOST_OCCURRENCES);
+        let fitting =
+            occurrences.filter(|&index| self.history.is(index, block_id, is_write)).map(|index| index % period);
         let index = fitting.min_by_key(|&index| lateness(index).map_or(steps_to(index), |late| DISORDER + late))?;
         if lateness(index).is_none() {
             let wrapped = if index <= cursor { period } else { 0 };
@@ -64,6 +65,6 @@ impl Plan {
             self.history.set_pause(index, pause);
             self.history.set_pause(index + period, pause);
         }
-        Some(self.history.outlook_after(index))
+        Some(self.history.next_use_after(index))
     }
 }

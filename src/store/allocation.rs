@@ -1,22 +1,22 @@
-//! The shape of a file's backing files: reserving space, resizing, and holes.
+//! The lengths and extents of a file's backing files: reserving space, resizing, and holes.
 
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, Advice, FallocateFlags, OFlags};
 
 use super::extents::allocated_in;
-use super::file::{Shape, StoredFile};
+use super::file::{Backing, StoredFile};
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up, widen};
 use crate::base::size::MIB;
 use crate::engine::PAGE;
 
 /// The most space reserved ahead of a growing file.
-const LARGEST_GUESS: u64 = 256 * MIB;
+const LARGEST_PREALLOCATION: u64 = 256 * MIB;
 
 /// Past this many on one store, the rest of the file counts as lost.
 const MOST_MISSING_STRIPES: usize = 4096;
-const SURVEY_UNIT: u64 = 256 * MIB;
+const EXTENT_QUERY_UNIT: u64 = 256 * MIB;
 
 /// What reserving space past the end does to the size.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,8 +28,8 @@ pub enum Growth {
 impl StoredFile {
     /// Counts stripes that should be there, and are not, as lost.
     pub(super) fn find_missing_stripes(&self) -> Result<()> {
-        let (layout, mut shape) = (self.layout(), self.shape.lock());
-        let size = shape.length;
+        let (layout, mut backing) = (self.layout(), self.backing.lock());
+        let size = backing.length;
         for lane in (0..layout.stores).take_while(|&lane| layout.is_striped() && layout.lane_length(size, lane) > 0) {
             let file = if_exists(self.lane(lane, OFlags::empty()))?;
             let found = file.map_or(Ok(0), |(_, file)| fs::fstat(file).map(|status| status.st_size as u64))?;
@@ -41,7 +41,7 @@ impl StoredFile {
             missing.iter().for_each(|span| state.lost.insert(span));
             drop(state);
             if !missing.is_empty() {
-                shape.write_state.stripes_found_missing();
+                backing.write_state.stripes_found_missing();
             }
             if is_news {
                 let store = self.store().set.describe(layout.store_of(self.identity().unwrap_or(0), lane));
@@ -55,18 +55,18 @@ impl StoredFile {
     }
 
     /// Makes `reserved` true for `span`, by asking the drives about what has not been asked before.
-    fn survey(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+    fn load_extents(&self, backing: &mut Backing, span: &Span) -> Result<()> {
         let layout = self.layout();
-        for gap in shape.surveyed.gaps(&widen(span, SURVEY_UNIT)) {
+        for gap in backing.extents_known.gaps(&widen(span, EXTENT_QUERY_UNIT)) {
             for lane in 0..layout.stores {
                 let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
                 let allocated = allocated_in(&file, &layout.lane_span(&gap, lane))?;
                 allocated
                     .iter()
                     .flat_map(|part| layout.file_spans(&part, lane))
-                    .for_each(|part| shape.reserved.insert(widen(&part, PAGE)));
+                    .for_each(|part| backing.reserved.insert(widen(&part, PAGE)));
             }
-            shape.surveyed.insert(gap);
+            backing.extents_known.insert(gap);
         }
         Ok(())
     }
@@ -84,14 +84,14 @@ impl StoredFile {
     }
 
     /// Makes the backing files exactly those of a file of `size` bytes.
-    pub(super) fn resize(&self, shape: &mut Shape, size: u64) -> Result<()> {
+    pub(super) fn resize(&self, backing: &mut Backing, size: u64) -> Result<()> {
         let layout = self.layout();
-        let may_have_more = shape.write_state.needs_resize();
-        shape.write_state.resize_begun();
+        let may_have_more = backing.write_state.needs_resize();
+        backing.write_state.resize_begun();
         let mut shrank = false;
         for lane in 0..layout.stores {
             let wanted = layout.lane_length(size, lane);
-            if wanted == 0 && layout.lane_length(shape.length, lane) == 0 && layout.is_striped() && !may_have_more {
+            if wanted == 0 && layout.lane_length(backing.length, lane) == 0 && layout.is_striped() && !may_have_more {
                 continue;
             }
             let file = match wanted {
@@ -106,58 +106,58 @@ impl StoredFile {
             set_length(&*self.entry.descriptor()?, size)?;
         }
         self.resize_sums(size)?;
-        shape.sums_reserved = Ranges::default();
+        backing.sums_reserved = Ranges::default();
         if shrank {
-            shape.reserved.remove(&(round_up(size, PAGE)..u64::MAX));
+            backing.reserved.remove(&(round_up(size, PAGE)..u64::MAX));
         }
-        shape.length = size;
-        shape.write_state.resize_done();
+        backing.length = size;
+        backing.write_state.resize_done();
         Ok(())
     }
 
     /// Makes sure that `span` has space on the drives. An intent must be on record.
-    pub(super) fn reserve(&self, shape: &mut Shape, span: &Span) -> Result<()> {
-        self.reserve_with(shape, span, |_| 0)
+    pub(super) fn reserve(&self, backing: &mut Backing, span: &Span) -> Result<()> {
+        self.reserve_with(backing, span, |_| 0)
     }
 
     /// Extending writes run one at a time, so a file that keeps growing gets room in advance.
-    pub(super) fn reserve_ahead(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+    pub(super) fn reserve_ahead(&self, backing: &mut Backing, span: &Span) -> Result<()> {
         let pages = widen(span, PAGE);
-        self.reserve_with(shape, span, |length| match length > 0 && pages.contains(&round_up(length, PAGE)) {
-            true => self.affordable_guess(pages.end),
+        self.reserve_with(backing, span, |length| match length > 0 && pages.contains(&round_up(length, PAGE)) {
+            true => self.affordable_preallocation(pages.end),
             false => 0,
         })
     }
 
     /// `extra` gives how much more to try for, from the length of the backing files.
-    fn reserve_with(&self, shape: &mut Shape, span: &Span, extra: impl FnOnce(u64) -> u64) -> Result<()> {
-        if shape.write_state.needs_resize() {
-            self.resize(shape, shape.length)?;
+    fn reserve_with(&self, backing: &mut Backing, span: &Span, extra: impl FnOnce(u64) -> u64) -> Result<()> {
+        if backing.write_state.needs_resize() {
+            self.resize(backing, backing.length)?;
         }
         let pages = widen(span, PAGE);
-        self.survey(shape, &pages)?;
-        self.reserve_sums(shape, &pages)?;
-        if !shape.reserved.covers(&pages) || pages.end > round_up(shape.length, PAGE) {
-            let ahead = extra(shape.length);
-            if ahead == 0 || self.allocate(shape, pages.start..pages.end + ahead, Growth::Extend).is_err() {
-                self.allocate(shape, span.clone(), Growth::Extend)?;
+        self.load_extents(backing, &pages)?;
+        self.reserve_sums(backing, &pages)?;
+        if !backing.reserved.covers(&pages) || pages.end > round_up(backing.length, PAGE) {
+            let ahead = extra(backing.length);
+            if ahead == 0 || self.allocate(backing, pages.start..pages.end + ahead, Growth::Extend).is_err() {
+                self.allocate(backing, span.clone(), Growth::Extend)?;
             }
         }
-        (shape.claimed, shape.length) = (shape.claimed.max(span.end), shape.length.max(span.end));
+        (backing.claimed, backing.length) = (backing.claimed.max(span.end), backing.length.max(span.end));
         Ok(())
     }
 
-    fn affordable_guess(&self, end: u64) -> u64 {
+    fn affordable_preallocation(&self, end: u64) -> u64 {
         let available = self.store().usage().map_or(0, |usage| usage.available);
-        round_up(end.min(LARGEST_GUESS).min(available / 16), PAGE).min((i64::MAX as u64).saturating_sub(end))
+        round_up(end.min(LARGEST_PREALLOCATION).min(available / 16), PAGE).min((i64::MAX as u64).saturating_sub(end))
     }
 
-    fn allocate(&self, shape: &mut Shape, span: Span, growth: Growth) -> Result<()> {
+    fn allocate(&self, backing: &mut Backing, span: Span, growth: Growth) -> Result<()> {
         let grow = growth == Growth::Extend;
-        self.survey(shape, &span)?;
-        let gaps = shape.reserved.gaps(&widen(&span, PAGE));
+        self.load_extents(backing, &span)?;
+        let gaps = backing.reserved.gaps(&widen(&span, PAGE));
         self.entry.charge(gaps.iter().map(length).sum())?;
-        let old_length = shape.length;
+        let old_length = backing.length;
         let new_length = if grow { old_length.max(span.end) } else { old_length };
         // A file that ends on a sector boundary then needs no trim at commit.
         let limit = if grow { round_up(new_length, self.store().set.alignment()) } else { u64::MAX };
@@ -173,17 +173,17 @@ impl StoredFile {
             }
             if new_length > old_length {
                 self.grow(new_length.max(limit))?;
-                shape.length = new_length.max(limit);
+                backing.length = new_length.max(limit);
             }
             Ok(())
         };
         let outcome: Result<()> = steps();
         match outcome {
-            Ok(()) => gaps.into_iter().for_each(|gap| shape.reserved.insert(gap)),
+            Ok(()) => gaps.into_iter().for_each(|gap| backing.reserved.insert(gap)),
             Err(_) => {
                 // What a failed attempt took goes back, but not a page that a write in flight needs.
-                shape.write_state.resize_begun();
-                _ = self.shrink_to_claim(shape);
+                backing.write_state.resize_begun();
+                _ = self.shrink_to_claim(backing);
             }
         }
         outcome
@@ -202,36 +202,36 @@ impl StoredFile {
         self.for_each_lane(&(0..size), |file, part| lengthen(file, part.end))
     }
 
-    fn shrink_to_claim(&self, shape: &mut Shape) -> Result<()> {
-        self.resize(shape, round_up(shape.claimed, PAGE))?;
-        self.entry.settle_charge()
+    fn shrink_to_claim(&self, backing: &mut Backing) -> Result<()> {
+        self.resize(backing, round_up(backing.claimed, PAGE))?;
+        self.entry.recount_charge()
     }
 
-    pub(super) fn guessed_bytes(&self) -> u64 {
-        let shape = self.shape.lock();
-        shape.length.saturating_sub(round_up(shape.claimed, PAGE))
+    pub(super) fn preallocated_bytes(&self) -> u64 {
+        let backing = self.backing.lock();
+        backing.length.saturating_sub(round_up(backing.claimed, PAGE))
     }
 
-    /// Gives back space reserved on a guess. Safe while writes are under way.
-    pub fn release_guess(&self) -> Result<()> {
-        let mut shape = self.shape.lock();
-        if shape.length > round_up(shape.claimed, PAGE) { self.shrink_to_claim(&mut shape) } else { Ok(()) }
+    /// Gives back preallocated space. Safe while writes are under way.
+    pub fn release_preallocation(&self) -> Result<()> {
+        let mut backing = self.backing.lock();
+        if backing.length > round_up(backing.claimed, PAGE) { self.shrink_to_claim(&mut backing) } else { Ok(()) }
     }
 
     /// `fallocate`.
     pub fn preallocate(&self, span: &Span, growth: Growth) -> Result<()> {
-        let mut shape = self.shape.lock();
+        let mut backing = self.backing.lock();
         let size = self.size();
-        self.record_intent(&mut shape, |shape, size| shape.write_state.intent_so_far(size))?;
-        if shape.write_state.needs_resize() {
-            self.resize(&mut shape, size)?;
+        self.record_intent(&mut backing, |backing, size| backing.write_state.intent_so_far(size))?;
+        if backing.write_state.needs_resize() {
+            self.resize(&mut backing, size)?;
         }
         if growth == Growth::KeepSize {
-            return self.allocate(&mut shape, span.clone(), growth);
+            return self.allocate(&mut backing, span.clone(), growth);
         }
-        self.reserve(&mut shape, span)?;
+        self.reserve(&mut backing, span)?;
         if span.end > size {
-            shape.write_state.hole_added(span.end);
+            backing.write_state.hole_added(span.end);
             let mut state = self.state.lock();
             state.size = span.end;
             state.touch();
@@ -241,31 +241,31 @@ impl StoredFile {
 
     /// The caller has zeroed the rest of the last page, and dropped what it had cached beyond it.
     pub fn truncate(&self, size: u64) -> Result<()> {
-        let mut shape = self.shape.lock();
+        let mut backing = self.backing.lock();
         let old = self.size();
         if size > old {
-            self.grow(size).inspect_err(|_| shape.write_state.resize_begun())?;
-            shape.write_state.hole_added(size);
-            shape.length = shape.length.max(size);
+            self.grow(size).inspect_err(|_| backing.write_state.resize_begun())?;
+            backing.write_state.hole_added(size);
+            backing.length = backing.length.max(size);
         }
         let mut state = self.state.lock();
         (state.size, state.data_end) = (size, state.data_end.min(size));
         state.lost.remove(&(size..u64::MAX));
         state.touch();
         drop(state);
-        shape.claimed = size;
+        backing.claimed = size;
         if size < old {
-            self.resize(&mut shape, size).inspect_err(|_| shape.length = size)?;
-            self.entry.settle_charge()?;
+            self.resize(&mut backing, size).inspect_err(|_| backing.length = size)?;
+            self.entry.recount_charge()?;
         }
         Ok(())
     }
 
     /// Frees whole pages. Nothing of them may be dirty in the cache.
     pub fn punch(&self, pages: &Span) -> Result<()> {
-        let mut shape = self.shape.lock();
-        self.record_intent(&mut shape, |shape, size| {
-            shape.write_state.intent_to_write(size, &(pages.start..pages.end.min(size)))
+        let mut backing = self.backing.lock();
+        self.record_intent(&mut backing, |backing, size| {
+            backing.write_state.intent_to_write(size, &(pages.start..pages.end.min(size)))
         })?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
@@ -279,18 +279,18 @@ impl StoredFile {
             Err(Error { errno: Errno::OPNOTSUPP, .. }) => return punched,
             Err(error) => self.lose(&pages.clone().into(), error),
         }
-        shape.reserved.remove(pages);
-        shape.sums_reserved = Ranges::default();
-        self.entry.settle_charge().and(punched)
+        backing.reserved.remove(pages);
+        backing.sums_reserved = Ranges::default();
+        self.entry.recount_charge().and(punched)
     }
 
     /// The parts of `span` that are not holes.
     pub fn occupied(&self, span: &Span) -> Ranges {
-        let mut shape = self.shape.lock();
-        if span.is_empty() || self.survey(&mut shape, span).is_err() {
+        let mut backing = self.backing.lock();
+        if span.is_empty() || self.load_extents(&mut backing, span).is_err() {
             return span.clone().into();
         }
-        let mut parts: Ranges = shape.reserved.within(span).collect();
+        let mut parts: Ranges = backing.reserved.within(span).collect();
         // A copier that skips holes must still meet the error.
         self.state.lock().lost.within(span).for_each(|lost| parts.insert(lost));
         parts

@@ -41,15 +41,13 @@ fn to_timespec(time: Option<SystemTime>) -> Timespec {
 
 impl Entry {
     pub(super) fn status(&self) -> Result<Stat> {
-        let current = self.at(|directory, name, place| {
+        let current = self.at(|directory, name, links| {
             let mut status = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
-            status.st_nlink -= u8::from(place.parked) as libc::nlink_t;
+            status.st_nlink -= u8::from(links.retained) as libc::nlink_t;
             Ok(status)
         });
         match current {
-            Err(error) if error.errno == Errno::STALE => {
-                self.whereabouts.lock().last_seen.as_deref().copied().ok_or(error)
-            }
+            Err(error) if error.errno == Errno::STALE => self.links.lock().last_seen.as_deref().copied().ok_or(error),
             other => other,
         }
     }
@@ -83,7 +81,7 @@ impl Entry {
     }
 
     /// Gives a new entry its owner.
-    pub(super) fn adopt(&self, owner: Owner) -> Result<()> {
+    pub(super) fn set_first_owner(&self, owner: Owner) -> Result<()> {
         match self.set_owner(owner) {
             // Without root, other users' links and pipes stay the daemon's: they have no record.
             Err(error) if error.errno == Errno::PERM && !self.has_record() => {

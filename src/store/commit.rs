@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::file::{Shape, StoredFile};
+use super::file::{Backing, StoredFile};
 use super::record::{Intent, Unsynced};
 use super::write_state::Writer;
 use crate::base::error::{Error, Result};
@@ -11,22 +11,22 @@ use crate::engine::PAGE;
 
 impl StoredFile {
     pub fn has_intent(&self) -> bool {
-        self.shape.lock().write_state.intent().is_some()
+        self.backing.lock().write_state.intent().is_some()
     }
 
     pub fn has_unfinished_writers(&self) -> bool {
-        self.shape.lock().write_state.has_unfinished_writers()
+        self.backing.lock().write_state.has_unfinished_writers()
     }
 
     pub fn is_unfinished(&self, writer: u64) -> bool {
-        self.shape.lock().write_state.is_unfinished(writer)
+        self.backing.lock().write_state.is_unfinished(writer)
     }
 
     /// Saves the record with `next` for its intent, and with what a power loss would leave of the file.
-    fn save_record(&self, shape: &Shape, next: Option<Intent>) -> Result<()> {
+    fn save_record(&self, backing: &Backing, next: Option<Intent>) -> Result<()> {
         let (store, lost) = (self.store(), self.lost());
         let needs_identity = self.layout().is_striped() || store.set.checksum;
-        let so_far = shape.write_state.intent_so_far(self.size());
+        let so_far = backing.write_state.intent_so_far(self.size());
         // If a sync covered bytes past `keep`, a roll-back must not drop them without a word.
         let trusted_size = if so_far.size == so_far.keep { so_far.keep } else { 0 };
         loop {
@@ -44,9 +44,9 @@ impl StoredFile {
                 (record.intent, record.unsynced, record.lost) = (next, unsynced, lost.clone());
             })?;
             // An empty file has no bytes to protect, and its size cannot become durable ahead of its record.
-            let is_new = still_open.is_none() && shape.length == 0 && shape.write_state.intent().is_none();
+            let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();
             // What a crash left on record leads to the same file, unless stripes have gone missing since.
-            let is_recovery = shape.write_state.is_interrupted() && !lost.touches(&(0..so_far.keep));
+            let is_recovery = backing.write_state.is_interrupted() && !lost.touches(&(0..so_far.keep));
             if unsynced != before && !is_new && !is_recovery {
                 let synced = self.entry.descriptor().and_then(|head| store.engine.backend().sync_now(&head));
                 synced.inspect_err(|_| self.entry.record.lock().unsynced = before).map_err(|error| {
@@ -61,24 +61,28 @@ impl StoredFile {
     }
 
     /// Records the intent that `plan` gives for the file as it is, after any recovery that is still due.
-    pub(super) fn record_intent(&self, shape: &mut Shape, plan: impl FnOnce(&Shape, u64) -> Intent) -> Result<()> {
-        if shape.write_state.is_interrupted() {
-            self.commit_shape(shape)?;
+    pub(super) fn record_intent(
+        &self,
+        backing: &mut Backing,
+        plan: impl FnOnce(&Backing, u64) -> Intent,
+    ) -> Result<()> {
+        if backing.write_state.is_interrupted() {
+            self.commit_shape(backing)?;
         }
         let size = self.size();
-        let (intent, so_far) = (plan(shape, size), shape.write_state.intent_so_far(size));
-        if shape.write_state.intent() == Some(intent) {
+        let (intent, so_far) = (plan(backing, size), backing.write_state.intent_so_far(size));
+        if backing.write_state.intent() == Some(intent) {
             return Ok(());
         }
-        match self.save_record(shape, Some(intent)) {
+        match self.save_record(backing, Some(intent)) {
             Ok(()) => {
-                shape.write_state.intent_recorded(intent, size);
+                backing.write_state.intent_recorded(intent, size);
                 Ok(())
             }
             Err(error) => {
                 // It may be on record all the same, where it must not pass for a crash.
                 if self.entry.record.lock().intent == Some(intent) {
-                    shape.write_state.intent_recorded(so_far, size);
+                    backing.write_state.intent_recorded(so_far, size);
                     _ = self.entry.update_record(|record| record.intent = Some(so_far));
                 }
                 Err(error)
@@ -89,55 +93,57 @@ impl StoredFile {
     /// Records the intent and reserves space, so that a write to `span` may be acknowledged. A transfer has no
     /// `writer`, since it holds its range until it is whole.
     pub fn prepare_write(&self, span: &Span, writer: Option<Writer>) -> Result<()> {
-        let (mut shape, size) = (self.shape.lock(), self.size());
+        let (mut backing, size) = (self.backing.lock(), self.size());
         let mut so_far = Intent { keep: size, size };
-        self.record_intent(&mut shape, |shape, size| {
-            so_far = shape.write_state.intent_so_far(size);
-            shape.write_state.intent_to_write(size, span)
+        self.record_intent(&mut backing, |backing, size| {
+            so_far = backing.write_state.intent_so_far(size);
+            backing.write_state.intent_to_write(size, span)
         })?;
         // A refused write must not show in what a crash leaves.
         let reserved =
-            if writer.is_some() { self.reserve_ahead(&mut shape, span) } else { self.reserve(&mut shape, span) };
-        reserved.inspect_err(|_| _ = self.record_intent(&mut shape, |_, _| so_far))?;
+            if writer.is_some() { self.reserve_ahead(&mut backing, span) } else { self.reserve(&mut backing, span) };
+        reserved.inspect_err(|_| _ = self.record_intent(&mut backing, |_, _| so_far))?;
         if let Some(writer) = writer {
-            shape.write_state.write_accepted(writer, span.start, size);
+            backing.write_state.write_accepted(writer, span.start, size);
         }
         self.state.lock().touch();
         Ok(())
     }
 
     pub fn prepare_truncate(&self, new_size: u64) -> Result<()> {
-        self.record_intent(&mut self.shape.lock(), |shape, size| shape.write_state.intent_to_truncate(size, new_size))
+        self.record_intent(&mut self.backing.lock(), |backing, size| {
+            backing.write_state.intent_to_truncate(size, new_size)
+        })
     }
 
     /// For `O_TRUNC`: a crash before the first write is a crash in an overwrite too.
     pub fn prepare_rewrite(&self, writer: Writer) -> Result<()> {
-        let mut shape = self.shape.lock();
-        self.record_intent(&mut shape, |shape, size| match size {
-            0 => shape.write_state.intent_so_far(0),
+        let mut backing = self.backing.lock();
+        self.record_intent(&mut backing, |backing, size| match size {
+            0 => backing.write_state.intent_so_far(0),
             _ => Intent { keep: 0, size: 1 },
         })?;
-        shape.write_state.write_accepted(writer, 0, 0);
+        backing.write_state.write_accepted(writer, 0, 0);
         Ok(())
     }
 
     /// Without an id, the writer is a transfer.
     pub fn finish_writer(&self, writer: Option<u64>) {
-        self.shape.lock().write_state.writer_finished(writer, self.size());
+        self.backing.lock().write_state.writer_finished(writer, self.size());
     }
 
     /// Follows a close that cannot commit yet.
     pub fn record_closed_size(&self) -> Result<()> {
-        let mut shape = self.shape.lock();
-        match shape.write_state.intent_after_close(self.size()) {
-            Some(intent) if !shape.write_state.is_interrupted() => self.record_intent(&mut shape, |_, _| intent),
+        let mut backing = self.backing.lock();
+        match backing.write_state.intent_after_close(self.size()) {
+            Some(intent) if !backing.write_state.is_interrupted() => self.record_intent(&mut backing, |_, _| intent),
             _ => Ok(()),
         }
     }
 
     /// For a daemon that stops. A file that its writers leave half overwritten is lost.
     pub fn cut_off_writers(&self) {
-        if self.shape.lock().write_state.writers_cut_off() {
+        if self.backing.lock().write_state.writers_cut_off() {
             let mut state = self.state.lock();
             state.size = state.size.max(1);
             drop(state);
@@ -148,41 +154,42 @@ impl StoredFile {
     /// Trims the backing files and takes the intent off, unless a writer is unfinished. Everything accepted
     /// must have been written.
     pub fn commit(&self) -> Result<()> {
-        self.commit_shape(&mut self.shape.lock())
+        self.commit_shape(&mut self.backing.lock())
     }
 
-    fn commit_shape(&self, shape: &mut Shape) -> Result<()> {
-        let Some(intent) = shape.write_state.intent().filter(|_| !shape.write_state.has_unfinished_writers()) else {
+    fn commit_shape(&self, backing: &mut Backing) -> Result<()> {
+        let Some(intent) = backing.write_state.intent().filter(|_| !backing.write_state.has_unfinished_writers())
+        else {
             return Ok(());
         };
-        if shape.write_state.is_interrupted() {
+        if backing.write_state.is_interrupted() {
             // Stripes found missing must be on record before they are made anew as holes.
-            self.save_record(shape, Some(intent))?;
+            self.save_record(backing, Some(intent))?;
             // Bytes of an append may lie past the end, in the last page. Cutting the file there zeroes them.
             self.grow(round_up(self.size(), PAGE))?;
         }
-        self.resize(shape, self.size())?;
+        self.resize(backing, self.size())?;
         self.recompute_cut_page()?;
         let times = self.state.lock().times;
         if let Some((modified, _)) = times {
             self.entry.set_times(None, Some(modified))?;
         }
-        self.save_record(shape, None)?;
-        shape.write_state.committed();
-        shape.claimed = self.size();
+        self.save_record(backing, None)?;
+        backing.write_state.committed();
+        backing.claimed = self.size();
         self.state.lock().times = None;
-        self.entry.settle_charge()
+        self.entry.recount_charge()
     }
 
     /// Follows a sync of all the file's data. What an unfinished writer does next, the intent alone covers.
     pub(super) fn record_synced(&self) -> Result<()> {
-        let _no_commit = self.shape.lock();
+        let _no_commit = self.backing.lock();
         self.entry.update_record(|record| record.unsynced = None)
     }
 
     /// For an unlinked file about to be purged: there is nothing left to commit.
     pub fn abandon(&self) {
-        self.shape.lock().write_state.committed();
+        self.backing.lock().write_state.committed();
         self.state.lock().lost.insert(EVERYTHING);
     }
 }

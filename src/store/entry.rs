@@ -27,12 +27,12 @@ const FIRST_RESERVED_ID: u64 = u64::MAX - 255;
 const ID_STEP: u64 = 1 << 48;
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct EntryTable {
     by_inode: HashMap<u64, (u64, Weak<Entry>)>,
     ids: HashSet<u64>,
 }
 
-impl Table {
+impl EntryTable {
     pub fn id_of(&self, inode: u64) -> u64 {
         self.by_inode.get(&inode).map_or(inode, |(id, _)| *id)
     }
@@ -59,11 +59,11 @@ impl Name {
 }
 
 #[derive(Default)]
-pub(super) struct Whereabouts {
+pub(super) struct Links {
     /// The names it has been looked up by. A hard link may give it more.
     pub names: Vec<Name>,
     /// It has a link in the `unlinked` directory, for want of a known name.
-    pub parked: bool,
+    pub retained: bool,
     /// That link is its only one.
     pub unlinked: bool,
     /// The directory that its last name was in.
@@ -78,15 +78,15 @@ pub struct Entry {
     pub store: Arc<Store>,
     pub(super) inode: u64,
     /// It has no name and no user, and its data is being deleted.
-    pub condemned: AtomicBool,
+    pub is_deleted: AtomicBool,
     /// Of a directory: held to read or change its names.
     pub(super) listing: RwLock<()>,
     /// Of a directory: its names may have changed since it was last synced.
     pub(super) unsynced: AtomicBool,
     pub(super) syncing: async_lock::Mutex<()>,
-    /// Lock order: `listing`, `record`, `whereabouts`.
+    /// Lock order: `listing`, `record`, `links`.
     pub(super) record: Mutex<Record>,
-    pub(super) whereabouts: Mutex<Whereabouts>,
+    pub(super) links: Mutex<Links>,
     /// The bytes charged to the volume for it, once measured.
     pub(super) charged: Mutex<Option<u64>>,
 }
@@ -98,12 +98,12 @@ impl Entry {
             kind: FileType::from_raw_mode(status.st_mode),
             store: store.clone(),
             inode: status.st_ino,
-            condemned: AtomicBool::new(false),
+            is_deleted: AtomicBool::new(false),
             listing: RwLock::default(),
             unsynced: AtomicBool::new(true),
             syncing: async_lock::Mutex::new(()),
             record: Mutex::new(record),
-            whereabouts: Mutex::default(),
+            links: Mutex::default(),
             charged: Mutex::default(),
         })
     }
@@ -164,12 +164,12 @@ impl Entry {
         Ok(())
     }
 
-    pub(super) fn parked_name(&self) -> OsString {
+    pub(super) fn retained_name(&self) -> OsString {
         self.id.to_string().into()
     }
 
     fn first_name(&self) -> Option<Name> {
-        self.whereabouts.lock().names.first().cloned()
+        self.links.lock().names.first().cloned()
     }
 
     pub fn parent(&self) -> Option<Arc<Self>> {
@@ -177,18 +177,18 @@ impl Entry {
     }
 
     /// Runs `action` on a directory and name that stay this entry's until it returns.
-    pub(super) fn at<T>(&self, action: impl FnOnce(BorrowedFd, &OsStr, &Whereabouts) -> Result<T>) -> Result<T> {
+    pub(super) fn at<T>(&self, action: impl FnOnce(BorrowedFd, &OsStr, &Links) -> Result<T>) -> Result<T> {
         loop {
             let name = self.first_name();
             let directory = name.as_ref().map(|name| name.parent.descriptor());
-            let place = self.whereabouts.lock();
-            return match (place.names.first(), name.as_ref().zip(directory)) {
+            let links = self.links.lock();
+            return match (links.names.first(), name.as_ref().zip(directory)) {
                 (Some(now), Some((then, directory))) if now.is(&then.parent, &then.name) => {
-                    action(directory?.as_fd(), &now.name, &place)
+                    action(directory?.as_fd(), &now.name, &links)
                 }
                 (Some(_), _) => continue,
-                (None, _) if self.id == ROOT_ID => action(self.store.set.files.as_fd(), ".".as_ref(), &place),
-                (None, _) if place.parked => action(self.store.set.unlinked.as_fd(), &self.parked_name(), &place),
+                (None, _) if self.id == ROOT_ID => action(self.store.set.files.as_fd(), ".".as_ref(), &links),
+                (None, _) if links.retained => action(self.store.set.unlinked.as_fd(), &self.retained_name(), &links),
                 // The kernel answers this by looking the path up again.
                 (None, _) => Err(Errno::STALE.into()),
             };
@@ -221,7 +221,7 @@ impl Entry {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.whereabouts.lock().unlinked
+        self.links.lock().unlinked
     }
 
     /// Must come before the inode number can be used again.
@@ -246,20 +246,20 @@ impl Entry {
         }
         let held = self.held_bytes().unwrap_or(0);
         let record = self.record.lock().clone();
-        let mut place = self.whereabouts.lock();
-        if !std::mem::take(&mut place.parked) {
+        let mut links = self.links.lock();
+        if !std::mem::take(&mut links.retained) {
             return Ok(());
         }
         self.retire_inode();
         self.store.set.records.forget(self.inode)?;
-        fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty())?;
-        drop(place);
+        fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty())?;
+        drop(links);
         self.delete_data(&record, held)
     }
 
     /// Follows the removal of its last link.
     pub(super) fn delete_data(&self, record: &Record, held: u64) -> Result<()> {
-        let (store, last_directory) = (&self.store, self.whereabouts.lock().last_directory.take());
+        let (store, last_directory) = (&self.store, self.links.lock().last_directory.take());
         store.descriptors.close(self.id, store.set.layout.stores);
         let deleted = store.delete_data(record, last_directory);
         store.space.release(held);
@@ -298,18 +298,18 @@ impl Store {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.purge();
-        if self.whereabouts.get_mut().parked {
+        if self.links.get_mut().retained {
             // It lives on under a name we never looked up.
-            _ = fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty());
+            _ = fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty());
         }
         self.store.descriptors.close(self.id, self.store.set.layout.stores);
         self.retire_inode();
         self.store.entries.lock().ids.remove(&self.id);
         // Ancestors go one after another, so that a deep tree does not mean a deep stack.
-        let mut names = std::mem::take(&mut self.whereabouts.get_mut().names);
+        let mut names = std::mem::take(&mut self.links.get_mut().names);
         while let Some(name) = names.pop() {
             if let Some(mut parent) = Arc::into_inner(name.parent) {
-                names.append(&mut parent.whereabouts.get_mut().names);
+                names.append(&mut parent.links.get_mut().names);
             }
         }
     }

@@ -22,7 +22,7 @@ const XATTR: &str = "user.spillfs.epochs";
 const FILE: &str = "epochs";
 
 #[derive(Clone, Default, PartialEq)]
-struct Saved {
+struct SavedEpochs {
     /// Earlier epochs are durable. Records name no epoch beyond the one after this.
     oldest_open: u32,
     /// Cut short by a power loss, and perhaps still named by some file.
@@ -30,7 +30,7 @@ struct Saved {
     uptime: Uptime,
 }
 
-impl Saved {
+impl SavedEpochs {
     fn load(set: &StoreSet) -> Result<Self> {
         let mut bytes = [0; 20];
         match &set.records {
@@ -72,12 +72,12 @@ pub(super) struct Epochs {
     /// As this mount found them.
     lost: Range<u32>,
     /// Held while an epoch ends.
-    saved: Mutex<Saved>,
+    saved: Mutex<SavedEpochs>,
 }
 
 impl Epochs {
     pub fn load(set: &StoreSet) -> Result<Self> {
-        let mut saved = Saved::load(set).context(|| format!("{}: cannot read its epochs", set.describe(0)))?;
+        let mut saved = SavedEpochs::load(set).context(|| format!("{}: cannot read its epochs", set.describe(0)))?;
         let open = saved.oldest_open..saved.oldest_open.wrapping_add(2);
         if set.was_unclean && set.uptime.was_cut_since(saved.uptime) {
             saved.lost = if saved.lost.is_empty() { open.clone() } else { saved.lost.start..open.end };
@@ -115,7 +115,7 @@ impl Store {
     /// Must come before any change, so that the next mount can tell a power loss from a crash.
     pub(super) fn record_uptime(&self) -> Result<()> {
         let saved = self.epochs.saved.lock();
-        if Saved::load(&self.set)? == *saved { Ok(()) } else { saved.save(self) }
+        if SavedEpochs::load(&self.set)? == *saved { Ok(()) } else { saved.save(self) }
     }
 
     /// Makes everything that has been committed durable, and trusted after a power loss.
@@ -126,7 +126,7 @@ impl Store {
         let (epochs, mut saved) = (&self.epochs, self.epochs.saved.lock());
         let last_to_end = epochs.current();
         while saved.oldest_open <= last_to_end {
-            let next = Saved { oldest_open: saved.oldest_open + 1, ..saved.clone() };
+            let next = SavedEpochs { oldest_open: saved.oldest_open + 1, ..saved.clone() };
             epochs.current.store(next.oldest_open, SeqCst);
             self.sync_filesystems()?;
             next.save(self).context(|| format!("{}: cannot record the sync", self.set.describe(0)))?;

@@ -22,28 +22,28 @@ use crate::engine::PAGE;
 
 pub struct StoredFile {
     pub entry: Arc<Entry>,
-    /// Held across system calls that change the backing files' shape. Taken before `state`.
-    pub(super) shape: Mutex<Shape>,
+    /// Held across system calls that change the backing files' lengths or extents. Taken before `state`.
+    pub(super) backing: Mutex<Backing>,
     /// Never held across a system call, so completions may take it.
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<Contents>,
 }
 
 #[derive(Default)]
-pub(super) struct Shape {
+pub(super) struct Backing {
     pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
-    /// The end of the furthest write that was promised space. Beyond it, space is a guess.
+    /// The end of the furthest write that was promised space. Beyond it, space is preallocated.
     pub claimed: u64,
-    /// Pages that have space on the drive, a superset of those with data. Complete within `surveyed`.
+    /// Pages that have space on the drive, a superset of those with data. Complete within `extents_known`.
     pub reserved: Ranges,
-    pub surveyed: Ranges,
+    pub extents_known: Ranges,
     /// The same for the file of sums, by its own offsets.
     pub sums_reserved: Ranges,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Contents {
     pub size: u64,
     /// From here on the drive holds only zeros.
     pub data_end: u64,
@@ -67,12 +67,12 @@ impl StoredFile {
         let mut lost: Ranges = record.lost.within(&(0..size)).collect();
         lost.insert(record.intent.map_or(0..0, |intent| intent.keep..intent.size));
         let write_state = WriteState::found(record.intent);
-        let shape = Shape { write_state, length: size, claimed: size, ..Shape::default() };
+        let backing = Backing { write_state, length: size, claimed: size, ..Backing::default() };
         let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
         let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
-        let state = State { size, data_end: size, lost, unchecked_page, ..State::default() };
+        let state = Contents { size, data_end: size, lost, unchecked_page, ..Contents::default() };
         entry.held_bytes()?;
-        let file = Self { entry, shape: Mutex::new(shape), state: Mutex::new(state) };
+        let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state) };
         file.find_missing_stripes()?;
         // On a full drive this may fail, and the file must still be readable and removable.
         if file.store().set.writable
@@ -122,7 +122,7 @@ impl StoredFile {
 
     /// Corrects the attributes that the drive does not have yet.
     pub fn overlay(&self, attributes: &mut Attributes) {
-        attributes.held_bytes = attributes.held_bytes.saturating_sub(self.guessed_bytes());
+        attributes.held_bytes = attributes.held_bytes.saturating_sub(self.preallocated_bytes());
         let state = self.state.lock();
         attributes.size = state.size;
         if let Some((modified, changed)) = state.times {
@@ -131,7 +131,7 @@ impl StoredFile {
     }
 
     pub fn set_times(&self, accessed: Option<SystemTime>, modified: Option<SystemTime>) -> Result<()> {
-        let _no_commit = self.shape.lock();
+        let _no_commit = self.backing.lock();
         self.entry.set_times(accessed, modified)?;
         if let (Some(times), Some(modified)) = (&mut self.state.lock().times, modified) {
             times.0 = modified;
@@ -140,7 +140,7 @@ impl StoredFile {
     }
 
     /// Shows a prepared write in the size before its bytes are in place.
-    pub fn foresee_write(&self, span: &Span) {
+    pub fn extend_for_write(&self, span: &Span) {
         let mut state = self.state.lock();
         state.size = state.size.max(span.end);
     }
@@ -186,7 +186,7 @@ impl StoredFile {
     }
 }
 
-impl State {
+impl Contents {
     pub fn touch(&mut self) {
         let now = SystemTime::now();
         self.times = Some((now, now));

@@ -1,4 +1,4 @@
-//! One daemon to a store, and patience with one that is on its way out.
+//! One daemon to a store, and a wait for one that is on its way out.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
@@ -19,14 +19,14 @@ const GRACE: Duration = Duration::from_secs(2);
 const TEARDOWN: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-pub struct Holder {
+pub struct LockHolder {
     pub pid: u32,
     /// What the store is used for, as a phrase.
     pub purpose: String,
     pub closing: bool,
 }
 
-impl Holder {
+impl LockHolder {
     pub fn read(store: &OwnedFd) -> Option<Self> {
         serde_json::from_slice(&read_small_file(store, STATE_FILE).ok()??).ok()
     }
@@ -50,7 +50,7 @@ pub fn acquire(store: &OwnedFd) -> Result<()> {
             Err(Errno::WOULDBLOCK) => {}
             other => return Ok(other?),
         }
-        let holder = Holder::read(store);
+        let holder = LockHolder::read(store);
         let patience = if holder.as_ref().is_some_and(|holder| !is_running(holder.pid)) { TEARDOWN } else { GRACE };
         match holder {
             Some(holder) if holder.closing && is_running(holder.pid) => {
@@ -60,7 +60,7 @@ pub fn acquire(store: &OwnedFd) -> Result<()> {
                 since = Instant::now();
             }
             _ if since.elapsed() < patience => {}
-            Some(Holder { pid, purpose, .. }) => {
+            Some(LockHolder { pid, purpose, .. }) => {
                 return Err(Error::new(Errno::BUSY, format!("it is in use by process {pid}, {purpose}")));
             }
             None => return Err(Error::new(Errno::BUSY, "it is in use by another process")),

@@ -5,6 +5,7 @@ mod attributes;
 mod commit;
 mod deletion;
 mod descriptors;
+mod drive_notes;
 mod entry;
 mod epochs;
 mod extents;
@@ -16,7 +17,6 @@ mod member;
 mod namespace;
 mod path;
 mod record;
-mod remembered;
 mod scan;
 mod set;
 mod space;
@@ -39,10 +39,10 @@ pub use entry::{Entry, ROOT_ID};
 pub use file::StoredFile;
 pub use manifest::{FORMAT_VERSION, MANIFEST};
 pub use member::probe_direct_io;
-pub use namespace::Template;
+pub use namespace::NewEntry;
 pub use path::{nearest_existing, read_manifest, refuse_if_mistyped};
 pub use record::Owner;
-pub use set::{Access, SetOptions, StoreSet};
+pub use set::{SetAccess, SetOptions, StoreSet};
 pub use space::Usage;
 pub use write_state::Writer;
 
@@ -55,7 +55,7 @@ pub struct Store {
     pub set: StoreSet,
     pub lost_bytes: Counter,
     pub checksum_failures: Counter,
-    entries: Mutex<entry::Table>,
+    entries: Mutex<entry::EntryTable>,
     /// Files with no name left, which hold space until their last user lets go.
     unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
     descriptors: descriptors::Descriptors,

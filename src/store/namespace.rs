@@ -11,13 +11,13 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 
 use super::Owner;
 use super::descriptors::Part;
-use super::entry::{Entry, Name, ROOT_ID, Whereabouts};
+use super::entry::{Entry, Links, Name, ROOT_ID};
 use super::member::open_directory;
 use crate::base::error::{Errno, Result, if_exists};
 
 /// What to make.
 #[derive(Clone, Copy)]
-pub enum Template<'a> {
+pub enum NewEntry<'a> {
     File,
     Directory,
     Symlink(&'a OsStr),
@@ -59,44 +59,44 @@ impl Entry {
     fn child(self: &Arc<Self>, directory: &OwnedFd, name: &OsStr) -> Result<Arc<Self>> {
         check_name(name)?;
         let child = Self::find(&self.store, directory.as_fd(), name)?;
-        let mut place = child.whereabouts.lock();
-        if !place.names.iter().any(|known| known.is(self, name)) {
-            place.names.push(Name { parent: self.clone(), name: name.into() });
-            child.unpark(&mut place)?;
+        let mut links = child.links.lock();
+        if !links.names.iter().any(|known| known.is(self, name)) {
+            links.names.push(Name { parent: self.clone(), name: name.into() });
+            child.drop_retained_link(&mut links)?;
         }
-        drop(place);
+        drop(links);
         Ok(child)
     }
 
-    fn unpark(&self, place: &mut Whereabouts) -> Result<()> {
-        if place.parked {
-            fs::unlinkat(&self.store.set.unlinked, self.parked_name(), AtFlags::empty())?;
-            (place.parked, place.unlinked) = (false, false);
+    fn drop_retained_link(&self, links: &mut Links) -> Result<()> {
+        if links.retained {
+            fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty())?;
+            (links.retained, links.unlinked) = (false, false);
             self.store.unlinked.lock().remove(&self.id);
         }
         Ok(())
     }
 
-    pub fn make(self: &Arc<Self>, name: &OsStr, template: Template, owner: Owner) -> Result<Arc<Self>> {
+    pub fn make(self: &Arc<Self>, name: &OsStr, new_entry: NewEntry, owner: Owner) -> Result<Arc<Self>> {
         check_name(name)?;
         let _changing = self.lock_for_change();
         let directory = self.directory()?;
         let private = Mode::from(0o700);
         let mut opened = None;
-        match template {
-            Template::File => opened = Some(self.create_file(&directory, name)?),
-            Template::Directory => fs::mkdirat(&directory, name, private)?,
-            Template::Symlink(target) => fs::symlinkat(target, &directory, name)?,
-            Template::Special(kind, device) => fs::mknodat(&directory, name, kind, private, device)?,
+        match new_entry {
+            NewEntry::File => opened = Some(self.create_file(&directory, name)?),
+            NewEntry::Directory => fs::mkdirat(&directory, name, private)?,
+            NewEntry::Symlink(target) => fs::symlinkat(target, &directory, name)?,
+            NewEntry::Special(kind, device) => fs::mknodat(&directory, name, kind, private, device)?,
         }
         let finish = || {
             let made = self.child(&directory, name)?;
             if let Some(file) = opened {
                 self.store.descriptors.get_or_open(made.id, Part::Head, || Ok(file))?;
             }
-            made.start_life(owner).map(|()| made.clone()).inspect_err(|_| made.retire_inode())
+            made.initialise(owner).map(|()| made.clone()).inspect_err(|_| made.retire_inode())
         };
-        let removal = if matches!(template, Template::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        let removal = if matches!(new_entry, NewEntry::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         finish().inspect_err(|_| _ = fs::unlinkat(&directory, name, removal))
     }
 
@@ -104,10 +104,10 @@ impl Entry {
         self.store.open_data(0, directory.as_fd(), name, OFlags::CREATE | OFlags::EXCL)
     }
 
-    fn start_life(&self, owner: Owner) -> Result<()> {
+    fn initialise(&self, owner: Owner) -> Result<()> {
         // A record kept by inode number may be a dead predecessor's.
         self.update_record(|record| *record = Default::default())?;
-        self.adopt(owner)
+        self.set_first_owner(owner)
     }
 
     /// Makes a file with no name, as `O_TMPFILE` does.
@@ -116,14 +116,14 @@ impl Entry {
         let draft = OsString::from(format!("new-{:016x}", fastrand::u64(..)));
         self.create_file(home, &draft)?;
         let made = Self::find(&self.store, home.as_fd(), &draft)?;
-        fs::renameat(home, &draft, home, made.parked_name())?;
-        made.note_parked(&mut made.whereabouts.lock(), true);
-        made.start_life(owner)?;
+        fs::renameat(home, &draft, home, made.retained_name())?;
+        made.note_retained(&mut made.links.lock(), true);
+        made.initialise(owner)?;
         Ok(made)
     }
 
-    fn note_parked(self: &Arc<Self>, place: &mut Whereabouts, unlinked: bool) {
-        (place.parked, place.unlinked) = (true, unlinked);
+    fn note_retained(self: &Arc<Self>, links: &mut Links, unlinked: bool) {
+        (links.retained, links.unlinked) = (true, unlinked);
         if unlinked {
             self.store.unlinked.lock().insert(self.id, Arc::downgrade(self));
         }
@@ -161,30 +161,30 @@ impl Entry {
         // Holding the inode keeps its number from being reused until the table has let it go.
         let inode = fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         let (held, record) = (self.held_bytes().unwrap_or(0), self.record.lock().clone());
-        let mut place = self.whereabouts.lock();
+        let mut links = self.links.lock();
         let is_last_link = self.kind == FileType::Directory || fs::fstat(&inode)?.st_nlink == 1;
         let home = &self.store.set.unlinked;
-        // Even with no room to park it, a file must be deletable. Its users then get ESTALE.
-        let parked = matches!(self.kind, FileType::RegularFile | FileType::Symlink)
-            && place.names.len() == 1
-            && fs::linkat(directory, name, home, self.parked_name(), AtFlags::empty()).is_ok();
+        // Even with no room to retain it, a file must be deletable. Its users then get ESTALE.
+        let retained = matches!(self.kind, FileType::RegularFile | FileType::Symlink)
+            && links.names.len() == 1
+            && fs::linkat(directory, name, home, self.retained_name(), AtFlags::empty()).is_ok();
         if let Err(error) = removal() {
-            if parked {
-                _ = fs::unlinkat(home, self.parked_name(), AtFlags::empty());
+            if retained {
+                _ = fs::unlinkat(home, self.retained_name(), AtFlags::empty());
             }
             return Err(error);
         }
-        place.names.retain(|known| !known.is(parent, name));
-        place.last_directory = (is_last_link && self.kind == FileType::RegularFile).then(|| parent.clone());
+        links.names.retain(|known| !known.is(parent, name));
+        links.last_directory = (is_last_link && self.kind == FileType::RegularFile).then(|| parent.clone());
         if let Ok(mut status) = fs::fstat(&inode) {
-            status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(parked) as libc::nlink_t };
-            place.last_seen = Some(Box::new(status));
+            status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(retained) as libc::nlink_t };
+            links.last_seen = Some(Box::new(status));
         }
-        if parked {
-            self.note_parked(&mut place, is_last_link);
+        if retained {
+            self.note_retained(&mut links, is_last_link);
         } else if is_last_link {
-            place.unlinked = self.kind == FileType::RegularFile;
-            drop(place);
+            links.unlinked = self.kind == FileType::RegularFile;
+            drop(links);
             self.retire_inode();
             self.store.set.records.forget(self.inode)?;
             self.delete_data(&record, held)?;
@@ -227,10 +227,10 @@ impl Entry {
         new: (&Arc<Self>, &OsStr),
         action: &dyn Fn() -> Result<()>,
     ) -> Result<()> {
-        let mut place = self.whereabouts.lock();
+        let mut links = self.links.lock();
         action()?;
-        place.names.retain(|known| !known.is(old.0, old.1));
-        place.names.push(Name { parent: new.0.clone(), name: new.1.into() });
+        links.names.retain(|known| !known.is(old.0, old.1));
+        links.names.push(Name { parent: new.0.clone(), name: new.1.into() });
         Ok(())
     }
 

@@ -105,7 +105,7 @@ impl Entry {
                     tracing::error!("{}: {} was left unfinished: {error}", set.describe(0), entry.describe());
                 }
                 if sums_change && set.checksum {
-                    file.adopt_sums()?;
+                    file.compute_all_sums()?;
                 }
             }
             owned.extend(entry.record.lock().identity.map(|identity| OsString::from(data_name(identity))));

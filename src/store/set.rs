@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, XattrFlags};
 
+use super::drive_notes;
 use super::layout::Layout;
-use super::lock::{self, Holder, STATE_FILE};
+use super::lock::{self, LockHolder, STATE_FILE};
 use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
 use super::member::{DATA, Member, open_area, open_directory};
 use super::record::{RECORD_XATTR, Records};
-use super::remembered;
 use super::uptime::Uptime;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::notices::Notices;
@@ -22,7 +22,7 @@ use crate::engine::Drives;
 const MOST_STORES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Access {
+pub enum SetAccess {
     /// Makes the set if every directory is empty.
     Create,
     Existing,
@@ -33,7 +33,7 @@ pub enum Access {
 pub struct SetOptions {
     /// Absolute and free of links.
     pub paths: Vec<PathBuf>,
-    pub access: Access,
+    pub access: SetAccess,
     /// Shown to whoever finds the set in use.
     pub purpose: String,
     /// For these two, `None` keeps what the set had.
@@ -42,12 +42,12 @@ pub struct SetOptions {
     /// For a new set.
     pub stripe_size: u64,
     /// Where to remember which drives the stores are on.
-    pub memory: Option<PathBuf>,
+    pub drive_notes: Option<PathBuf>,
     pub new_store: bool,
 }
 
 impl SetOptions {
-    pub fn new(paths: Vec<PathBuf>, access: Access, purpose: &str) -> Self {
+    pub fn new(paths: Vec<PathBuf>, access: SetAccess, purpose: &str) -> Self {
         let purpose = purpose.into();
         Self {
             paths,
@@ -56,7 +56,7 @@ impl SetOptions {
             checksum: None,
             capacity: None,
             stripe_size: MIB,
-            memory: None,
+            drive_notes: None,
             new_store: false,
         }
     }
@@ -80,7 +80,7 @@ pub struct StoreSet {
     purpose: String,
 }
 
-struct Candidate<'a> {
+struct FoundStore<'a> {
     path: &'a Path,
     directory: OwnedFd,
     manifest: Option<Manifest>,
@@ -96,7 +96,7 @@ fn refusal(path: &Path, why: impl std::fmt::Display) -> Error {
 
 impl StoreSet {
     pub fn open(options: &SetOptions, notices: &Notices) -> Result<Self> {
-        let writable = options.access != Access::ReadOnly;
+        let writable = options.access != SetAccess::ReadOnly;
         let mut candidates = gather(options)?;
         let exists = candidates.iter().any(|found| found.manifest.as_ref().is_some_and(|manifest| manifest.complete));
         if !exists {
@@ -104,12 +104,12 @@ impl StoreSet {
         }
         let manifests = put_in_order(&mut candidates)?;
         let mut members = Vec::new();
-        for (Candidate { path, directory, .. }, manifest) in candidates.into_iter().zip(&manifests) {
+        for (FoundStore { path, directory, .. }, manifest) in candidates.into_iter().zip(&manifests) {
             if writable && !manifest.complete {
                 Manifest { complete: true, ..manifest.clone() }.save(&directory).context(|| about(path))?;
             }
             members.push(Member::open(path, directory, writable, notices).context(|| about(path))?);
-            options.memory.iter().for_each(|memory| remembered::remember(memory, path));
+            options.drive_notes.iter().for_each(|drive_notes| drive_notes::note_drive(drive_notes, path));
         }
         let first = members[0].path.clone();
         let set = Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options);
@@ -132,7 +132,7 @@ impl StoreSet {
         let set = Self {
             checksum: options.checksum.unwrap_or(manifest.checksum),
             capacity: options.capacity.unwrap_or(manifest.capacity),
-            writable: options.access != Access::ReadOnly,
+            writable: options.access != SetAccess::ReadOnly,
             is_new: false,
             was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
             uptime: Uptime::now(&members),
@@ -158,7 +158,7 @@ impl StoreSet {
 
     /// Tells other processes who holds the set, and whether it is worth waiting for.
     pub fn announce(&self, closing: bool) -> Result<()> {
-        let holder = Holder { pid: std::process::id(), purpose: self.purpose.clone(), closing };
+        let holder = LockHolder { pid: std::process::id(), purpose: self.purpose.clone(), closing };
         self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
     }
 
@@ -191,19 +191,19 @@ impl StoreSet {
 }
 
 /// Opens and locks each directory. Missing ones are made only where the whole set is new.
-fn gather(options: &SetOptions) -> Result<Vec<Candidate<'_>>> {
+fn gather(options: &SetOptions) -> Result<Vec<FoundStore<'_>>> {
     let paths = &options.paths;
     if !(1..=MOST_STORES).contains(&paths.len()) {
         return Err(Error::invalid(format!("a set has 1 to {MOST_STORES} stores, not {}", paths.len())));
     }
-    let is_new = options.access == Access::Create && !paths.iter().any(|path| path.join(MANIFEST).exists());
+    let is_new = options.access == SetAccess::Create && !paths.iter().any(|path| path.join(MANIFEST).exists());
     for (index, path) in paths.iter().enumerate() {
         if let Some(other) = paths[..index].iter().find(|other| other.starts_with(path) || path.starts_with(other)) {
             let why = if other == path { "it is given twice".into() } else { format!("it overlaps {}", about(other)) };
             return Err(refusal(path, why));
         }
-        if let Some(memory) = options.memory.as_ref().filter(|_| is_new && !options.new_store) {
-            remembered::refuse_if_drive_is_absent(memory, path).context(|| about(path))?;
+        if let Some(drive_notes) = options.drive_notes.as_ref().filter(|_| is_new && !options.new_store) {
+            drive_notes::refuse_if_drive_is_absent(drive_notes, path).context(|| about(path))?;
         }
     }
     let mut seen = Vec::new();
@@ -218,16 +218,16 @@ fn gather(options: &SetOptions) -> Result<Vec<Candidate<'_>>> {
         }
         seen.push((status.st_dev, status.st_ino));
         lock::acquire(&directory)?;
-        Ok(Candidate { path, manifest: Manifest::load(&directory)?, directory })
+        Ok(FoundStore { path, manifest: Manifest::load(&directory)?, directory })
     };
     let mut open = open;
     paths.iter().map(|path| open(path.as_path()).context(|| about(path))).collect()
 }
 
 /// Lays out a new set. Its manifests say "incomplete", so a crash here leaves nothing in the way.
-fn create(candidates: &mut [Candidate], options: &SetOptions) -> Result<()> {
-    for found in candidates.iter().filter(|found| found.manifest.is_none() || options.access != Access::Create) {
-        if options.access != Access::Create {
+fn create(candidates: &mut [FoundStore], options: &SetOptions) -> Result<()> {
+    for found in candidates.iter().filter(|found| found.manifest.is_none() || options.access != SetAccess::Create) {
+        if options.access != SetAccess::Create {
             return Err(refusal(found.path, format!("it is not a spillfs store: it has no finished {MANIFEST}")));
         }
         for item in std::fs::read_dir(found.path).context(|| about(found.path))? {
@@ -285,7 +285,7 @@ fn make_areas(store: &OwnedFd, holds_names: bool) -> Result<RecordHome> {
 }
 
 /// Checks that the directories are exactly one set, and sorts them into its order.
-fn put_in_order(candidates: &mut [Candidate]) -> Result<Vec<Manifest>> {
+fn put_in_order(candidates: &mut [FoundStore]) -> Result<Vec<Manifest>> {
     let known = || candidates.iter().filter_map(|found| Some((found.path, found.manifest.as_ref()?)));
     // Where sets are mixed, the one with most of its stores present is taken to be meant.
     let support = |set: &str| known().filter(|(_, manifest)| manifest.set == set).count();

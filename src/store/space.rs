@@ -126,7 +126,7 @@ impl Entry {
     }
 
     /// Replaces the charge by what the drives really hold.
-    pub(super) fn settle_charge(&self) -> Result<()> {
+    pub(super) fn recount_charge(&self) -> Result<()> {
         let (held, measured) = (self.held_bytes()?, self.measure()?);
         self.store.space.count(measured.saturating_sub(held));
         self.store.space.release(held.saturating_sub(measured));

@@ -8,7 +8,7 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 
 use super::descriptors::Part;
 use super::entry::data_name;
-use super::file::{Shape, StoredFile};
+use super::file::{Backing, StoredFile};
 use crate::base::error::{Context, Errno, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
@@ -66,14 +66,14 @@ impl StoredFile {
         Ok(differing.map(|(page, _)| page).collect())
     }
 
-    pub(super) fn reserve_sums(&self, shape: &mut Shape, span: &Span) -> Result<()> {
+    pub(super) fn reserve_sums(&self, backing: &mut Backing, span: &Span) -> Result<()> {
         let place = widen(&place_of(span), PAGE);
-        if shape.sums_reserved.covers(&place) {
+        if backing.sums_reserved.covers(&place) {
             return Ok(());
         }
         let Some(file) = self.sums_file(OFlags::CREATE)? else { return Ok(()) };
         match fs::fallocate(file, FallocateFlags::KEEP_SIZE, place.start, length(&place)) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => shape.sums_reserved.insert(place),
+            Ok(()) | Err(Errno::OPNOTSUPP) => backing.sums_reserved.insert(place),
             Err(errno) => return Err(errno.into()),
         }
         Ok(())
@@ -105,7 +105,7 @@ impl StoredFile {
     }
 
     /// Gives sums to a file written without `--checksum`.
-    pub(super) fn adopt_sums(&self) -> Result<()> {
+    pub(super) fn compute_all_sums(&self) -> Result<()> {
         let fresh = || self.store().next_identity.fetch_add(1, Relaxed);
         self.entry.update_record(|record| _ = record.identity.get_or_insert_with(fresh))?;
         self.resize_sums(0)?;
@@ -113,7 +113,7 @@ impl StoredFile {
         occupied.iter().flat_map(|span| cut(&widen(&span, PAGE), MIB)).try_for_each(|pages| self.compute_sums(&pages))
     }
 
-    /// Takes the drive's word for what `pages` hold.
+    /// Trusts what the drive holds for `pages`.
     fn compute_sums(&self, pages: &Span) -> Result<()> {
         let mut bytes = vec![0; length(pages) as usize];
         self.read_unchecked(pages.start, &mut bytes)?;

@@ -16,7 +16,7 @@ use crate::base::task;
 impl Store {
     /// The files come with the numbers of their stores.
     async fn sync_files(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<()> {
-        self.engine.sync(files).await.map_err(|failure| self.blame(failure))
+        self.engine.sync(files).await.map_err(|failure| self.drive_error(failure))
     }
 }
 
@@ -61,7 +61,7 @@ impl Entry {
     }
 
     async fn sync_ancestors(&self) -> Result<()> {
-        let parents: Vec<_> = self.whereabouts.lock().names.iter().map(|name| name.parent.clone()).collect();
+        let parents: Vec<_> = self.links.lock().names.iter().map(|name| name.parent.clone()).collect();
         for parent in parents {
             for directory in std::iter::successors(Some(parent), |entry| entry.parent()) {
                 directory.sync_names().await?;

@@ -18,7 +18,7 @@ const MOST_UNSYNCED_RANGES: usize = 64;
 
 impl Store {
     /// Whatever the drive said, the client's bytes did not move: that is EIO.
-    pub(super) fn blame(&self, failure: DriveError) -> Error {
+    pub(super) fn drive_error(&self, failure: DriveError) -> Error {
         Error::io(format!("{}: {}", self.set.describe(failure.drive), failure.error))
     }
 }
@@ -98,7 +98,7 @@ impl StoredFile {
             segment.required = segment.len.min(data_end.saturating_sub(base + segment.at as u64) as usize);
         }
         let (buffer, result) = self.store().engine.read(buffer, segments).await;
-        let result = result.map_err(|failure| self.store().blame(failure));
+        let result = result.map_err(|failure| self.store().drive_error(failure));
         let result = result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()));
         let mismatches = result.and_then(|()| {
             let mut found = Vec::new();
@@ -125,7 +125,7 @@ impl StoredFile {
                 segments.extend(self.segments(&self.up_to(&span, self.size()), (span.start - base) as usize)?);
                 self.save_sums(&span, |page| sum_of(page_in(&buffer, page - base)))?;
             }
-            self.store().engine.write(buffer, segments).await.map_err(|failure| self.store().blame(failure))
+            self.store().engine.write(buffer, segments).await.map_err(|failure| self.store().drive_error(failure))
         };
         let result = steps.await;
         self.note_written(pages, &result);
@@ -152,7 +152,7 @@ impl StoredFile {
     pub async fn read_shared(&self, memory: &Arc<SharedMemory>, at: usize, pages: &Span) -> Result<bool> {
         let _slot = self.store().transfer_slots.acquire().await;
         let result = self.store().engine.read_shared(memory.clone(), self.segments(pages, at)?).await;
-        let result = result.map_err(|failure| self.store().blame(failure));
+        let result = result.map_err(|failure| self.store().drive_error(failure));
         result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()))?;
         Ok(self.mismatches(pages, shared_sums(memory, at, pages.start))?.is_empty())
     }
@@ -162,7 +162,7 @@ impl StoredFile {
         let _slot = self.store().transfer_slots.acquire().await;
         self.save_sums(pages, shared_sums(memory, at, pages.start))?;
         let result = self.store().engine.write_shared(memory.clone(), self.segments(pages, at)?).await;
-        result.map_err(|failure| self.store().blame(failure))
+        result.map_err(|failure| self.store().drive_error(failure))
     }
 
     /// A blocking read that heeds neither checksums nor loss. What the lanes lack is left as it is.

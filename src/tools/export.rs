@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use rustix::fs::{FileType, XattrFlags};
 
-use super::offline::{self, Tally};
+use super::offline::{self, FileProgress};
 use crate::base::error::{Context, Error, Result};
 use crate::base::size::format_size;
 use crate::base::terminal::complain;
 use crate::base::text::quoted;
 use crate::client::mountpoint::resolved;
-use crate::store::{Access, Attributes, Entry};
+use crate::store::{Attributes, Entry, SetAccess};
 use crate::volume::{LostRanges, Volume};
 
 const SALVAGED_SUFFIX: &str = ".salvaged";
@@ -30,7 +30,7 @@ struct Export<'a> {
     volume: &'a Arc<Volume>,
     destination: &'a Path,
     lost: LostRanges,
-    tally: Tally,
+    tally: FileProgress,
     /// Where each file with several links was first copied to.
     linked: HashMap<u64, PathBuf>,
     directories: Vec<(PathBuf, Attributes)>,
@@ -39,7 +39,7 @@ struct Export<'a> {
 
 /// With no `paths`, all of the volume.
 pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: LostRanges) -> Result<Exported> {
-    let volume = offline::open(stores, Access::ReadOnly, "being exported")?;
+    let volume = offline::open(stores, SetAccess::ReadOnly, "being exported")?;
     let destination = resolved(destination)?;
     if volume.store.set.members.iter().any(|member| destination.starts_with(&member.path)) {
         return Err(Error::invalid(format!("the destination {} is inside a store", quoted(&destination))));
@@ -50,7 +50,7 @@ pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: L
         Ok((volume.entry_at(&path).context(|| quoted(&path))?, path))
     };
     let (tops, paths): (Vec<_>, Vec<_>) = paths.iter().map(find).collect::<Result<_>>()?;
-    let tally = Tally::of("exporting", &volume, &tops);
+    let tally = FileProgress::of("exporting", &volume, &tops);
     let (linked, directories) = Default::default();
     let mut export =
         Export { volume: &volume, destination: &destination, lost, tally, linked, directories, failures: 0 };

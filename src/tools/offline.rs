@@ -12,10 +12,10 @@ use crate::base::size::{MIB, format_size};
 use crate::base::terminal::Progress;
 use crate::client::mountpoint::resolved;
 use crate::engine::EngineOptions;
-use crate::store::{Access, Entry, SetOptions};
+use crate::store::{Entry, SetAccess, SetOptions};
 use crate::volume::{FlushMode, Volume, VolumeOptions};
 
-pub fn open(paths: &[PathBuf], access: Access, purpose: &str) -> Result<Arc<Volume>> {
+pub fn open(paths: &[PathBuf], access: SetAccess, purpose: &str) -> Result<Arc<Volume>> {
     raise_limits();
     let paths = paths.iter().map(|path| resolved(path)).collect::<Result<_>>()?;
     // Small enough to lock under the usual limit of 8 MiB.
@@ -32,7 +32,7 @@ pub fn open(paths: &[PathBuf], access: Access, purpose: &str) -> Result<Arc<Volu
 }
 
 /// Progress through a known amount of data.
-pub struct Tally {
+pub struct FileProgress {
     verb: &'static str,
     total: (u64, u64),
     pub files: u64,
@@ -40,7 +40,7 @@ pub struct Tally {
     pub progress: Progress,
 }
 
-impl Tally {
+impl FileProgress {
     pub fn of(verb: &'static str, volume: &Volume, tops: &[Arc<Entry>]) -> Self {
         let mut total = (0, 0);
         let mut count = |entry: &Arc<Entry>| {

@@ -100,7 +100,7 @@ impl Handle {
             task::leave_io_thread().await;
             if file.stored.has_intent()
                 && !volume.closing.load(SeqCst)
-                && let Err(error) = volume.settle(&file, has_finished).await
+                && let Err(error) = volume.commit_after_release(&file, has_finished).await
             {
                 tracing::error!("{}: {error}", file.stored.entry.describe());
             }
@@ -135,7 +135,7 @@ impl Volume {
 
     /// Were the file forgotten with its intent on record, its next open would take that for a crash.
     fn keep_until_committed(&self, file: &Arc<CachedFile>) {
-        if file.stored.has_intent() && !file.stored.entry.condemned.load(SeqCst) {
+        if file.stored.has_intent() && !file.stored.entry.is_deleted.load(SeqCst) {
             self.uncommitted.lock().insert(file.id, file.clone());
         } else {
             self.uncommitted.lock().remove(&file.id);
@@ -143,23 +143,24 @@ impl Volume {
     }
 
     /// Follows the end of a handle that could write, which mapped writes may have come after its close.
-    async fn settle(&self, file: &Arc<CachedFile>, has_finished: bool) -> Result<()> {
+    async fn commit_after_release(&self, file: &Arc<CachedFile>, has_finished: bool) -> Result<()> {
         let (stored, no_writes) = (&file.stored, file.ranges.shared(EVERYTHING).await);
         task::leave_io_thread().await;
         self.keep_until_committed(file);
         if stored.has_unfinished_writers() {
-            // They settle it when they are done.
+            // They commit it when they are done.
             return if has_finished { stored.record_closed_size() } else { Ok(()) };
         }
         if !self.defers(file) {
             return self.commit_claimed(file).await;
         }
         stored.record_closed_size()?;
-        stored.release_guess()?;
+        stored.release_preallocation()?;
         drop(no_writes);
-        let set_settling =
-            |settling| self.nodes.update(&stored.entry, |node| std::mem::replace(&mut node.settling, settling));
-        if set_settling(true) {
+        let set_awaits_commit = |awaits_commit| {
+            self.nodes.update(&stored.entry, |node| std::mem::replace(&mut node.awaits_commit, awaits_commit))
+        };
+        if set_awaits_commit(true) {
             return Ok(());
         }
         loop {
@@ -167,7 +168,7 @@ impl Volume {
             let _no_writes = file.ranges.shared(EVERYTHING).await;
             if self.cache.is_clean(file.id) {
                 task::leave_io_thread().await;
-                set_settling(false);
+                set_awaits_commit(false);
                 return if self.closing.load(SeqCst) { Ok(()) } else { self.commit_clean(file) };
             }
         }

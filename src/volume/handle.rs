@@ -15,7 +15,7 @@ use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::base::text::stable_hash;
 use crate::cache::CachedFile;
-use crate::policy::Streams;
+use crate::policy::ReadAhead;
 use crate::store::{Entry, Writer};
 
 #[derive(Clone, Copy, Default)]
@@ -37,7 +37,7 @@ pub struct Handle {
     /// Where the file was when it was opened.
     pub(super) path: Arc<Path>,
     pub(super) path_hash: u64,
-    pub(super) streams: Mutex<Streams>,
+    pub(super) read_ahead: Mutex<ReadAhead>,
     /// The process that last wrote through it.
     pub(super) last_writer: AtomicU32,
     /// A descriptor of it was closed since it was last written through.
@@ -66,7 +66,7 @@ impl Volume {
         }
         // Counted first, so that an unlink cannot delete the data while it is being opened.
         let kernel_pages = self.nodes.update(entry, |node| {
-            if entry.condemned.load(SeqCst) {
+            if entry.is_deleted.load(SeqCst) {
                 return Err(Errno::STALE);
             }
             node.handles += 1;
@@ -82,7 +82,7 @@ impl Volume {
             mode,
             path_hash: stable_hash(&*path),
             path,
-            streams: Mutex::default(),
+            read_ahead: Mutex::default(),
             last_writer: mode.client.into(),
             is_closed: AtomicBool::new(false),
             kernel_pages,
@@ -127,7 +127,7 @@ impl Handle {
     }
 
     /// Takes a place among the control commands on this file.
-    pub fn take_turn(&self, span: Span, changes_data: bool) -> Claim {
+    pub fn queue_command(&self, span: Span, changes_data: bool) -> Claim {
         let order = self.volume.nodes.update(self.entry(), |node| node.order.get_or_insert_default().clone());
         order.claim(span, changes_data)
     }

@@ -21,7 +21,7 @@ pub trait KernelCache: Send + Sync {
 impl Volume {
     /// The caller must hold no range, since the kernel may come back with reads and writes.
     pub(super) async fn on_kernel(self: Arc<Self>, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
-        let _turn = self.invalidators.acquire().await;
+        let _permit = self.invalidators.acquire().await;
         let volume = self.clone();
         task::unblock(move || _ = volume.kernel.get().map(|kernel| action(&**kernel))).await;
     }

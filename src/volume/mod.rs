@@ -1,17 +1,17 @@
 //! The filesystem, usable without a mount. Every route to a file's bytes passes here.
 
 mod durability;
-mod foresight;
 mod handle;
 mod hints;
 mod kernel;
 mod labels;
+mod lease;
 mod listing;
-mod loan;
 mod names;
 mod nodes;
 mod page_cache;
 mod paths;
+mod prefetcher;
 mod read;
 mod read_out;
 mod resize;
@@ -32,8 +32,8 @@ pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
 pub use kernel::KernelCache;
 pub use labels::Label;
+pub use lease::Chunking;
 pub use listing::Listing;
-pub use loan::Pacing;
 pub use names::Changes;
 pub use paths::{READ, Resolved, WRITE};
 pub use read::Destination;
@@ -82,14 +82,14 @@ pub struct Volume {
     pub labels: labels::Labels,
     cache: Arc<Cache>,
     nodes: nodes::Nodes,
-    foresight: foresight::Foresight,
-    counters: stats::Counters,
+    prefetcher: prefetcher::Prefetcher,
+    counters: stats::VolumeCounters,
     /// Bounds the threads that copy for transfers, and those that wait on the kernel's page locks.
     copiers: async_lock::Semaphore,
     invalidators: async_lock::Semaphore,
     /// Bytes of writes that were copied aside to wait for their range.
     parked_bytes: Counter,
-    /// Blocks that paced transfers may have in flight, beyond the few that each is sure of.
+    /// Blocks that chunked transfers may have in flight, beyond the few that each is sure of.
     extra_depth: Arc<Quota>,
     snapshots: Arc<Quota>,
     /// Files whose intent is on record, and that perhaps no handle or block refers to.
@@ -120,7 +120,7 @@ impl Volume {
         let (store, root) = Store::open(set, engine)?;
         let cache = Cache::new(pool, options.flush == FlushMode::Close);
         Ok(Arc::new(Self {
-            foresight: foresight::Foresight::new(&cache, store.set.members.len(), options.learns),
+            prefetcher: prefetcher::Prefetcher::new(&cache, store.set.members.len(), options.learns),
             nodes: nodes::Nodes::new(&root),
             kernel: OnceLock::new(),
             trace: Default::default(),
@@ -129,7 +129,7 @@ impl Volume {
             copiers: async_lock::Semaphore::new(task::cores().min(16)),
             invalidators: async_lock::Semaphore::new(16),
             parked_bytes: Counter::default(),
-            extra_depth: Quota::new(loan::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
+            extra_depth: Quota::new(lease::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
             snapshots: Quota::new(listing::MOST_SNAPSHOT_BYTES, options.users, "bytes of names", Errno::NOMEM),
             uncommitted: Mutex::default(),
             next_handle: AtomicU64::new(0),

@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, FileType, RenameFlags};
 
 use super::Volume;
 use crate::base::error::{Errno, Result};
-use crate::store::{Entry, Owner, Template};
+use crate::store::{Entry, NewEntry, Owner};
 
 const SET_UID: u32 = 0o4000;
 const SET_GID: u32 = 0o2000;
@@ -40,10 +40,10 @@ fn inherit(parent: &Entry, mut owner: Owner, is_directory: bool) -> Result<Owner
 }
 
 impl Volume {
-    pub fn make(&self, parent: &Arc<Entry>, name: &OsStr, template: Template, owner: Owner) -> Result<Arc<Entry>> {
+    pub fn make(&self, parent: &Arc<Entry>, name: &OsStr, new_entry: NewEntry, owner: Owner) -> Result<Arc<Entry>> {
         self.check_writable()?;
-        let owner = inherit(parent, owner, matches!(template, Template::Directory))?;
-        self.with_room(|| parent.make(name, template, owner))
+        let owner = inherit(parent, owner, matches!(new_entry, NewEntry::Directory))?;
+        self.with_room(|| parent.make(name, new_entry, owner))
     }
 
     pub fn make_unnamed(&self, parent: &Entry, owner: Owner) -> Result<Arc<Entry>> {

@@ -27,7 +27,7 @@ pub(super) struct Node {
     /// While there are handles.
     pub kernel_pages: Option<Arc<KernelPages>>,
     /// A task waits to commit it.
-    pub settling: bool,
+    pub awaits_commit: bool,
     /// Keeps the control commands on one file in order.
     pub order: Option<RangeLock>,
 }
@@ -35,7 +35,7 @@ pub(super) struct Node {
 impl Node {
     fn new(entry: &Arc<Entry>) -> Self {
         let entry = entry.clone();
-        Self { entry, lookups: 0, handles: 0, kernel_handles: 0, kernel_pages: None, settling: false, order: None }
+        Self { entry, lookups: 0, handles: 0, kernel_handles: 0, kernel_pages: None, awaits_commit: false, order: None }
     }
 }
 
@@ -51,7 +51,7 @@ impl Nodes {
         let mut nodes = self.0.lock();
         let node = nodes.entry(entry.id).or_insert_with(|| Node::new(entry));
         let result = change(node);
-        if node.lookups == 0 && node.handles == 0 && !node.settling {
+        if node.lookups == 0 && node.handles == 0 && !node.awaits_commit {
             nodes.remove(&entry.id);
         }
         result
@@ -68,10 +68,10 @@ impl Volume {
     }
 
     /// Hands an entry to the kernel, which will `forget` it.
-    pub fn introduce(&self, entry: &Arc<Entry>) -> Result<Attributes> {
+    pub fn add_lookup(&self, entry: &Arc<Entry>) -> Result<Attributes> {
         // Counted first, so that a transfer that ends meanwhile tells the kernel.
         self.nodes.update(entry, |node| {
-            if entry.condemned.load(SeqCst) {
+            if entry.is_deleted.load(SeqCst) {
                 return Err(Errno::NOENT);
             }
             node.lookups += 1;
@@ -106,8 +106,9 @@ impl Volume {
     /// Deletes an unlinked file that nobody has open. While the kernel knows it, a call that found it by name
     /// may still be on its way, and must get the old file.
     pub(super) async fn reap(&self, entry: &Arc<Entry>) {
-        let condemn = |node: &mut Node| node.handles == 0 && node.lookups == 0 && !entry.condemned.swap(true, SeqCst);
-        if !entry.is_unlinked() || !self.nodes.update(entry, condemn) {
+        let mark_deleted =
+            |node: &mut Node| node.handles == 0 && node.lookups == 0 && !entry.is_deleted.swap(true, SeqCst);
+        if !entry.is_unlinked() || !self.nodes.update(entry, mark_deleted) {
             return;
         }
         let mut _no_prefetch = None;
@@ -126,7 +127,7 @@ impl Volume {
     /// has returned, so this waits a moment for each unlinked file that `may_go`.
     fn await_deletions(&self, may_go: impl Fn(&Node) -> bool) {
         let started = Instant::now();
-        let is_going = |entry: &Arc<Entry>| match entry.condemned.load(SeqCst) {
+        let is_going = |entry: &Arc<Entry>| match entry.is_deleted.load(SeqCst) {
             true => started.elapsed() < LONGEST_PURGE,
             false => started.elapsed() < FORGET_DELAY && self.nodes.update(entry, |node| may_go(node)),
         };
@@ -140,7 +141,7 @@ impl Volume {
     pub(super) fn with_room<T>(&self, action: impl Fn() -> Result<T>) -> Result<T> {
         match action() {
             Err(error) if error.errno == Errno::NOSPC => {
-                self.cache.all_files().iter().for_each(|file| _ = file.stored.release_guess());
+                self.cache.all_files().iter().for_each(|file| _ = file.stored.release_preallocation());
                 self.await_deletions(|_| true);
                 action()
             }

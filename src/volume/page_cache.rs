@@ -15,10 +15,10 @@ const MOST_HELD_RANGES: usize = 64;
 const MOST_OUTDATED_RANGES: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct KernelPages(Mutex<State>);
+pub(super) struct KernelPages(Mutex<PageRanges>);
 
 #[derive(Default)]
-struct State {
+struct PageRanges {
     held: Ranges,
     /// The newer half first.
     outdated: [Ranges; 2],
@@ -45,7 +45,7 @@ impl KernelPages {
 
     /// `span` changed by a route that bypasses the page cache. The caller holds it, as for the next two.
     pub fn note_outdated(&self, span: &Span) {
-        let State { held, outdated: [newer, older] } = &mut *self.0.lock();
+        let PageRanges { held, outdated: [newer, older] } = &mut *self.0.lock();
         if newer.len() > MOST_OUTDATED_RANGES {
             *older = std::mem::take(newer);
         }

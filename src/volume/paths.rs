@@ -11,7 +11,7 @@ use super::Volume;
 use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::process::Caller;
-use crate::store::{Entry, Owner, Template};
+use crate::store::{Entry, NewEntry, Owner};
 
 pub const READ: u32 = 4;
 pub const WRITE: u32 = 2;
@@ -122,7 +122,7 @@ impl Volume {
         self.permit(caller, &parent, WRITE | SEARCH)?;
         let Caller { uid, gid, .. } = caller.caller;
         let owner = Owner { uid, gid, mode: 0o666 & !caller.umask() };
-        match self.make(&parent, &name, Template::File, owner) {
+        match self.make(&parent, &name, NewEntry::File, owner) {
             // Someone else made it meanwhile, and may remove it again.
             Err(error) if error.errno == Errno::EXIST => Err(Errno::STALE.into()),
             made => {

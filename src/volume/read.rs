@@ -3,10 +3,10 @@
 use std::io::IoSlice;
 
 use super::Handle;
-use super::foresight::Route;
+use super::prefetcher::Origin;
 use crate::base::error::Result;
 use crate::base::ranges::{Span, cut, overlap, widen};
-use crate::policy::Outlook;
+use crate::policy::NextUse;
 
 /// Where the bytes of a read go.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,24 +31,24 @@ impl Handle {
             return Ok(());
         }
         self.file.stored.check_intact(&span)?;
-        let mut watch = self.watch(&span, self.size(), false, Route::Mount);
-        if !watch.foresees() {
+        let mut access = self.begin_access(&span, self.size(), false, Origin::Mount);
+        if !access.is_predicted() {
             self.read_ahead(&span);
         }
-        watch.hit = self.volume.cache.read(&self.file, &span, take).await?;
+        access.hit = self.volume.cache.read(&self.file, &span, take).await?;
         Ok(())
     }
 
     fn read_ahead(&self, read: &Span) {
         let cache = &self.volume.cache;
-        let mut streams = self.streams.lock();
-        let ahead = overlap(&streams.observe(read, self.volume.foresight.read_ahead), &(0..self.size()));
+        let mut read_ahead = self.read_ahead.lock();
+        let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead), &(0..self.size()));
         let blocks = cut(&ahead, cache.block_size()).map(|piece| widen(&piece, cache.block_size()));
         for block in blocks {
-            if !cache.prefetch(&self.file, block.start / cache.block_size(), Outlook::Unknown).is_on() {
+            if !cache.prefetch(&self.file, block.start / cache.block_size(), NextUse::Unknown).is_on() {
                 return;
             }
-            streams.fetched_to(block.end);
+            read_ahead.fetched_to(block.end);
         }
     }
 }

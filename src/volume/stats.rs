@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Volume;
-use super::foresight::Route;
+use super::prefetcher::Origin;
 use crate::base::measure::{Counter, Latency};
 use crate::base::text::escaped;
 use crate::store::FORMAT_VERSION;
@@ -22,16 +22,16 @@ struct Traffic {
 }
 
 #[derive(Default)]
-pub(super) struct Counters {
+pub(super) struct VolumeCounters {
     mount: Traffic,
     transfers: Traffic,
     read_stall_ns: Counter,
     pub flush_latency: Latency,
 }
 
-impl Counters {
-    pub fn count(&self, route: Route, is_write: bool, bytes: u64, elapsed: Duration, hit: bool) {
-        let traffic = if route == Route::Mount { &self.mount } else { &self.transfers };
+impl VolumeCounters {
+    pub fn count(&self, origin: Origin, is_write: bool, bytes: u64, elapsed: Duration, hit: bool) {
+        let traffic = if origin == Origin::Mount { &self.mount } else { &self.transfers };
         let (calls, total, latency) = match is_write {
             true => (&traffic.writes, &traffic.written_bytes, &traffic.write_latency),
             false => (&traffic.reads, &traffic.read_bytes, &traffic.read_latency),
@@ -90,7 +90,7 @@ impl Volume {
                 "flush_seconds": flush.total_seconds,
             },
             "cache": merged(json!({"size_bytes": self.cache.pool.size()}), &self.cache.stats),
-            "learner": self.foresight.stats(),
+            "learner": self.prefetcher.stats(),
             "engine": *engine.stats,
             "stores": stores.collect::<Vec<_>>(),
             "space": {

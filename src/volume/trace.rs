@@ -10,9 +10,9 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 
 use super::Label;
-use super::foresight::{Route, Watch};
+use super::prefetcher::{AccessGuard, Origin};
 use crate::base::error::{Errno, Error, Result};
-use crate::base::feed::Feed;
+use crate::base::line_queue::LineQueue;
 use crate::base::ranges::length;
 use crate::base::text::escaped;
 
@@ -21,47 +21,47 @@ const MOST_UNREAD: usize = 2 << 20;
 const MOST_CLIENTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 #[derive(Clone, Default)]
-pub(super) struct Marks {
+pub(super) struct StepMark {
     pub step: Option<u64>,
     pub stage: Option<String>,
 }
 
 struct Reader {
-    feed: Weak<Feed>,
+    lines: Weak<LineQueue>,
     dropped: AtomicU64,
 }
 
 pub struct Trace {
     readers: RwLock<Vec<Reader>>,
     /// Each client's marks, and the latest of all, which a process that sets none goes by.
-    marks: Mutex<(LruCache<u32, Marks>, Marks)>,
+    marks: Mutex<(LruCache<u32, StepMark>, StepMark)>,
 }
 
 impl Default for Trace {
     fn default() -> Self {
-        Self { readers: RwLock::default(), marks: Mutex::new((LruCache::new(MOST_CLIENTS), Marks::default())) }
+        Self { readers: RwLock::default(), marks: Mutex::new((LruCache::new(MOST_CLIENTS), StepMark::default())) }
     }
 }
 
 impl Trace {
-    pub fn subscribe(&self) -> Result<Arc<Feed>> {
+    pub fn subscribe(&self) -> Result<Arc<LineQueue>> {
         let mut readers = self.readers.write();
-        readers.retain(|reader| reader.feed.strong_count() > 0);
+        readers.retain(|reader| reader.lines.strong_count() > 0);
         if readers.len() >= MOST_READERS {
             return Err(Error::new(Errno::BUSY, format!("the trace has {MOST_READERS} readers already")));
         }
-        let feed = Arc::default();
-        readers.push(Reader { feed: Arc::downgrade(&feed), dropped: 0.into() });
-        Ok(feed)
+        let lines = Arc::default();
+        readers.push(Reader { lines: Arc::downgrade(&lines), dropped: 0.into() });
+        Ok(lines)
     }
 
-    fn marks_of(&self, client: u32) -> Marks {
+    fn marks_of(&self, client: u32) -> StepMark {
         let (own, latest) = &mut *self.marks.lock();
         own.get(&client).unwrap_or(latest).clone()
     }
 
     /// Gives the client's step.
-    pub(super) fn mark(&self, client: u32, time: Duration, change: impl FnOnce(&mut Marks)) -> u64 {
+    pub(super) fn mark(&self, client: u32, time: Duration, change: impl FnOnce(&mut StepMark)) -> u64 {
         let mut marks = self.marks_of(client);
         change(&mut marks);
         {
@@ -74,7 +74,7 @@ impl Trace {
         marks.step.unwrap_or(0)
     }
 
-    pub(super) fn record(&self, access: &Watch, label: &Label, wait: Duration, end: Duration) {
+    pub(super) fn record(&self, access: &AccessGuard, label: &Label, wait: Duration, end: Duration) {
         self.emit(|| {
             let marks = self.marks_of(access.client);
             json!({
@@ -87,7 +87,7 @@ impl Trace {
                 "kind": label.kind.as_deref(),
                 "offset": access.span.start,
                 "size": length(&access.span),
-                "route": if access.route == Route::Mount { "mount" } else { "transfer" },
+                "route": if access.origin == Origin::Mount { "mount" } else { "transfer" },
                 "hit": access.hit,
                 "wait_us": wait.as_micros() as u64,
             })
@@ -97,15 +97,15 @@ impl Trace {
     fn emit(&self, event: impl Fn() -> Value) {
         let mut line = None;
         for reader in self.readers.read().iter() {
-            let Some(feed) = reader.feed.upgrade() else { continue };
-            if feed.unread_bytes() > MOST_UNREAD {
+            let Some(lines) = reader.lines.upgrade() else { continue };
+            if lines.unread_bytes() > MOST_UNREAD {
                 reader.dropped.fetch_add(1, Relaxed);
                 continue;
             }
             if let dropped @ 1.. = reader.dropped.swap(0, Relaxed) {
-                feed.push(&json!({"op": "dropped", "lines": dropped}).to_string());
+                lines.push(&json!({"op": "dropped", "lines": dropped}).to_string());
             }
-            feed.push(line.get_or_insert_with(|| event().to_string()));
+            lines.push(line.get_or_insert_with(|| event().to_string()));
         }
     }
 }

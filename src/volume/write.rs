@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Handle;
-use super::foresight::Route;
+use super::prefetcher::Origin;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::range_lock::Claim;
 use crate::base::ranges::{EVERYTHING, Span, widen};
@@ -92,7 +92,7 @@ impl QueuedWrite {
     /// `reply` is called.
     pub fn run(self, data: &[u8], reply: impl FnOnce(Result<()>) + Send + 'static) {
         let (volume, len) = (self.handle.volume.clone(), data.len() as u64);
-        // The range may be lent to a transfer for long, and the caller has other requests to serve.
+        // The range may be leased to a transfer for long, and the caller has other requests to serve.
         if !self.claim.is_granted() && volume.parked_bytes.get() < MOST_PARKED_BYTES {
             let copy = data.to_vec();
             volume.parked_bytes.add(len);
@@ -152,11 +152,11 @@ impl QueuedWrite {
             return Err(error);
         }
         if is_early {
-            stored.foresee_write(&span);
+            stored.extend_for_write(&span);
             acknowledge();
         }
         let _claim = claim.granted().await;
-        let _watch = handle.watch(&span, size_before, true, Route::Mount);
+        let _access = handle.begin_access(&span, size_before, true, Origin::Mount);
         let copied = handle.copy_in(&span, data, source).await;
         if let Err(error) = &copied
             && (is_early || is_mapped)

@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use super::cufile::Cufile;
 use crate::base::size::MIB;
 use crate::engine::SharedMemory;
-use crate::gpu::{Direction, GpuOptions};
+use crate::gpu::{CopyDirection, GpuOptions};
 
 const LIBRARY_DIR: &str = "SPILLFS_TEST_CUFILE_DIR";
 /// Set only in the copy of the test that runs inside the namespace.
@@ -89,12 +89,12 @@ fn exercise_bindings(scratch: &Path) {
     let backing = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR).unwrap();
     let data: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(LEN).collect();
     memory.copy_in(4096, &data);
-    let writer = cufile.register_file(&backing, Direction::FromGpu).unwrap();
+    let writer = cufile.register_file(&backing, CopyDirection::FromGpu).unwrap();
     writer.transfer(8192, (&buffer, 4096), LEN as u64, None, || ()).unwrap();
     drop(writer);
     assert!(fs::read(&path).unwrap()[8192..] == data);
 
-    let reader = cufile.register_file(&backing, Direction::ToGpu).unwrap();
+    let reader = cufile.register_file(&backing, CopyDirection::ToGpu).unwrap();
     let mut read = vec![0; LEN];
     memory.copy_in(LEN, &read);
     reader.transfer(8192, (&buffer, LEN as u64), LEN as u64, None, || ()).unwrap();

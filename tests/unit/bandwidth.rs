@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::drive::Behaviour;
-use super::rig::{Rig, Shape};
+use super::test_volume::{Setup, TestVolume};
 use crate::base::size::MIB;
 
 const SIZE: u64 = 256 * MIB;
@@ -11,16 +11,16 @@ const SIZE: u64 = 256 * MIB;
 /// Seconds to write, and to read cold.
 fn timed(stores: usize) -> [f64; 2] {
     let drive = Behaviour { bytes_per_second: Some(100e6), reorders: true, ..Behaviour::default() };
-    let shape = Shape {
+    let setup = Setup {
         stores,
         stripe_size: MIB,
         block_size: MIB,
         cache_size: SIZE / 8,
         drive: Some(drive),
-        ..Shape::default()
+        ..Setup::default()
     };
-    let (rig, block) = (Rig::new(shape), vec![7; MIB as usize]);
-    let (file, offsets) = (rig.writer("file"), (0..SIZE).step_by(MIB as usize));
+    let (fixture, block) = (TestVolume::new(setup), vec![7; MIB as usize]);
+    let (file, offsets) = (fixture.writer("file"), (0..SIZE).step_by(MIB as usize));
     let started = Instant::now();
     offsets.clone().for_each(|offset| file.write(offset, &block).unwrap());
     file.sync().unwrap();

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::rig::{Rig, Shape, within};
+use super::test_volume::{Setup, TestVolume, within};
 use crate::base::ranges::{Span, cut, widen};
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
-use crate::volume::{OpenMode, Pacing};
+use crate::volume::{Chunking, OpenMode};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
@@ -30,28 +30,33 @@ fn pages(access: &Access) -> impl Iterator<Item = (&str, u64)> {
 }
 
 /// A cold volume that holds the trace's files, with a cache of half their size.
-fn prepared(trace: &[Access], learns: bool) -> Rig {
+fn prepared(trace: &[Access], learns: bool) -> TestVolume {
     let mut sizes = HashMap::new();
     trace.iter().for_each(|access| {
         _ = sizes.entry(&access.name).and_modify(|size| *size = access.span.end.max(*size)).or_insert(access.span.end)
     });
     let working_set: u64 = sizes.values().map(|size| size.next_multiple_of(PAGE)).sum();
-    let rig =
-        Rig::new(Shape { block_size: BLOCK, cache_size: working_set / 2 / BLOCK * BLOCK, learns, ..Shape::default() });
-    sizes.iter().for_each(|(name, size)| rig.put(name, &vec![1; *size as usize]));
-    rig.crashed()
+    let fixture = TestVolume::new(Setup {
+        block_size: BLOCK,
+        cache_size: working_set / 2 / BLOCK * BLOCK,
+        learns,
+        ..Setup::default()
+    });
+    sizes.iter().for_each(|(name, size)| fixture.put(name, &vec![1; *size as usize]));
+    fixture.crashed()
 }
 
 /// Gives the bytes read from the drive.
-fn replay(rig: &Rig, trace: &[Access]) -> u64 {
-    let (before, block) = (rig.drive_bytes(|drive| drive.read_bytes.get()), vec![1; BLOCK as usize]);
+fn replay(fixture: &TestVolume, trace: &[Access]) -> u64 {
+    let (before, block) = (fixture.drive_bytes(|drive| drive.read_bytes.get()), vec![1; BLOCK as usize]);
     for Access { client, name, span, is_write } in trace {
-        let file = rig.open_as(name, OpenMode { writes: *is_write, client: *client, ..OpenMode::default() }).unwrap();
+        let file =
+            fixture.open_as(name, OpenMode { writes: *is_write, client: *client, ..OpenMode::default() }).unwrap();
         let len = span.end - span.start;
         if *is_write { file.write(span.start, &block[..len as usize]) } else { file.read(span.start, len).map(drop) }
             .unwrap();
     }
-    rig.drive_bytes(|drive| drive.read_bytes.get()) - before
+    fixture.drive_bytes(|drive| drive.read_bytes.get()) - before
 }
 
 /// Belady's rule on single pages, free to bypass the cache: no cache of that size reads less.
@@ -80,15 +85,15 @@ fn check(test: fn()) {
     within(120, "the test".into(), test);
 }
 
-fn share_from_drive(rig: &Rig, pass: &[Access]) -> f64 {
-    replay(rig, pass) as f64
+fn share_from_drive(fixture: &TestVolume, pass: &[Access]) -> f64 {
+    replay(fixture, pass) as f64
         / pass.iter().filter(|access| !access.is_write).map(|access| access.span.end - access.span.start).sum::<u64>()
             as f64
 }
 
-fn after_three_passes(rig: &Rig, pass: &[Access]) -> f64 {
-    (0..3).for_each(|_| _ = replay(rig, pass));
-    share_from_drive(rig, pass)
+fn after_three_passes(fixture: &TestVolume, pass: &[Access]) -> f64 {
+    (0..3).for_each(|_| _ = replay(fixture, pass));
+    share_from_drive(fixture, pass)
 }
 
 fn loop_over(files: u64, blocks: u64) -> Vec<Access> {
@@ -119,9 +124,9 @@ fn clients_that_interleave_freely_are_learned_apart() {
             let either = || [rng.usize(..2), 0, 1].into_iter().find_map(|rank| ranks[rank].next());
             std::iter::from_fn(either).collect::<Vec<_>>()
         };
-        let rig = prepared(&pass(), true);
-        (0..3).for_each(|_| _ = replay(&rig, &pass()));
-        assert!(share_from_drive(&rig, &pass()) <= 0.62);
+        let fixture = prepared(&pass(), true);
+        (0..3).for_each(|_| _ = replay(&fixture, &pass()));
+        assert!(share_from_drive(&fixture, &pass()) <= 0.62);
     });
 }
 
@@ -134,32 +139,32 @@ fn requests_that_arrive_slightly_out_of_order_are_learned() {
             pass.chunks_mut(4).for_each(|parallel| rng.shuffle(parallel));
             pass
         };
-        let rig = prepared(&pass(), true);
-        (0..3).for_each(|_| _ = replay(&rig, &pass()));
-        assert!(share_from_drive(&rig, &pass()) <= 0.6);
+        let fixture = prepared(&pass(), true);
+        (0..3).for_each(|_| _ = replay(&fixture, &pass()));
+        assert!(share_from_drive(&fixture, &pass()) <= 0.6);
     });
 }
 
 #[test]
 fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
     check(|| {
-        let rig = prepared(&loop_over(1, 256), true);
-        let file = rig.open_as("0", OpenMode::default()).unwrap();
+        let fixture = prepared(&loop_over(1, 256), true);
+        let file = fixture.open_as("0", OpenMode::default()).unwrap();
         let memory = Arc::new(SharedMemory::create(BLOCK as usize).unwrap().0);
         let begin_read = async |offset| {
-            let loan = file.handle().lend(offset, BLOCK / 2, false).await.unwrap();
+            let lease = file.handle().lease(offset, BLOCK / 2, false).await.unwrap();
             // Unaligned, so that it goes through the cache.
-            (loan.move_host(&memory, 7, &loan.span, Pacing::default()).await, loan)
+            (lease.move_host(&memory, 7, &lease.span, Chunking::default()).await, lease)
         };
         let pass = || {
-            let before = rig.drive_bytes(|drive| drive.read_bytes.get());
+            let before = fixture.drive_bytes(|drive| drive.read_bytes.get());
             for start in (0..256).map(|block| block * BLOCK) {
                 let halves = [start, start + BLOCK / 2].map(|offset| block_on(begin_read(offset)));
-                for (moved, loan) in halves.into_iter().rev() {
-                    block_on(loan.finish(moved)).unwrap();
+                for (moved, lease) in halves.into_iter().rev() {
+                    block_on(lease.finish(moved)).unwrap();
                 }
             }
-            (rig.drive_bytes(|drive| drive.read_bytes.get()) - before) as f64 / (256 * BLOCK) as f64
+            (fixture.drive_bytes(|drive| drive.read_bytes.get()) - before) as f64 / (256 * BLOCK) as f64
         };
         let shares = [(); 5].map(|()| pass());
         assert!(shares[3..].iter().all(|&share| share <= 0.6), "{shares:?}");
@@ -170,13 +175,13 @@ fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
 fn a_new_order_is_learned_and_no_order_stops_the_prefetching() {
     check(|| {
         let (mut pass, mut rng) = (loop_over(128, 1), fastrand::Rng::with_seed(7));
-        let rig = prepared(&pass, true);
-        after_three_passes(&rig, &pass);
+        let fixture = prepared(&pass, true);
+        after_three_passes(&fixture, &pass);
         rng.shuffle(&mut pass);
-        assert!(after_three_passes(&rig, &pass) <= 0.6);
-        let mut random = |count| replay(&rig, &(0..count).map(|_| read(rng.u8(..128), 0)).collect::<Vec<_>>());
+        assert!(after_three_passes(&fixture, &pass) <= 0.6);
+        let mut random = |count| replay(&fixture, &(0..count).map(|_| read(rng.u8(..128), 0)).collect::<Vec<_>>());
         random(50);
-        let prefetched = || rig.volume.stats()["cache"]["prefetched_bytes"].clone();
+        let prefetched = || fixture.volume.stats()["cache"]["prefetched_bytes"].clone();
         let before = prefetched();
         random(2000);
         assert_eq!(prefetched(), before);
@@ -188,11 +193,11 @@ fn files_made_anew_each_step_are_recognised() {
     check(|| {
         let reads: Vec<_> = loop_over(64, 2);
         let writes: Vec<_> = reads.iter().map(|access| Access { is_write: true, ..access.clone() }).collect();
-        let rig = prepared(&reads, true);
+        let fixture = prepared(&reads, true);
         let step = |_| {
-            (0..64).for_each(|file| rig.remove(&file.to_string()));
-            replay(&rig, &writes);
-            share_from_drive(&rig, &reads)
+            (0..64).for_each(|file| fixture.remove(&file.to_string()));
+            replay(&fixture, &writes);
+            share_from_drive(&fixture, &reads)
         };
         let shares = [0; 4].map(step);
         assert!(shares[0] > 0.95 && shares[3] <= 0.6, "{shares:?}");
@@ -203,15 +208,15 @@ fn files_made_anew_each_step_are_recognised() {
 fn a_plan_needs_no_learning() {
     check(|| {
         let pass = loop_over(32, 4);
-        let rig = prepared(&pass, false);
+        let fixture = prepared(&pass, false);
         let planned = |access: &Access| PlannedAccess {
             path: access.name.clone().into(),
             span: access.span.clone(),
             is_write: false,
         };
-        rig.volume.load_plan(0, "plan".as_ref(), &pass.iter().map(planned).collect::<Vec<_>>()).unwrap();
-        replay(&rig, &pass);
-        assert!(share_from_drive(&rig, &pass) <= 0.6);
+        fixture.volume.load_plan(0, "plan".as_ref(), &pass.iter().map(planned).collect::<Vec<_>>()).unwrap();
+        replay(&fixture, &pass);
+        assert!(share_from_drive(&fixture, &pass) <= 0.6);
     });
 }
 
@@ -232,13 +237,14 @@ fn random_and_skewed_reads_do_no_worse_than_lru() {
 
 #[test]
 fn the_learners_memory_is_bounded() {
-    use crate::policy::{Access, Advisor, Limits};
-    let mut advisor = Advisor::new(Limits { block_size: BLOCK, least_window: BLOCK, most_window: BLOCK, learns: true });
+    use crate::policy::{Access, Predictor, PredictorLimits};
+    let mut predictor =
+        Predictor::new(PredictorLimits { block_size: BLOCK, least_window: BLOCK, most_window: BLOCK, learns: true });
     let (path, time) = (&std::path::Path::new("file").into(), std::time::Duration::ZERO);
     for index in 0..600_000 {
         let (client, span) = (if index % 2 == 0 { 0 } else { index as u32 / 1000 }, index * BLOCK..(index + 1) * BLOCK);
         let (is_write, is_direct) = (false, false);
-        advisor.observe(&Access {
+        predictor.observe(&Access {
             client,
             path,
             path_hash: 1,
@@ -251,7 +257,7 @@ fn the_learners_memory_is_bounded() {
             drive_bytes_per_second: 1e9,
         });
     }
-    let stats = advisor.stats();
+    let stats = predictor.stats();
     assert!(stats.remembered_accesses <= 260_000 && stats.clients <= 128);
 }
 
@@ -279,10 +285,10 @@ fn zero3_traces_come_close_to_the_optimum() {
             let steps = recorded(text);
             let (trace, warm_up, measured) = (steps.concat(), steps[..3].concat(), steps[3..steps.len() - 1].concat());
             let [learned, lru] = [true, false].map(|learns| {
-                let rig = prepared(&trace, learns);
-                replay(&rig, &warm_up);
-                let best = optimum(&trace, rig.shape.cache_size, warm_up.len()..warm_up.len() + measured.len());
-                replay(&rig, &measured) as f64 / best as f64
+                let fixture = prepared(&trace, learns);
+                replay(&fixture, &warm_up);
+                let best = optimum(&trace, fixture.setup.cache_size, warm_up.len()..warm_up.len() + measured.len());
+                replay(&fixture, &measured) as f64 / best as f64
             });
             println!("ZeRO-3, {name}: {learned:.3} of the optimum, {lru:.3} without learning");
             learned

@@ -2,10 +2,10 @@
 
 mod bandwidth;
 mod behaviour;
-mod caller;
 mod drive;
 mod learning;
 mod media;
 mod model;
-mod rig;
+mod random_client;
 mod schedules;
+mod test_volume;

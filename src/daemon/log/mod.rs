@@ -18,13 +18,13 @@ use tracing_subscriber::prelude::*;
 use crate::base::error::{Context, Result};
 use crate::base::text::quoted;
 use file::LogFile;
-use rate_limit::{CallSite, RateLimit, Verdict};
+use rate_limit::{Admission, CallSite, RateLimit};
 
 /// The target of the lines that count omissions, which are never omitted themselves.
 const OMISSIONS: &str = "omissions";
 const OMISSIONS_INTERVAL: Duration = Duration::from_secs(2);
 
-enum Destination {
+enum LogSink {
     Stderr,
     /// With the lines that the file is to get once it is open.
     StderrAndBacklog(Vec<u8>),
@@ -32,7 +32,7 @@ enum Destination {
     File(LogFile),
 }
 
-static DESTINATION: Mutex<Destination> = Mutex::new(Destination::Stderr);
+static SINK: Mutex<LogSink> = Mutex::new(LogSink::Stderr);
 static RATE_LIMIT: LazyLock<Mutex<RateLimit>> = LazyLock::new(Mutex::default);
 
 pub fn start() {
@@ -46,27 +46,27 @@ pub fn start() {
 
 /// Keeps lines for [`open_file`], since the store that holds the file may not exist yet.
 pub fn keep_backlog() {
-    *DESTINATION.lock() = Destination::StderrAndBacklog(Vec::new());
+    *SINK.lock() = LogSink::StderrAndBacklog(Vec::new());
 }
 
 /// Writes the backlog to a file, and from now on every line.
 pub fn open_file(path: &Path) -> Result<()> {
     let mut file = LogFile::open(path).context(|| format!("cannot open the log {}", quoted(path)))?;
-    let mut destination = DESTINATION.lock();
-    if let Destination::StderrAndBacklog(backlog) = &*destination {
+    let mut sink = SINK.lock();
+    if let LogSink::StderrAndBacklog(backlog) = &*sink {
         _ = file.append(backlog);
     }
-    *destination = Destination::StderrAndFile(file);
+    *sink = LogSink::StderrAndFile(file);
     Ok(())
 }
 
 /// Points standard error at the log file, so that a panic lands there too, or else at `nothing`.
 pub fn replace_stderr(nothing: &std::fs::File) -> Result<()> {
-    let mut destination = DESTINATION.lock();
-    match std::mem::replace(&mut *destination, Destination::Stderr) {
-        Destination::StderrAndFile(mut file) => {
+    let mut sink = SINK.lock();
+    match std::mem::replace(&mut *sink, LogSink::Stderr) {
+        LogSink::StderrAndFile(mut file) => {
             file.become_stderr()?;
-            *destination = Destination::File(file);
+            *sink = LogSink::File(file);
         }
         _ => rustix::stdio::dup2_stderr(nothing)?,
     }
@@ -90,8 +90,8 @@ pub fn report_omissions() {
 }
 
 fn admits(site: CallSite, length: usize) -> bool {
-    let verdict = RATE_LIMIT.lock().judge(site, length, Instant::now());
-    if verdict == Verdict::OmitAndScheduleReport {
+    let admission = RATE_LIMIT.lock().judge(site, length, Instant::now());
+    if admission == Admission::OmitAndScheduleReport {
         let reporter = std::thread::Builder::new().spawn(|| {
             std::thread::sleep(OMISSIONS_INTERVAL);
             report_omissions();
@@ -100,7 +100,7 @@ fn admits(site: CallSite, length: usize) -> bool {
             RATE_LIMIT.lock().report_was_not_scheduled();
         }
     }
-    verdict == Verdict::Write
+    admission == Admission::Write
 }
 
 struct LineWriters;
@@ -123,14 +123,14 @@ impl MakeWriter<'_> for LineWriters {
 impl Write for LineWriter {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
         if self.0.take().is_none_or(|site| admits(site, line.len())) {
-            let mut destination = DESTINATION.lock();
-            if !matches!(*destination, Destination::File(_)) {
+            let mut sink = SINK.lock();
+            if !matches!(*sink, LogSink::File(_)) {
                 _ = stderr().write_all(line);
             }
-            match &mut *destination {
-                Destination::Stderr => {}
-                Destination::StderrAndBacklog(backlog) => backlog.extend(line),
-                Destination::StderrAndFile(file) | Destination::File(file) => _ = file.append(line),
+            match &mut *sink {
+                LogSink::Stderr => {}
+                LogSink::StderrAndBacklog(backlog) => backlog.extend(line),
+                LogSink::StderrAndFile(file) | LogSink::File(file) => _ = file.append(line),
             }
         }
         Ok(line.len())

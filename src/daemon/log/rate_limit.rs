@@ -26,7 +26,7 @@ impl CallSite {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum Admission {
     Write,
     Omit,
     /// The first omission since the last report.
@@ -47,19 +47,19 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
-    pub fn judge(&mut self, site: CallSite, length: usize, now: Instant) -> Verdict {
+    pub fn judge(&mut self, site: CallSite, length: usize, now: Instant) -> Admission {
         let bucket = self.buckets.entry(site).or_insert(Bucket { bytes: BURST_BYTES, refilled: now, omitted: 0 });
         let earned = now.saturating_duration_since(bucket.refilled).as_secs_f64() * BYTES_PER_SECOND;
         (bucket.bytes, bucket.refilled) = (BURST_BYTES.min(bucket.bytes + earned), now);
         if bucket.bytes >= LEAST_LINE_COST {
             bucket.bytes -= LEAST_LINE_COST.max(length as f64);
-            return Verdict::Write;
+            return Admission::Write;
         }
         bucket.omitted += 1;
         if std::mem::replace(&mut self.is_report_scheduled, true) {
-            Verdict::Omit
+            Admission::Omit
         } else {
-            Verdict::OmitAndScheduleReport
+            Admission::OmitAndScheduleReport
         }
     }
 
@@ -85,7 +85,7 @@ mod tests {
     }
 
     fn written(limit: &mut RateLimit, place: &str, length: usize, now: Instant) -> usize {
-        (0..10_000).filter(|_| limit.judge(site(place), length, now) == Verdict::Write).count()
+        (0..10_000).filter(|_| limit.judge(site(place), length, now) == Admission::Write).count()
     }
 
     #[test]

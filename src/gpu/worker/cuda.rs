@@ -10,7 +10,7 @@ use cudarc::driver::sys::{CUipcMem_flags, CUstream_flags};
 use super::library::{Library, functions};
 use crate::base::error::{Errno, Error, Result};
 use crate::engine::SharedMemory;
-use crate::gpu::route::{DeviceId, Direction};
+use crate::gpu::route::{CopyDirection, DeviceId};
 
 const LIBRARY: &str = "libcuda.so.1";
 const OUT_OF_MEMORY: c_int = 2;
@@ -93,7 +93,7 @@ impl Driver {
 ///
 /// # Safety
 /// `extent` must give an address and a length that stay valid while the value lives, and that no slice points into.
-pub unsafe trait Memory {
+pub unsafe trait Addressable {
     fn extent(&self) -> (u64, u64);
 
     /// The address of `len` bytes at `at`, if they lie inside.
@@ -107,22 +107,22 @@ pub unsafe trait Memory {
 }
 
 // SAFETY: the mapping lasts as long as the value, and is never borrowed.
-unsafe impl Memory for SharedMemory {
+unsafe impl Addressable for SharedMemory {
     fn extent(&self) -> (u64, u64) {
         (self.pointer(0, self.len()) as u64, self.len() as u64)
     }
 }
 
 /// A device's primary context, which lasts as long as the process.
-pub struct Context {
+pub struct CudaContext {
     driver: Driver,
     raw: CUcontext,
 }
 
 // SAFETY: the driver's calls are thread-safe, and a context may be current on several threads.
-unsafe impl Sync for Context {}
+unsafe impl Sync for CudaContext {}
 
-impl Context {
+impl CudaContext {
     /// Leaves the context current on this thread.
     pub fn open(wanted: DeviceId) -> Result<&'static Self> {
         let unavailable = |error| Error::new(Errno::NODEV, format!("CUDA is not available: {error}"));
@@ -204,7 +204,7 @@ pub struct DeviceMemory {
 }
 
 // SAFETY: the range is the driver's own account of the allocation, which the CPU cannot reach.
-unsafe impl Memory for DeviceMemory {
+unsafe impl Addressable for DeviceMemory {
     fn extent(&self) -> (u64, u64) {
         (self.base, self.len)
     }
@@ -219,7 +219,7 @@ impl Drop for DeviceMemory {
 
 /// Copies are only queued: they have landed once `synchronize` returns.
 pub struct Stream {
-    context: &'static Context,
+    context: &'static CudaContext,
     raw: CUstream,
 }
 
@@ -235,7 +235,7 @@ impl Stream {
 
     pub fn copy_with_host(
         &self,
-        direction: Direction,
+        direction: CopyDirection,
         (host, host_at): (&'static SharedMemory, u64),
         (device, device_at): (&DeviceMemory, u64),
         len: u64,
@@ -245,8 +245,8 @@ impl Stream {
         // SAFETY: both ranges are checked, and the host's stays mapped however late the copy runs.
         unsafe {
             match direction {
-                Direction::ToGpu => call!(driver, cuMemcpyHtoDAsync_v2(device, host, len, self.raw)),
-                Direction::FromGpu => call!(driver, cuMemcpyDtoHAsync_v2(host, device, len, self.raw)),
+                CopyDirection::ToGpu => call!(driver, cuMemcpyHtoDAsync_v2(device, host, len, self.raw)),
+                CopyDirection::FromGpu => call!(driver, cuMemcpyDtoHAsync_v2(host, device, len, self.raw)),
             }
         }
     }

@@ -11,14 +11,14 @@ use cudarc::driver::sys::CUstream;
 use libc::off_t;
 use rustix::fs::{self, Mode, OFlags};
 
-use super::cuda::{Memory, Stream};
+use super::cuda::{Addressable, Stream};
 use super::cufile_error::{byte_count, from_code};
 use super::cufile_properties::Properties;
 use super::library::{Library, functions};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::size::KIB;
 use crate::gpu::options::GpuOptions;
-use crate::gpu::route::Direction;
+use crate::gpu::route::CopyDirection;
 
 const LIBRARY: &str = "libcufile.so.0";
 
@@ -134,16 +134,16 @@ impl Cufile {
         }
     }
 
-    pub fn register_buffer<M: Memory>(&'static self, memory: Arc<M>) -> Result<Buffer<M>> {
+    pub fn register_buffer<M: Addressable>(&'static self, memory: Arc<M>) -> Result<CufileBuffer<M>> {
         let (base, len) = memory.extent();
         // SAFETY: the buffer keeps the memory alive until it is deregistered.
         unsafe { (self.calls.cuFileBufRegister)(base as *const c_void, len as usize, 0) }.check("cuFileBufRegister")?;
-        Ok(Buffer { cufile: self, memory })
+        Ok(CufileBuffer { cufile: self, memory })
     }
 
     /// Opens the file anew, because cuFile refuses `O_NOFOLLOW`, which `fcntl` cannot clear.
-    pub fn register_file(&'static self, file: impl AsFd, direction: Direction) -> Result<File> {
-        let access = if direction == Direction::ToGpu { OFlags::RDONLY } else { OFlags::RDWR };
+    pub fn register_file(&'static self, file: impl AsFd, direction: CopyDirection) -> Result<File> {
+        let access = if direction == CopyDirection::ToGpu { OFlags::RDONLY } else { OFlags::RDWR };
         let flags = access | OFlags::CLOEXEC | (fs::fcntl_getfl(&file)? & OFlags::DIRECT);
         let path = format!("/proc/self/fd/{}", file.as_fd().as_raw_fd());
         let descriptor = fs::open(path, flags, Mode::empty()).context(|| "cannot reopen it")?;
@@ -167,18 +167,18 @@ impl Cufile {
     }
 }
 
-pub struct Buffer<M: Memory> {
+pub struct CufileBuffer<M: Addressable> {
     cufile: &'static Cufile,
     memory: Arc<M>,
 }
 
-impl<M: Memory> Buffer<M> {
+impl<M: Addressable> CufileBuffer<M> {
     pub fn memory(&self) -> &M {
         &self.memory
     }
 }
 
-impl<M: Memory> Drop for Buffer<M> {
+impl<M: Addressable> Drop for CufileBuffer<M> {
     fn drop(&mut self) {
         // SAFETY: this base was registered, and every call on it has finished.
         unsafe { (self.cufile.calls.cuFileBufDeregister)(self.memory.extent().0 as *const c_void) };
@@ -210,7 +210,7 @@ struct Call {
 pub struct File {
     cufile: &'static Cufile,
     handle: CUfileHandle_t,
-    direction: Direction,
+    direction: CopyDirection,
     _descriptor: OwnedFd,
 }
 
@@ -219,10 +219,10 @@ unsafe impl Sync for File {}
 
 impl File {
     /// Moves all `len` bytes, however many calls that takes, and tells `progress` of each that moved some.
-    pub fn transfer<M: Memory>(
+    pub fn transfer<M: Addressable>(
         &self,
         file_offset: u64,
-        (buffer, at): (&Buffer<M>, u64),
+        (buffer, at): (&CufileBuffer<M>, u64),
         len: u64,
         stream: Option<&OrderedStream>,
         progress: impl Fn(),
@@ -230,7 +230,7 @@ impl File {
         buffer.memory.address(at, len)?;
         // cuFile recognises a registered buffer only by its base.
         let base = buffer.memory.extent().0 as *mut c_void;
-        let verb = if self.direction == Direction::ToGpu { "read" } else { "write" };
+        let verb = if self.direction == CopyDirection::ToGpu { "read" } else { "write" };
         let mut done = 0;
         while done < len {
             let position = file_offset.saturating_add(done);
@@ -267,7 +267,7 @@ impl File {
     /// The call's range must lie inside the registered buffer at `base`.
     unsafe fn call_now(&self, base: *mut c_void, call: &Call) -> Result<u64> {
         let calls = &self.cufile.calls;
-        let function = if self.direction == Direction::ToGpu { calls.cuFileRead } else { calls.cuFileWrite };
+        let function = if self.direction == CopyDirection::ToGpu { calls.cuFileRead } else { calls.cuFileWrite };
         // SAFETY: the caller vouches for the range, and errno is this thread's own.
         let returned = unsafe {
             *libc::__errno_location() = 0;
@@ -280,7 +280,8 @@ impl File {
     /// As for `call_now`.
     unsafe fn call_in_order(&self, base: *mut c_void, call: Call, ordered: &OrderedStream) -> Result<u64> {
         let OrderedStream { calls, stream } = ordered;
-        let function = if self.direction == Direction::ToGpu { calls.cuFileReadAsync } else { calls.cuFileWriteAsync };
+        let function =
+            if self.direction == CopyDirection::ToGpu { calls.cuFileReadAsync } else { calls.cuFileWriteAsync };
         let call = Box::into_raw(Box::new(call));
         // SAFETY: the caller vouches for the range. The arguments are freed only once the stream has passed them,
         // and are leaked if that cannot be shown.

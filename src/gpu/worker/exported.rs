@@ -1,9 +1,9 @@
 //! GPU memory as a client of the daemon holds it, for `spillfs bench`.
 
-use super::cuda::{self, Context, DeviceMemory, Stream};
+use super::cuda::{self, CudaContext, DeviceMemory, Stream};
 use crate::base::error::Result;
 use crate::engine::SharedMemory;
-use crate::gpu::route::Direction;
+use crate::gpu::route::CopyDirection;
 
 /// An allocation that a daemon can import. Use it on the thread that made it.
 pub struct Exported {
@@ -19,7 +19,7 @@ pub struct Exported {
 impl Exported {
     pub fn allocate(ordinal: usize, len: usize) -> Result<Self> {
         let device = cuda::device_at(ordinal)?;
-        let context = Context::open(device)?;
+        let context = CudaContext::open(device)?;
         let memory = context.allocate(len as u64)?;
         Ok(Self {
             device: device.to_string(),
@@ -32,14 +32,14 @@ impl Exported {
 
     pub fn copy_in(&self, from: &[u8]) -> Result<()> {
         self.staging.copy_in(0, from);
-        self.copy(Direction::ToGpu, from.len())
+        self.copy(CopyDirection::ToGpu, from.len())
     }
 
     pub fn copy_out(&self, to: &mut [u8]) -> Result<()> {
-        self.copy(Direction::FromGpu, to.len()).map(|()| self.staging.copy_out(0, to))
+        self.copy(CopyDirection::FromGpu, to.len()).map(|()| self.staging.copy_out(0, to))
     }
 
-    fn copy(&self, direction: Direction, len: usize) -> Result<()> {
+    fn copy(&self, direction: CopyDirection, len: usize) -> Result<()> {
         self.stream.copy_with_host(direction, (self.staging, 0), (&self.memory, 0), len as u64)?;
         self.stream.synchronize()
     }

@@ -5,9 +5,9 @@ mod cufile;
 mod cufile_error;
 mod cufile_properties;
 mod exported;
-mod lanes;
 mod library;
-mod session;
+mod pipeline;
+mod state;
 
 #[cfg(test)]
 #[path = "../../../tests/cuda_double/real_cufile.rs"]
@@ -21,11 +21,11 @@ use std::process::ExitCode;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
-use super::probe::Probe;
+use super::probe::GpuSupport;
 use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
 use crate::base::error::{Error, Result};
 pub use exported::Exported;
-use session::Session;
+use state::WorkerState;
 
 /// Answers the daemon on the socket that is standard input, until it closes.
 pub fn run_worker() -> ExitCode {
@@ -50,18 +50,18 @@ fn die_with_daemon() -> Result<()> {
 
 fn serve() -> Result<()> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let mut session = None;
+    let mut state = None;
     loop {
         let (request, files) = match protocol::receive(&socket) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             received => received?,
         };
         let mut notices = Vec::new();
-        let outcome = answer(&mut session, request, files, &mut notices);
+        let outcome = answer(&mut state, request, files, &mut notices);
         let reply = Reply {
-            broken: outcome.is_err() && session.as_ref().is_some_and(|session| session.drain().is_err()),
+            broken: outcome.is_err() && state.as_ref().is_some_and(|state| state.drain().is_err()),
             outcome,
-            imports: session.as_ref().map_or(0, Session::imports),
+            imports: state.as_ref().map_or(0, WorkerState::imports),
             notices,
         };
         protocol::send(&socket, &reply, &[])?;
@@ -69,34 +69,34 @@ fn serve() -> Result<()> {
 }
 
 fn answer(
-    session: &mut Option<Session>,
+    state: &mut Option<WorkerState>,
     request: Request,
     files: Vec<OwnedFd>,
     notices: &mut Vec<String>,
 ) -> Result<Value> {
-    Ok(match (request, session.as_mut(), files.as_slice()) {
+    Ok(match (request, state.as_mut(), files.as_slice()) {
         (Request::Probe, ..) => {
             let [cuda, cufile] = [cuda::probe(), cufile::probe()].map(|found| found.map_err(|why| why.to_string()));
-            json!(Probe::new(cuda, cufile))
+            json!(GpuSupport::new(cuda, cufile))
         }
         (Request::Start { device }, None, [staging, connection @ ..]) => {
             // Closed only by this process's end, after which it moves no more bytes.
             std::mem::forget(connection.first().map(OwnedFd::try_clone).transpose()?);
-            *session = Some(Session::start(device, staging, notices)?);
+            *state = Some(WorkerState::start(device, staging, notices)?);
             Value::Null
         }
-        (Request::OpenCufile(options), Some(session), _) => json!(session.open_cufile(&options, notices)?),
-        (Request::Import { import, handle }, Some(session), _) => json!(session.import(import, &handle, notices)?),
-        (Request::Close { import }, Some(session), _) => {
-            session.close(import);
+        (Request::OpenCufile(options), Some(state), _) => json!(state.open_cufile(&options, notices)?),
+        (Request::Import { import, handle }, Some(state), _) => json!(state.import(import, &handle, notices)?),
+        (Request::Close { import }, Some(state), _) => {
+            state.close(import);
             Value::Null
         }
-        (Request::Copy { import, direction, staging_offset, gpu_offset, len }, Some(session), _) => {
-            session.copy(import, direction, staging_offset as u64, gpu_offset, len as u64)?;
+        (Request::Copy { import, direction, staging_offset, gpu_offset, len }, Some(state), _) => {
+            state.copy(import, direction, staging_offset as u64, gpu_offset, len as u64)?;
             Value::Null
         }
-        (Request::Transfer { import, direction, spans }, Some(session), files) => {
-            json!(session.transfer(import, direction, files, &spans, notices)?)
+        (Request::Transfer { import, direction, spans }, Some(state), files) => {
+            json!(state.transfer(import, direction, files, &spans, notices)?)
         }
         _ => return Err(Error::io("the GPU worker got a request out of turn")),
     })

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::crew::{Crew, Interruption};
-use super::job::{Job, Route};
+use super::client_group::{ClientGroup, Interruption};
+use super::job::{BenchRoute, ClientJob};
 use super::measurement::Measurement;
 use super::scratch::Scratch;
 use super::server::Server;
@@ -32,7 +32,7 @@ pub struct Workload {
     pub cache: u64,
 }
 
-pub struct Rig {
+pub struct Runner {
     pub workload: Workload,
     /// Fallbacks that clients and daemons reported.
     pub notices: BTreeSet<String>,
@@ -44,13 +44,13 @@ pub struct Rig {
 
 #[derive(Clone, Copy)]
 struct Phase {
-    route: Route,
+    route: BenchRoute,
     engine: EngineOptions,
     is_write: bool,
     seed: u64,
 }
 
-impl Rig {
+impl Runner {
     pub fn set_up(directories: &[PathBuf], workload: Workload) -> Result<Self> {
         let directories = directories.iter().map(|directory| resolved(directory)).collect::<Result<Vec<_>>>()?;
         let on_spillfs = directories.iter().find(|path| mounts::holding(path).is_some_and(|mount| mount.is_spillfs()));
@@ -67,16 +67,23 @@ impl Rig {
     }
 
     /// Why `route` cannot be measured here.
-    pub fn obstacle(&self, route: Route) -> Option<&'static str> {
+    pub fn obstacle(&self, route: BenchRoute) -> Option<&'static str> {
         match route {
-            Route::Engine if self.live_mount.is_some() => Some("the engine route needs a directory outside spillfs"),
-            Route::Gpu if self.workload.gpus.is_empty() => Some("the gpu route needs a device, as in DIR:0"),
+            BenchRoute::Engine if self.live_mount.is_some() => {
+                Some("the engine route needs a directory outside spillfs")
+            }
+            BenchRoute::Gpu if self.workload.gpus.is_empty() => Some("the gpu route needs a device, as in DIR:0"),
             _ => None,
         }
     }
 
     /// Writes each process's file, reads it back cold, and removes it.
-    pub fn round(&mut self, route: Route, engine: EngineOptions, title: &str) -> Result<(Measurement, Measurement)> {
+    pub fn round(
+        &mut self,
+        route: BenchRoute,
+        engine: EngineOptions,
+        title: &str,
+    ) -> Result<(Measurement, Measurement)> {
         let write = Phase { route, engine, is_write: true, seed: fastrand::u64(..) };
         if self.workload.overwrite {
             self.measure(Phase { seed: fastrand::u64(..), ..write }, &format!("{title}: preparing"))?;
@@ -90,7 +97,7 @@ impl Rig {
     fn measure(&mut self, phase: Phase, title: &str) -> Result<Measurement> {
         self.progress.show(|| title.into());
         let homes = self.scratch.homes.clone();
-        if phase.route == Route::Engine {
+        if phase.route == BenchRoute::Engine {
             return self.run_clients(phase, &homes, None, title);
         }
         if let Some(mountpoint) = self.live_mount.clone() {
@@ -105,13 +112,13 @@ impl Rig {
         server.stop().map(|()| measured)
     }
 
-    fn job(&self, phase: Phase, process: usize, directories: &[PathBuf], mountpoint: Option<&Path>) -> Job {
-        Job {
+    fn job(&self, phase: Phase, process: usize, directories: &[PathBuf], mountpoint: Option<&Path>) -> ClientJob {
+        ClientJob {
             route: phase.route,
             is_write: phase.is_write,
             files: directories.iter().map(|directory| escaped(directory.join(format!("file-{process}")))).collect(),
             mountpoint: mountpoint.map(escaped),
-            gpu: self.workload.gpus.iter().cycle().nth(process).copied().filter(|_| phase.route == Route::Gpu),
+            gpu: self.workload.gpus.iter().cycle().nth(process).copied().filter(|_| phase.route == BenchRoute::Gpu),
             size: self.workload.size,
             seed: phase.seed.wrapping_add((process as u64) << 48),
             engine: phase.engine,
@@ -125,12 +132,12 @@ impl Rig {
         mountpoint: Option<&Path>,
         title: &str,
     ) -> Result<Measurement> {
-        let jobs: Vec<Job> =
+        let jobs: Vec<ClientJob> =
             (0..self.workload.processes).map(|process| self.job(phase, process, directories, mountpoint)).collect();
         let bytes = jobs.iter().map(|job| job.size).sum();
-        let crew = Crew::assemble(&jobs, &self.interruption)?;
+        let group = ClientGroup::start(&jobs, &self.interruption)?;
         let before = mountpoint.map(DaemonReading::take).transpose()?;
-        let (elapsed, outcomes) = crew
+        let (elapsed, outcomes) = group
             .run(|moved| self.progress.show(|| format!("{title}, {} of {}", format_size(moved), format_size(bytes))))?;
         let after = mountpoint.map(DaemonReading::take).transpose()?;
 

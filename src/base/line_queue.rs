@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use super::measure::Counter;
 
 #[derive(Default)]
-pub struct Feed {
+pub struct LineQueue {
     /// The unread bytes of this feed, and of those that share the counter.
     total: Arc<Counter>,
     bytes: Mutex<VecDeque<u8>>,
     listener: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
-impl Feed {
+impl LineQueue {
     pub fn counted_in(total: Arc<Counter>) -> Self {
         Self { total, bytes: Mutex::default(), listener: OnceLock::new() }
     }
@@ -49,7 +49,7 @@ impl Feed {
     }
 }
 
-impl Drop for Feed {
+impl Drop for LineQueue {
     fn drop(&mut self) {
         self.total.subtract(self.bytes.get_mut().len() as u64);
     }

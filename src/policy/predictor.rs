@@ -9,12 +9,12 @@ use std::time::Duration;
 use lru::LruCache;
 use serde::Serialize;
 
-use super::Outlook;
-use super::history::{History, Lookahead, Place};
-use super::pace::Pace;
+use super::NextUse;
+use super::history::{BlockId, History, Lookahead};
+use super::idle_timer::IdleTimer;
 use super::pause::Pause;
+use super::period::{MOST_DISORDER, PeriodDetector};
 use super::plan::{Plan, PlannedAccess};
-use super::rhythm::{MOST_DISORDER, Rhythm};
 use crate::base::ranges::{Span, cut, length, round_down};
 use crate::base::text::stable_hash;
 
@@ -23,10 +23,10 @@ const MOST_EVENTS: usize = 260_000;
 const MOST_PATH_BYTES: usize = 12 << 20;
 const PATH_OVERHEAD: usize = 100;
 /// A block that a client is part way through is done with after this many other blocks.
-const MOST_OPEN_VISITS: usize = 8;
+const MOST_PARTIAL_BLOCKS: usize = 8;
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct PredictorLimits {
     pub block_size: u64,
     /// Bounds on the bytes fetched ahead of one client.
     pub least_window: u64,
@@ -38,7 +38,7 @@ pub struct Access<'a> {
     pub client: u32,
     pub path: &'a Arc<Path>,
     pub path_hash: u64,
-    /// Handed back in the advice.
+    /// Handed back in the prediction.
     pub file: u64,
     pub file_size: u64,
     pub span: Span,
@@ -50,14 +50,14 @@ pub struct Access<'a> {
 }
 
 #[derive(Default)]
-pub struct Advice {
+pub struct Prediction {
     pub now: u64,
-    /// Counts up with each access, so that later advice on a block stands even if it is taken first.
+    /// Counts up with each access, so that a later prediction on a block stands even if it is applied first.
     pub serial: u64,
     /// File, block, and what will become of it.
-    pub outlooks: Vec<(u64, u64, Outlook)>,
+    pub next_uses: Vec<(u64, u64, NextUse)>,
     /// The order is known, so `next_fetch` has something to say and read-ahead is not needed.
-    pub foresees: bool,
+    pub is_predicted: bool,
 }
 
 pub struct Fetch {
@@ -67,7 +67,7 @@ pub struct Fetch {
 }
 
 #[derive(Default, Serialize)]
-pub struct AdvisorStats {
+pub struct PredictorStats {
     pub enabled: bool,
     pub clients: usize,
     pub predictable_clients: usize,
@@ -78,21 +78,21 @@ pub struct AdvisorStats {
 }
 
 /// Successive small accesses to one block, which count as one event.
-struct Visit {
-    place: Place,
+struct PartialBlock {
+    block_id: BlockId,
     is_write: bool,
     file: u64,
     bytes: u64,
-    outlook: Outlook,
+    next_use: NextUse,
 }
 
 #[derive(Default)]
-struct Client {
+struct ClientModel {
     history: History,
-    rhythm: Rhythm,
-    pace: Pace,
-    visits: VecDeque<Visit>,
-    guide: Guide,
+    periods: PeriodDetector,
+    idle_timer: IdleTimer,
+    partial_blocks: VecDeque<PartialBlock>,
+    source: OrderSource,
     ahead: Lookahead,
     window: u64,
     /// Its transfers keep the drives and cores busy, so fetching waits for its pauses.
@@ -101,16 +101,16 @@ struct Client {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Guide {
+enum OrderSource {
     #[default]
     None,
     Period(u64),
     Plan(usize),
 }
 
-pub struct Advisor {
-    limits: Limits,
-    clients: LruCache<u32, Client>,
+pub struct Predictor {
+    limits: PredictorLimits,
+    clients: LruCache<u32, ClientModel>,
     /// With their owner and name.
     plans: Vec<((u32, PathBuf), Plan)>,
     paths: LruCache<u64, Arc<Path>>,
@@ -118,57 +118,62 @@ pub struct Advisor {
     events: usize,
     tick: u64,
     serial: u64,
-    foreseen: u64,
+    predicted: u64,
 }
 
-impl Advisor {
-    pub fn new(limits: Limits) -> Self {
+impl Predictor {
+    pub fn new(limits: PredictorLimits) -> Self {
         let (clients, paths) = (LruCache::new(MOST_CLIENTS), LruCache::unbounded());
-        Self { limits, clients, plans: Vec::new(), paths, path_bytes: 0, events: 0, tick: 0, serial: 0, foreseen: 0 }
+        Self { limits, clients, plans: Vec::new(), paths, path_bytes: 0, events: 0, tick: 0, serial: 0, predicted: 0 }
     }
 
     /// Every call is followed by one to `finish`.
-    pub fn observe(&mut self, access: &Access) -> Advice {
-        let Limits { block_size, least_window, most_window, .. } = self.limits;
+    pub fn observe(&mut self, access: &Access) -> Prediction {
+        let PredictorLimits { block_size, least_window, most_window, .. } = self.limits;
         self.remember_path(access.path_hash, access.path);
         self.admit(access.client);
         self.serial += 1;
-        let mut advice = Advice { serial: self.serial, ..Advice::default() };
-        let Some(client) = self.clients.get_mut(&access.client) else { return advice };
-        let mut pause = client.pace.begin(access.time).as_secs_f32();
+        let mut prediction = Prediction { serial: self.serial, ..Prediction::default() };
+        let Some(client) = self.clients.get_mut(&access.client) else { return prediction };
+        let mut pause = client.idle_timer.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
-            let place = Place { path: access.path_hash, block: piece.start / block_size };
+            let block_id = BlockId { path: access.path_hash, block: piece.start / block_size };
             let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
             let held = access.file_size.max(piece.end) - round_down(piece.start, block_size);
             let block_bytes = if grows { block_size } else { held.min(block_size) };
-            let open = client.visits.iter().position(|visit| (visit.place, visit.is_write) == (place, access.is_write));
-            let mut visit = open.and_then(|index| client.visits.remove(index)).unwrap_or_else(|| {
+            let open = client
+                .partial_blocks
+                .iter()
+                .position(|partial| (partial.block_id, partial.is_write) == (block_id, access.is_write));
+            let mut partial = open.and_then(|index| client.partial_blocks.remove(index)).unwrap_or_else(|| {
                 self.tick += 1;
                 self.events += usize::from(self.limits.learns);
                 let pause = std::mem::take(&mut pause);
                 let learned =
-                    self.limits.learns.then(|| client.learn(place, access.is_write, block_bytes, self.tick, pause));
-                let outlook = client
-                    .follow(&mut self.plans, place, access.is_write, pause)
+                    self.limits.learns.then(|| client.learn(block_id, access.is_write, block_bytes, self.tick, pause));
+                let next_use = client
+                    .follow(&mut self.plans, block_id, access.is_write, pause)
                     .or(learned)
-                    .unwrap_or(Outlook::Unknown);
-                self.foreseen += u64::from(outlook != Outlook::Unknown);
-                Visit { place, is_write: access.is_write, file: access.file, bytes: 0, outlook }
+                    .unwrap_or(NextUse::Unknown);
+                self.predicted += u64::from(next_use != NextUse::Unknown);
+                PartialBlock { block_id, is_write: access.is_write, file: access.file, bytes: 0, next_use }
             });
-            visit.bytes += length(&piece);
-            if visit.bytes >= block_bytes {
-                advice.outlooks.push((access.file, place.block, visit.outlook));
+            partial.bytes += length(&piece);
+            if partial.bytes >= block_bytes {
+                prediction.next_uses.push((access.file, block_id.block, partial.next_use));
                 continue;
             }
-            advice.outlooks.push((access.file, place.block, Outlook::Unknown));
-            client.visits.push_back(visit);
-            if client.visits.len() > MOST_OPEN_VISITS {
-                let left = client.visits.pop_front().filter(|visit| visit.outlook != Outlook::Unknown);
-                advice.outlooks.extend(left.map(|visit| (visit.file, visit.place.block, visit.outlook)));
+            prediction.next_uses.push((access.file, block_id.block, NextUse::Unknown));
+            client.partial_blocks.push_back(partial);
+            if client.partial_blocks.len() > MOST_PARTIAL_BLOCKS {
+                let left = client.partial_blocks.pop_front().filter(|partial| partial.next_use != NextUse::Unknown);
+                prediction
+                    .next_uses
+                    .extend(left.map(|partial| (partial.file, partial.block_id.block, partial.next_use)));
             }
         }
-        (advice.now, advice.foresees) = (self.tick, client.guide != Guide::None);
-        let hidden = self.guide_of(access.client).map_or(0, |(history, ahead)| {
+        (prediction.now, prediction.is_predicted) = (self.tick, client.source != OrderSource::None);
+        let hidden = self.order_of(access.client).map_or(0, |(history, ahead)| {
             history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, most_window)
         });
         if let Some(client) = self.clients.peek_mut(&access.client) {
@@ -183,48 +188,49 @@ impl Advisor {
             };
         }
         self.bound_history();
-        advice
+        prediction
     }
 
     fn admit(&mut self, client: u32) {
         if !self.clients.contains(&client) {
-            self.events -= self.clients.push(client, Client::default()).map_or(0, |(_, old)| old.history.len());
+            self.events -= self.clients.push(client, ClientModel::default()).map_or(0, |(_, old)| old.history.len());
         }
     }
 
     pub fn finish(&mut self, client: u32, time: Duration) {
         if let Some(client) = self.clients.peek_mut(&client) {
-            client.pace.end(time);
+            client.idle_timer.end(time);
         }
     }
 
     /// The next block to fetch for a client, the same one until `fetch_done` is called.
     pub fn next_fetch(&mut self, client: u32) -> Option<Fetch> {
-        let window = self.clients.peek(&client).filter(|client| !client.is_direct || client.pace.is_idle())?.window;
+        let window =
+            self.clients.peek(&client).filter(|client| !client.is_direct || client.idle_timer.is_idle())?.window;
         loop {
-            let (history, ahead) = self.guide_of(client)?;
-            let (place, distance) = history.next_fetch(ahead, window)?;
-            // Parallel requests overtake each other, so the access that is foreseen may be over already.
-            let is_over = self.clients.peek(&client)?.history.has_just_seen(place, MOST_DISORDER);
-            match self.paths.peek(&place.path).filter(|_| !is_over) {
-                Some(path) => return Some(Fetch { path: path.clone(), block: place.block, distance }),
+            let (history, ahead) = self.order_of(client)?;
+            let (block_id, distance) = history.next_fetch(ahead, window)?;
+            // Parallel requests overtake each other, so the access that is predicted may be over already.
+            let is_over = self.clients.peek(&client)?.history.has_just_seen(block_id, MOST_DISORDER);
+            match self.paths.peek(&block_id.path).filter(|_| !is_over) {
+                Some(path) => return Some(Fetch { path: path.clone(), block: block_id.block, distance }),
                 None => self.fetch_done(client),
             }
         }
     }
 
     pub fn fetch_done(&mut self, client: u32) {
-        if let Some((_, ahead)) = self.guide_of(client) {
+        if let Some((_, ahead)) = self.order_of(client) {
             ahead.frontier += 1;
         }
     }
 
-    fn guide_of(&mut self, client: u32) -> Option<(&History, &mut Lookahead)> {
+    fn order_of(&mut self, client: u32) -> Option<(&History, &mut Lookahead)> {
         let client = self.clients.peek_mut(&client)?;
-        match client.guide {
-            Guide::None => None,
-            Guide::Period(_) => Some((&client.history, &mut client.ahead)),
-            Guide::Plan(index) => self.plans.get_mut(index).map(|(_, plan)| (&plan.history, &mut plan.ahead)),
+        match client.source {
+            OrderSource::None => None,
+            OrderSource::Period(_) => Some((&client.history, &mut client.ahead)),
+            OrderSource::Plan(index) => self.plans.get_mut(index).map(|(_, plan)| (&plan.history, &mut plan.ahead)),
         }
     }
 
@@ -234,7 +240,7 @@ impl Advisor {
         if let Some(client) = self.clients.peek_mut(&client)
             && let Some(period) = client.events_this_step.replace(0)
         {
-            client.rhythm.suggest(period);
+            client.periods.suggest(period);
         }
     }
 
@@ -269,8 +275,8 @@ impl Advisor {
 
     fn drop_plans(&mut self, unwanted: impl Fn(&(u32, PathBuf)) -> bool) {
         self.plans.retain(|(key, _)| !unwanted(key));
-        let followers = self.clients.iter_mut().filter(|(_, client)| matches!(client.guide, Guide::Plan(_)));
-        followers.for_each(|(_, client)| client.guide = Guide::None);
+        let followers = self.clients.iter_mut().filter(|(_, client)| matches!(client.source, OrderSource::Plan(_)));
+        followers.for_each(|(_, client)| client.source = OrderSource::None);
     }
 
     fn remember_path(&mut self, hash: u64, path: &Arc<Path>) {
@@ -299,49 +305,50 @@ impl Advisor {
         }
     }
 
-    pub fn stats(&self) -> AdvisorStats {
-        AdvisorStats {
+    pub fn stats(&self) -> PredictorStats {
+        PredictorStats {
             enabled: self.limits.learns,
             clients: self.clients.len(),
-            predictable_clients: self.clients.iter().filter(|(_, client)| client.guide != Guide::None).count(),
+            predictable_clients: self.clients.iter().filter(|(_, client)| client.source != OrderSource::None).count(),
             plans: self.plans.len(),
             remembered_accesses: self.events,
             accesses: self.tick,
-            foreseen_accesses: self.foreseen,
+            foreseen_accesses: self.predicted,
         }
     }
 }
 
-impl Client {
-    fn learn(&mut self, place: Place, is_write: bool, bytes: u64, tick: u64, pause: f32) -> Outlook {
-        let now = self.history.push(place, is_write, bytes, tick);
+impl ClientModel {
+    fn learn(&mut self, block_id: BlockId, is_write: bool, bytes: u64, tick: u64, pause: f32) -> NextUse {
+        let now = self.history.push(block_id, is_write, bytes, tick);
         self.events_this_step = self.events_this_step.map(|count| count + 1);
-        let beat = self.rhythm.observe(&self.history, now);
-        let earlier = beat.as_ref().and_then(|beat| beat.matched).map(|index| self.history.pause_near(index));
+        let repetition = self.periods.observe(&self.history, now);
+        let earlier =
+            repetition.as_ref().and_then(|repetition| repetition.matched).map(|index| self.history.pause_near(index));
         self.history.set_pause(now, Pause::new(pause, earlier.unwrap_or_default()));
-        let guide = beat.as_ref().map_or(Guide::None, |beat| Guide::Period(beat.period));
-        if std::mem::replace(&mut self.guide, guide) != guide {
+        let source = repetition.as_ref().map_or(OrderSource::None, |repetition| OrderSource::Period(repetition.period));
+        if std::mem::replace(&mut self.source, source) != source {
             self.ahead.frontier = 0;
         }
-        let Some(beat) = beat else { return Outlook::Unknown };
-        self.ahead.cursor = now.saturating_sub(beat.period);
-        beat.matched.map_or(Outlook::Unknown, |index| self.history.outlook_after(index))
+        let Some(repetition) = repetition else { return NextUse::Unknown };
+        self.ahead.cursor = now.saturating_sub(repetition.period);
+        repetition.matched.map_or(NextUse::Unknown, |index| self.history.next_use_after(index))
     }
 
     fn follow(
         &mut self,
         plans: &mut [((u32, PathBuf), Plan)],
-        place: Place,
+        block_id: BlockId,
         is_write: bool,
         pause: f32,
-    ) -> Option<Outlook> {
-        if matches!(self.guide, Guide::Plan(_)) {
-            self.guide = Guide::None;
+    ) -> Option<NextUse> {
+        if matches!(self.source, OrderSource::Plan(_)) {
+            self.source = OrderSource::None;
         }
         let mut plans = plans.iter_mut().enumerate().rev();
-        let (index, outlook) =
-            plans.find_map(|(index, (_, plan))| Some((index, plan.follow(place, is_write, pause)?)))?;
-        self.guide = Guide::Plan(index);
-        Some(outlook)
+        let (index, next_use) =
+            plans.find_map(|(index, (_, plan))| Some((index, plan.follow(block_id, is_write, pause)?)))?;
+        self.source = OrderSource::Plan(index);
+        Some(next_use)
     }
 }

@@ -13,11 +13,11 @@ use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Engine, EngineOptions, EngineStats, Pool};
-use crate::store::{Access, Owner, SetOptions, StoreSet, Template};
+use crate::store::{NewEntry, Owner, SetAccess, SetOptions, StoreSet};
 use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct Setup {
     pub stores: usize,
     pub stripe_size: u64,
     pub block_size: u64,
@@ -32,7 +32,7 @@ pub struct Shape {
     pub boot: u32,
 }
 
-impl Default for Shape {
+impl Default for Setup {
     fn default() -> Self {
         Self {
             stores: 1,
@@ -49,66 +49,66 @@ impl Default for Shape {
     }
 }
 
-pub struct Rig {
+pub struct TestVolume {
     pub volume: Arc<Volume>,
     pub drive: Arc<Drive>,
-    pub shape: Shape,
+    pub setup: Setup,
     home: TempDir,
 }
 
-fn scratch(shape: &Shape) -> TempDir {
-    if shape.drive.is_some() { tempfile::tempdir_in("/dev/shm") } else { tempfile::tempdir() }.unwrap()
+fn scratch(setup: &Setup) -> TempDir {
+    if setup.drive.is_some() { tempfile::tempdir_in("/dev/shm") } else { tempfile::tempdir() }.unwrap()
 }
 
-impl Rig {
-    pub fn new(shape: Shape) -> Self {
-        Self::open(shape, scratch(&shape))
+impl TestVolume {
+    pub fn new(setup: Setup) -> Self {
+        Self::open(setup, scratch(&setup))
     }
 
-    pub fn that_may_lose_power(shape: Shape) -> Self {
-        let rig = Self::new(shape);
-        rig.drive.freeze().media = Some(Media::of(rig.home.path()));
-        rig
+    pub fn that_may_lose_power(setup: Setup) -> Self {
+        let fixture = Self::new(setup);
+        fixture.drive.freeze().media = Some(Media::of(fixture.home.path()));
+        fixture
     }
 
-    fn open(shape: Shape, home: TempDir) -> Self {
-        let paths = (0..shape.stores).map(|index| home.path().join(format!("store{index}"))).collect();
-        let (checksum, stripe_size) = (Some(shape.checksum), shape.stripe_size);
+    fn open(setup: Setup, home: TempDir) -> Self {
+        let paths = (0..setup.stores).map(|index| home.path().join(format!("store{index}"))).collect();
+        let (checksum, stripe_size) = (Some(setup.checksum), setup.stripe_size);
         let notices = Arc::new(Notices::default());
-        let set = SetOptions { checksum, stripe_size, ..SetOptions::new(paths, Access::Create, "under test") };
+        let set = SetOptions { checksum, stripe_size, ..SetOptions::new(paths, SetAccess::Create, "under test") };
         let mut set = StoreSet::open(&set, &notices).unwrap();
-        set.uptime.boot = shape.boot;
-        let pool = Pool::new(shape.cache_size, shape.block_size, &notices).unwrap();
-        let options = EngineOptions { block_size: shape.block_size, queue_depth: 4, ..EngineOptions::default() };
-        let (drive, connector) = Drive::start(shape.drive.unwrap_or_default(), shape.seed);
-        let engine = match shape.drive {
-            Some(_) => Engine::on(Box::new(connector), options, 512, EngineStats::new(shape.stores)),
+        set.uptime.boot = setup.boot;
+        let pool = Pool::new(setup.cache_size, setup.block_size, &notices).unwrap();
+        let options = EngineOptions { block_size: setup.block_size, queue_depth: 4, ..EngineOptions::default() };
+        let (drive, connector) = Drive::start(setup.drive.unwrap_or_default(), setup.seed);
+        let engine = match setup.drive {
+            Some(_) => Engine::on(Box::new(connector), options, 512, EngineStats::new(setup.stores)),
             None => Engine::start(options, &pool, &set.drives(), &notices).unwrap(),
         };
         let options = VolumeOptions {
-            cache_size: shape.cache_size,
-            flush: shape.flush,
-            learns: shape.learns,
+            cache_size: setup.cache_size,
+            flush: setup.flush,
+            learns: setup.learns,
             read_only: false,
             users: Users::One,
             clock: |_| Duration::ZERO,
         };
         let volume = Volume::on(set, engine, pool, options, notices).unwrap();
         volume.root.recover(false, |_| ()).unwrap();
-        Self { volume, drive, shape, home }
+        Self { volume, drive, setup, home }
     }
 
     /// What the next mount would find if the daemon died now.
     pub fn crashed(&self) -> Self {
-        let (home, frozen) = (scratch(&self.shape), self.drive.freeze());
+        let (home, frozen) = (scratch(&self.setup), self.drive.freeze());
         copy_tree(self.home.path(), home.path());
         drop(frozen);
-        self.successor(home, self.shape.boot)
+        self.successor(home, self.setup.boot)
     }
 
     pub fn after_power_loss(&self) -> Self {
         let home = self.drive.freeze().lose_power();
-        self.successor(home, self.shape.boot + 1)
+        self.successor(home, self.setup.boot + 1)
     }
 
     /// `None` if the drive did not get as far as the cut. Either way, no cut is planned afterwards.
@@ -118,11 +118,11 @@ impl Rig {
         drive.media.iter_mut().for_each(Media::observe_all);
         let home = drive.after_power_cut.take()?;
         drop(drive);
-        Some(self.successor(home, self.shape.boot + 1))
+        Some(self.successor(home, self.setup.boot + 1))
     }
 
     fn successor(&self, home: TempDir, boot: u32) -> Self {
-        Self::open(Shape { drive: self.shape.drive.map(|_| Behaviour::default()), boot, ..self.shape }, home)
+        Self::open(Setup { drive: self.setup.drive.map(|_| Behaviour::default()), boot, ..self.setup }, home)
     }
 
     pub fn store(&self, index: usize) -> PathBuf {
@@ -134,7 +134,7 @@ impl Rig {
         let entry = match root.lookup(name.as_ref()) {
             Err(error) if error.errno == Errno::NOENT && mode.writes => {
                 let owner = Owner { mode: 0o644, ..root.owner()? };
-                self.volume.make(root, name.as_ref(), Template::File, owner)
+                self.volume.make(root, name.as_ref(), NewEntry::File, owner)
             }
             other => other,
         };
@@ -165,7 +165,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for TestVolume {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             _ = self.volume.shut_down(Clients::Gone);

@@ -1,4 +1,4 @@
-//! Shows each access to the policy, and acts on its advice.
+//! Shows each access to the policy, and acts on its prediction.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -14,58 +14,60 @@ use crate::base::ranges::{Span, length};
 use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::{Cache, CachedFile};
-use crate::policy::{Access, Advice, Advisor, AdvisorStats, Limits, MOST_PLANNED_BLOCKS, Outlook, PlannedAccess};
+use crate::policy::{
+    Access, MOST_PLANNED_BLOCKS, NextUse, PlannedAccess, Prediction, Predictor, PredictorLimits, PredictorStats,
+};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Route {
+pub(super) enum Origin {
     Mount,
     Transfer,
 }
 
-pub(super) struct Foresight {
+pub(super) struct Prefetcher {
     /// The most that is read ahead of a sequential reader.
     pub read_ahead: u64,
-    state: Mutex<State>,
+    state: Mutex<PrefetcherState>,
 }
 
-struct State {
-    advisor: Advisor,
+struct PrefetcherState {
+    predictor: Predictor,
     /// The clients that have a task fetching for them.
     served: HashSet<u32>,
 }
 
-impl Foresight {
+impl Prefetcher {
     pub fn new(cache: &Cache, stores: usize, learns: bool) -> Self {
         let (size, block_size) = (cache.pool.size(), cache.block_size());
         let enough_for_the_drives = (16 * MIB).max(4 * block_size) * stores as u64;
         // Whatever is fetched early displaces a block that could have been a hit.
         let least_window = enough_for_the_drives.min(size / 32).max(block_size);
-        let limits = Limits { block_size, least_window, most_window: size / 2, learns };
-        let state = Mutex::new(State { advisor: Advisor::new(limits), served: HashSet::new() });
+        let limits = PredictorLimits { block_size, least_window, most_window: size / 2, learns };
+        let state = Mutex::new(PrefetcherState { predictor: Predictor::new(limits), served: HashSet::new() });
         Self { read_ahead: enough_for_the_drives.min(size / 4), state }
     }
 
-    pub fn stats(&self) -> AdvisorStats {
-        self.state.lock().advisor.stats()
+    pub fn stats(&self) -> PredictorStats {
+        self.state.lock().predictor.stats()
     }
 }
 
 /// An access under way. It is ranked, counted and traced when dropped.
-pub(super) struct Watch {
+pub(super) struct AccessGuard {
     pub hit: bool,
     pub span: Span,
     pub is_write: bool,
-    pub route: Route,
+    pub origin: Origin,
     pub client: u32,
     pub path: Arc<Path>,
     volume: Arc<Volume>,
     file: u64,
-    advice: Advice,
+    prediction: Prediction,
     started: Instant,
 }
 
 impl Handle {
-    pub(super) fn watch(&self, span: &Span, size_before: u64, is_write: bool, route: Route) -> Watch {
+    pub(super) fn begin_access(&self, span: &Span, size_before: u64, is_write: bool, origin: Origin) -> AccessGuard {
         let (volume, client, started) = (self.volume.clone(), self.mode.client, Instant::now());
         let access = Access {
             client,
@@ -75,42 +77,42 @@ impl Handle {
             file_size: size_before,
             span: span.clone(),
             is_write,
-            is_direct: route == Route::Transfer,
+            is_direct: origin == Origin::Transfer,
             time: (volume.options.clock)(&volume.started),
             drive_bytes_per_second: volume.cache.drive_bytes_per_second(),
         };
-        let mut state = volume.foresight.state.lock();
-        let advice = state.advisor.observe(&access);
+        let mut state = volume.prefetcher.state.lock();
+        let prediction = state.predictor.observe(&access);
         volume.serve(&mut state, client);
         drop(state);
         let (span, path, file) = (span.clone(), self.path.clone(), self.file.id);
-        Watch { hit: is_write, span, is_write, route, client, path, volume, file, advice, started }
+        AccessGuard { hit: is_write, span, is_write, origin, client, path, volume, file, prediction, started }
     }
 }
 
-impl Watch {
-    pub fn foresees(&self) -> bool {
-        self.advice.foresees
+impl AccessGuard {
+    pub fn is_predicted(&self) -> bool {
+        self.prediction.is_predicted
     }
 }
 
-impl Drop for Watch {
+impl Drop for AccessGuard {
     fn drop(&mut self) {
         let (volume, wait) = (&self.volume, self.started.elapsed());
         let label = volume.labels.of(&self.path);
-        volume.cache.take_advice(&self.advice, self.file, label.priority());
-        let mut state = volume.foresight.state.lock();
-        state.advisor.finish(self.client, (volume.options.clock)(&volume.started));
+        volume.cache.apply_prediction(&self.prediction, self.file, label.priority());
+        let mut state = volume.prefetcher.state.lock();
+        state.predictor.finish(self.client, (volume.options.clock)(&volume.started));
         volume.serve(&mut state, self.client);
         drop(state);
         volume.trace.record(self, &label, wait, volume.started.elapsed());
-        volume.counters.count(self.route, self.is_write, length(&self.span), wait, self.hit);
+        volume.counters.count(self.origin, self.is_write, length(&self.span), wait, self.hit);
     }
 }
 
 impl Volume {
-    fn serve(self: &Arc<Self>, state: &mut State, client: u32) {
-        if !state.served.contains(&client) && state.advisor.next_fetch(client).is_some() {
+    fn serve(self: &Arc<Self>, state: &mut PrefetcherState, client: u32) {
+        if !state.served.contains(&client) && state.predictor.next_fetch(client).is_some() {
             state.served.insert(client);
             task::spawn(self.clone().fetch_for(client));
         }
@@ -121,8 +123,8 @@ impl Volume {
         let mut last: Option<(Arc<Path>, Option<Arc<CachedFile>>)> = None;
         loop {
             let fetch = {
-                let state = &mut *self.foresight.state.lock();
-                let Some(fetch) = state.advisor.next_fetch(client).filter(|_| !self.closing.load(SeqCst)) else {
+                let state = &mut *self.prefetcher.state.lock();
+                let Some(fetch) = state.predictor.next_fetch(client).filter(|_| !self.closing.load(SeqCst)) else {
                     state.served.remove(&client);
                     return;
                 };
@@ -134,9 +136,9 @@ impl Volume {
             };
             if file
                 .as_ref()
-                .is_none_or(|file| self.cache.prefetch(file, fetch.block, Outlook::ReadIn(fetch.distance)).is_on())
+                .is_none_or(|file| self.cache.prefetch(file, fetch.block, NextUse::ReadIn(fetch.distance)).is_on())
             {
-                self.foresight.state.lock().advisor.fetch_done(client);
+                self.prefetcher.state.lock().predictor.fetch_done(client);
             } else {
                 last = None;
                 self.cache.until_changed().await;
@@ -150,7 +152,7 @@ impl Volume {
 
     /// Without a number, the step after the last.
     pub fn mark_step(&self, client: u32, number: Option<u64>) -> u64 {
-        self.foresight.state.lock().advisor.mark_step(client);
+        self.prefetcher.state.lock().predictor.mark_step(client);
         self.trace.mark(client, self.started.elapsed(), |marks| {
             (marks.step, marks.stage) = (number.or(Some(marks.step.map_or(0, |last| last.saturating_add(1)))), None);
         })
@@ -162,13 +164,13 @@ impl Volume {
 
     pub fn load_plan(&self, owner: u32, name: &Path, accesses: &[PlannedAccess]) -> Result<()> {
         let allowance = |others| self.options.users.allowance(MOST_PLANNED_BLOCKS, others);
-        let is_loaded = self.foresight.state.lock().advisor.load_plan(owner, name, accesses, allowance);
+        let is_loaded = self.prefetcher.state.lock().predictor.load_plan(owner, name, accesses, allowance);
         let refusal = || Error::invalid(format!("plans may cover at most {MOST_PLANNED_BLOCKS} blocks in all"));
         is_loaded.then_some(()).ok_or_else(refusal)
     }
 
     /// Without an owner, everyone's.
     pub fn clear_plans(&self, owner: Option<u32>) {
-        self.foresight.state.lock().advisor.clear_plans(owner);
+        self.prefetcher.state.lock().predictor.clear_plans(owner);
     }
 }

@@ -9,7 +9,7 @@ const DISORDER: u64 = 4;
 /// A lone read this large at the start of a file is taken for the first of many.
 const TELLING_READ: u64 = 128 * KIB;
 
-struct Stream {
+struct SequentialRun {
     next: u64,
     bytes: u64,
     reads: u64,
@@ -19,20 +19,20 @@ struct Stream {
 
 /// Most recently read last.
 #[derive(Default)]
-pub struct Streams(Vec<Stream>);
+pub struct ReadAhead(Vec<SequentialRun>);
 
-impl Streams {
+impl ReadAhead {
     /// Notes a read, and gives what to read ahead, at most `window` bytes past it.
     pub fn observe(&mut self, read: &Span, window: u64) -> Span {
         let len = length(read);
-        let continues = |stream: &Stream| {
+        let continues = |stream: &SequentialRun| {
             // Until a stream has proved itself, only reads that touch it count.
             let slack = if stream.reads > 2 || len >= TELLING_READ { DISORDER * len } else { 0 };
             stream.next.abs_diff(read.start) <= slack && (read.start > 0 || stream.reads < DISORDER)
         };
         let mut stream = match self.0.iter().rposition(continues) {
             Some(index) => self.0.remove(index),
-            None => Stream { next: 0, bytes: 0, reads: 0, fetched: 0 },
+            None => SequentialRun { next: 0, bytes: 0, reads: 0, fetched: 0 },
         };
         stream.next = stream.next.max(read.end);
         stream.bytes += len;
@@ -63,7 +63,7 @@ mod tests {
 
     #[test]
     fn follows_interleaved_readers() {
-        let mut streams = Streams::default();
+        let mut streams = ReadAhead::default();
         for step in 0..10 {
             for base in [GIB, 2 * GIB, 3 * GIB] {
                 let read = base + step * MIB..base + (step + 1) * MIB;
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn leaves_random_reads_alone() {
-        let (mut streams, mut rng) = (Streams::default(), fastrand::Rng::with_seed(3));
+        let (mut streams, mut rng) = (ReadAhead::default(), fastrand::Rng::with_seed(3));
         let reads = (0..5000).map(|_| rng.u64(..100_000) * 4096);
         assert_eq!(reads.filter(|&at| !streams.observe(&(at..at + 4096), 16 * MIB).is_empty()).count(), 0);
     }

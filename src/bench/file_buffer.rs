@@ -1,13 +1,13 @@
-//! Lanes that move a pool buffer through an engine, to plain files or to a file on a mount.
+//! Pool buffers that move through an engine, to plain files or to a file on a mount.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::lane::Lane;
+use super::io_buffer::IoBuffer;
 use crate::base::error::{Errno, Error, Result};
 use crate::engine::{Buffer, Engine, Pool, Segment};
 
-pub struct FileLane<'a> {
+pub struct FileBuffer<'a> {
     engine: &'a Engine,
     /// Blocks go to each in turn.
     files: &'a [Arc<OwnedFd>],
@@ -16,16 +16,16 @@ pub struct FileLane<'a> {
 }
 
 fn no_buffer() -> Error {
-    Error::new(Errno::NOBUFS, "a lane has no buffer")
+    Error::new(Errno::NOBUFS, "the pool has no buffer left")
 }
 
-impl<'a> FileLane<'a> {
+impl<'a> FileBuffer<'a> {
     pub fn new(engine: &'a Engine, pool: &Arc<Pool>, files: &'a [Arc<OwnedFd>]) -> Result<Self> {
         Ok(Self { engine, files, buffer: Some(pool.allocate(pool.block_size as usize).ok_or_else(no_buffer)?) })
     }
 }
 
-impl Lane for FileLane<'_> {
+impl IoBuffer for FileBuffer<'_> {
     fn copy_in(&mut self, from: &[u8]) -> Result<()> {
         self.buffer.as_mut().ok_or_else(no_buffer).map(|buffer| buffer[..from.len()].copy_from_slice(from))
     }

@@ -5,68 +5,68 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::cuda::{Context, DeviceMemory, Memory, Stream};
-use super::cufile::{Buffer, Cufile};
+use super::cuda::{Addressable, CudaContext, DeviceMemory, Stream};
+use super::cufile::{Cufile, CufileBuffer};
 use super::cufile_error::REFUSED;
-use super::lanes::{Lanes, Target, Transfer};
+use super::pipeline::{ClientMemory, CufileTransfer, Pipeline};
 use crate::base::error::{Error, Result};
 use crate::engine::SharedMemory;
 use crate::gpu::options::{GpuOptions, RouteChoice};
-use crate::gpu::protocol::{Capabilities, Span};
-use crate::gpu::route::{DeviceId, Direction, Route};
+use crate::gpu::protocol::{Capabilities, FileExtent};
+use crate::gpu::route::{CopyDirection, DeviceId, GpuRoute};
 
 const DMA_ALIGNMENT: u64 = 4096;
 
 struct Allocation {
     handle: [u8; 64],
     /// Present when cuFile moves bytes straight in and out.
-    registered: Option<Buffer<DeviceMemory>>,
+    registered: Option<CufileBuffer<DeviceMemory>>,
     memory: Arc<DeviceMemory>,
 }
 
-struct FileRoute {
+struct CufileSetup {
     cufile: &'static Cufile,
-    lanes: Lanes,
+    pipeline: Pipeline,
     wants_direct: bool,
     gpudirect: bool,
 }
 
-impl FileRoute {
-    fn route(&self, direct: bool) -> Route {
+impl CufileSetup {
+    fn route(&self, direct: bool) -> GpuRoute {
         match (direct, self.gpudirect) {
-            (false, true) => Route::Cufile,
-            (true, true) => Route::CufileDirect,
-            (false, false) => Route::CufileCompat,
-            (true, false) => Route::CufileDirectCompat,
+            (false, true) => GpuRoute::Cufile,
+            (true, true) => GpuRoute::CufileDirect,
+            (false, false) => GpuRoute::CufileCompat,
+            (true, false) => GpuRoute::CufileDirectCompat,
         }
     }
 }
 
-pub struct Session {
+pub struct WorkerState {
     /// Imports of one handle share an allocation, since cuFile registers an address only once.
     imports: HashMap<u64, Rc<Allocation>>,
-    file_route: Option<FileRoute>,
+    cufile_setup: Option<CufileSetup>,
     bounce_stream: Stream,
     staging: &'static SharedMemory,
-    context: &'static Context,
+    context: &'static CudaContext,
 }
 
-impl Session {
+impl WorkerState {
     pub fn start(device: DeviceId, staging: &OwnedFd, notices: &mut Vec<String>) -> Result<Self> {
-        let context = Context::open(device)?;
+        let context = CudaContext::open(device)?;
         let staging = Box::leak(Box::new(SharedMemory::map(staging)?));
         if let Err(error) = context.page_lock(staging) {
             notices.push(format!("GPU staging memory is not page-locked ({error}), which slows the bounce route"));
         }
-        Ok(Self { imports: HashMap::new(), file_route: None, bounce_stream: context.stream()?, staging, context })
+        Ok(Self { imports: HashMap::new(), cufile_setup: None, bounce_stream: context.stream()?, staging, context })
     }
 
     pub fn open_cufile(&mut self, options: &GpuOptions, notices: &mut Vec<String>) -> Result<Capabilities> {
         let cufile = Cufile::open(options, notices)?;
         let driver = cufile.properties()?;
-        let mut lanes = Lanes::new(self.context, cufile)?;
+        let mut pipeline = Pipeline::new(self.context, cufile)?;
         let complain = |error: &Error| notices.push(format!("--cufile-stream has no effect: {error}"));
-        let stream_ordered = options.cufile_stream && lanes.order_by_stream(cufile).inspect_err(complain).is_ok();
+        let stream_ordered = options.cufile_stream && pipeline.order_by_stream(cufile).inspect_err(complain).is_ok();
         let gpudirect = driver.guarantees_gpudirect();
         if !driver.supports_gpudirect() {
             notices.push("cuFile is in compatibility mode and copies through host memory; load nvidia-fs".into());
@@ -78,10 +78,10 @@ impl Session {
             );
         }
         let wants_direct = options.gpu_route == RouteChoice::CufileDirect;
-        let file_route = self.file_route.insert(FileRoute { cufile, lanes, wants_direct, gpudirect });
+        let cufile_setup = self.cufile_setup.insert(CufileSetup { cufile, pipeline, wants_direct, gpudirect });
         let mut properties = driver.describe();
         properties.insert("stream".into(), stream_ordered.into());
-        Ok(Capabilities { route: file_route.route(wants_direct), properties })
+        Ok(Capabilities { route: cufile_setup.route(wants_direct), properties })
     }
 
     /// Returns the allocation's size.
@@ -101,7 +101,7 @@ impl Session {
         let complain = |error: &Error| {
             notices.push(format!("cuFile refused a client's GPU memory ({error}), so it is reached through staging"));
         };
-        let direct = self.file_route.as_ref().filter(|route| route.wants_direct);
+        let direct = self.cufile_setup.as_ref().filter(|route| route.wants_direct);
         let registered =
             direct.and_then(|route| route.cufile.register_buffer(memory.clone()).inspect_err(complain).ok());
         Ok(Allocation { handle, registered, memory })
@@ -120,7 +120,7 @@ impl Session {
         self.context.synchronize()
     }
 
-    pub fn copy(&self, import: u64, direction: Direction, staging_at: u64, gpu_at: u64, len: u64) -> Result<()> {
+    pub fn copy(&self, import: u64, direction: CopyDirection, staging_at: u64, gpu_at: u64, len: u64) -> Result<()> {
         let client = &*self.allocation(import)?.memory;
         self.bounce_stream.copy_with_host(direction, (self.staging, staging_at), (client, gpu_at), len)?;
         self.bounce_stream.synchronize()
@@ -129,13 +129,13 @@ impl Session {
     pub fn transfer(
         &self,
         import: u64,
-        direction: Direction,
+        direction: CopyDirection,
         files: &[OwnedFd],
-        spans: &[Span],
+        spans: &[FileExtent],
         notices: &mut Vec<String>,
-    ) -> Result<Option<Route>> {
+    ) -> Result<Option<GpuRoute>> {
         let allocation = self.allocation(import)?;
-        let Some(route) = &self.file_route else { return Ok(None) };
+        let Some(route) = &self.cufile_setup else { return Ok(None) };
         let mut refuse = |error: Error| {
             notices.push(format!("cuFile refused a backing file ({error}), so such transfers take the bounce route"));
             Ok(None)
@@ -149,9 +149,9 @@ impl Session {
         let (base, _) = allocation.memory.extent();
         let aligned = spans.iter().all(|span| base.wrapping_add(span.gpu_offset).is_multiple_of(DMA_ALIGNMENT));
         let direct = allocation.registered.as_ref().filter(|_| aligned);
-        let target = direct.map_or(Target::Staged(&allocation.memory), Target::Direct);
-        let transfer = Transfer { direction, files: &files, target, begun: false.into() };
-        match route.lanes.run(&transfer, spans) {
+        let target = direct.map_or(ClientMemory::Staged(&allocation.memory), ClientMemory::Direct);
+        let transfer = CufileTransfer { direction, files: &files, target, begun: false.into() };
+        match route.pipeline.run(&transfer, spans) {
             Ok(()) => Ok(Some(route.route(direct.is_some()))),
             Err(error) if error.errno != REFUSED => Err(error),
             Err(error) if transfer.begun.into_inner() => Err(Error::io(error.to_string())),

@@ -7,12 +7,12 @@ use fastrand::Rng;
 use rustix::fs::{FallocateFlags, RenameFlags};
 
 use super::model::{File, Outcome};
-use super::rig::{Opened, Rig};
+use super::test_volume::{Opened, TestVolume};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, length};
 use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
-use crate::volume::{Changes, Hint, OpenMode, Pacing};
+use crate::volume::{Changes, Chunking, Hint, OpenMode};
 
 pub const LARGEST: u64 = 100_000;
 const MOST_HANDLES: usize = 4;
@@ -40,9 +40,9 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(rig: &Rig, seed: u64) -> Self {
+    pub fn new(fixture: &TestVolume, seed: u64) -> Self {
         let memory = Arc::new(SharedMemory::create(2 * LARGEST as usize).unwrap().0);
-        Self { rng: Rng::with_seed(seed), memory, may_fail: rig.shape.drive.is_some_and(|drive| drive.errors > 0) }
+        Self { rng: Rng::with_seed(seed), memory, may_fail: fixture.setup.drive.is_some_and(|drive| drive.errors > 0) }
     }
 
     /// Only a failing drive may make anything fail, and then only with EIO.
@@ -55,14 +55,14 @@ impl Mover {
 
     pub fn transfer(&mut self, file: &Opened, span: &Span, data: Option<&[u8]>) -> Result<Vec<u8>> {
         let at = (span.start % 4096 + if self.rng.u8(..5) == 0 { 7 } else { 0 }) as usize;
-        let pacing =
-            Pacing { block: 4096 << self.rng.u8(..5), depth: self.rng.usize(1..5), in_batches: self.rng.bool() };
+        let chunking =
+            Chunking { block: 4096 << self.rng.u8(..5), depth: self.rng.usize(1..5), in_batches: self.rng.bool() };
         self.memory.copy_in(at, data.unwrap_or(&vec![99; length(span) as usize]));
         block_on(async {
-            let loan = file.handle().lend(span.start, length(span), data.is_some()).await?;
-            let mut bytes = vec![0; length(&loan.span) as usize];
-            let moved = loan.move_host(&self.memory, at, &loan.span, pacing).await;
-            loan.finish(moved).await?;
+            let lease = file.handle().lease(span.start, length(span), data.is_some()).await?;
+            let mut bytes = vec![0; length(&lease.span) as usize];
+            let moved = lease.move_host(&self.memory, at, &lease.span, chunking).await;
+            lease.finish(moved).await?;
             self.memory.copy_out(at, &mut bytes);
             Ok(bytes)
         })
@@ -82,7 +82,7 @@ impl Mover {
 }
 
 struct OpenFile {
-    /// Among the caller's handles, and among its files.
+    /// Among the client's handles, and among its files.
     number: usize,
     file: usize,
     opened: Opened,
@@ -94,23 +94,24 @@ pub type Allowed = BTreeMap<String, Vec<Option<Outcome>>>;
 /// The file that each name has had since the directory was last known to be synced, the present one last.
 pub type Names = BTreeMap<String, Vec<Option<usize>>>;
 
-pub struct Caller {
+pub struct RandomClient {
     pub mover: Mover,
     pub files: Vec<File>,
     pub names: Names,
     /// What it has done, for the report of a failure.
-    pub story: Vec<String>,
+    pub log: Vec<String>,
     handles: Vec<OpenFile>,
     next_handle: usize,
-    /// No other caller's model would be upset by a sync of the whole volume.
+    /// No other client's model would be upset by a sync of the whole volume.
     is_alone: bool,
 }
 
-impl Caller {
-    pub fn new(rig: &Rig, index: u64, is_alone: bool) -> Self {
+impl RandomClient {
+    pub fn new(fixture: &TestVolume, index: u64, is_alone: bool) -> Self {
         let names = ["file", "draft"].map(|name| (format!("{name}{index}"), vec![None])).into();
-        let (mover, files, story, handles) = (Mover::new(rig, rig.shape.seed * 7 + index), vec![], vec![], vec![]);
-        Self { mover, files, names, story, handles, next_handle: 0, is_alone }
+        let (mover, files, log, handles) =
+            (Mover::new(fixture, fixture.setup.seed * 7 + index), vec![], vec![], vec![]);
+        Self { mover, files, names, log, handles, next_handle: 0, is_alone }
     }
 
     pub fn allowed(&self, loses_power: bool) -> Allowed {
@@ -136,20 +137,20 @@ impl Caller {
         self.names.get_mut(name).unwrap().push(file);
     }
 
-    pub fn step(&mut self, rig: &Rig) {
+    pub fn step(&mut self, fixture: &TestVolume) {
         let rng = &mut self.mover.rng;
         let (choice, mut names) = (rng.u8(..26), self.names.keys().cloned().collect::<Vec<_>>());
         rng.shuffle(&mut names);
         match choice {
-            _ if self.handles.is_empty() => self.open(rig, &names[0]),
-            0..3 if self.handles.len() < MOST_HANDLES => self.open(rig, &names[0]),
-            3 => self.replace_or_unlink(rig, &names[0], None),
-            4 if self.file_named(&names[1]).is_some() => self.replace_or_unlink(rig, &names[0], Some(&names[1])),
+            _ if self.handles.is_empty() => self.open(fixture, &names[0]),
+            0..3 if self.handles.len() < MOST_HANDLES => self.open(fixture, &names[0]),
+            3 => self.replace_or_unlink(fixture, &names[0], None),
+            4 if self.file_named(&names[1]).is_some() => self.replace_or_unlink(fixture, &names[0], Some(&names[1])),
             6 | 7 => self.sync_and_let_go(&names[0]),
             5 if self.is_alone => {
-                self.story.push("sync the volume".into());
+                self.log.push("sync the volume".into());
                 let before = self.files.clone();
-                let went_well = self.mover.went_well(&block_on(rig.volume.sync_all()));
+                let went_well = self.mover.went_well(&block_on(fixture.volume.sync_all()));
                 for file in self.names.values().filter_map(|had| *had.last().unwrap()) {
                     self.files[file].sync(None);
                     self.files[file].has_failed |= !went_well;
@@ -161,25 +162,25 @@ impl Caller {
             }
             _ => {
                 let handle = self.handles.swap_remove(self.mover.rng.usize(..self.handles.len()));
-                let stays_open = self.use_handle(rig, &handle);
+                let stays_open = self.use_handle(fixture, &handle);
                 self.handles.extend(stays_open.then_some(handle));
             }
         }
     }
 
-    fn open(&mut self, rig: &Rig, name: &str) {
+    fn open(&mut self, fixture: &TestVolume, name: &str) {
         let file = self.file_named(name).unwrap_or_else(|| {
-            self.files.push(File::new(rig.shape.flush));
+            self.files.push(File::new(fixture.setup.flush));
             self.rename_in_model(name, Some(self.files.len() - 1));
             self.files.len() - 1
         });
-        let (mut opened, number) = (rig.writer(name), self.next_handle);
+        let (mut opened, number) = (fixture.writer(name), self.next_handle);
         self.next_handle += 1;
-        self.story.push(format!("open {name} as handle {number} of file {file}"));
+        self.log.push(format!("open {name} as handle {number} of file {file}"));
         if self.mover.rng.u8(..5) == 0 {
-            self.story.push("with O_TRUNC".into());
+            self.log.push("with O_TRUNC".into());
             let mode = OpenMode { writes: true, ..OpenMode::default() };
-            opened = Opened::of(block_on(rig.volume.open_emptied(opened.handle().entry(), mode)).unwrap());
+            opened = Opened::of(block_on(fixture.volume.open_emptied(opened.handle().entry(), mode)).unwrap());
             self.files[file].empty_for(number);
         }
         self.handles.push(OpenFile { number, file, opened });
@@ -189,7 +190,7 @@ impl Caller {
     fn sync_and_let_go(&mut self, name: &str) {
         let Some(index) = self.file_named(name) else { return };
         for OpenFile { number, opened, .. } in self.handles.extract_if(.., |handle| handle.file == index) {
-            self.story.push(format!("handle {number}: fsync and close"));
+            self.log.push(format!("handle {number}: fsync and close"));
             let before = self.files[index].clone();
             let file = &mut self.files[index];
             file.sync(Some(number));
@@ -203,17 +204,17 @@ impl Caller {
     }
 
     /// Meanwhile the kernel is about to open the file that loses its name, and must get it.
-    fn replace_or_unlink(&mut self, rig: &Rig, name: &str, replacement: Option<&str>) {
-        self.story.push(format!("replace {name} with {replacement:?}"));
-        let (volume, root) = (&rig.volume, &rig.volume.root);
+    fn replace_or_unlink(&mut self, fixture: &TestVolume, name: &str, replacement: Option<&str>) {
+        self.log.push(format!("replace {name} with {replacement:?}"));
+        let (volume, root) = (&fixture.volume, &fixture.volume.root);
         let victim = self.file_named(name).map(|file| (file, root.lookup(name.as_ref()).unwrap()));
-        victim.iter().for_each(|(_, entry)| _ = volume.introduce(entry).unwrap());
+        victim.iter().for_each(|(_, entry)| _ = volume.add_lookup(entry).unwrap());
         self.rename_in_model(name, replacement.and_then(|other| self.file_named(other)));
         if let Some(other) = replacement {
             self.rename_in_model(other, None);
             block_on(volume.rename((root, other.as_ref()), (root, name.as_ref()), RenameFlags::empty())).unwrap();
         } else if victim.is_some() {
-            rig.remove(name);
+            fixture.remove(name);
         }
         if let Some((file, entry)) = victim {
             let opened = volume.open_file(&entry, OpenMode { reads: true, ..OpenMode::default() }).map(Opened::of);
@@ -227,14 +228,14 @@ impl Caller {
     }
 
     /// False if it was closed for good.
-    fn use_handle(&mut self, rig: &Rig, OpenFile { number, file: index, opened }: &OpenFile) -> bool {
+    fn use_handle(&mut self, fixture: &TestVolume, OpenFile { number, file: index, opened }: &OpenFile) -> bool {
         let (mover, file, handle) = (&mut self.mover, &mut self.files[*index], opened.handle());
         let (mut span, size, before) = (some_span(&mut mover.rng, &(0..LARGEST)), file.contents.len(), file.clone());
         let (choice, is_named) = (mover.rng.u8(..22), !handle.entry().is_unlinked());
         if choice < 4 && (size as u64) < LARGEST {
             span = size as u64..(size as u64 + length(&span)).min(LARGEST);
         }
-        let mut tell = |what: &str| self.story.push(format!("handle {number}, size {size}: {what} {span:?}"));
+        let mut tell = |what: &str| self.log.push(format!("handle {number}, size {size}: {what} {span:?}"));
         let (mut stays_open, start) = (true, span.start as usize);
         let result = match choice {
             0..8 => {
@@ -260,7 +261,7 @@ impl Caller {
                 let new_size = if mover.rng.u8(..4) == 0 { 0 } else { span.start };
                 tell(&format!("truncate to {new_size}"));
                 let changes = Changes { size: Some(new_size), ..Changes::default() };
-                let result = block_on(rig.volume.change(handle.entry(), changes));
+                let result = block_on(fixture.volume.change(handle.entry(), changes));
                 file.truncate(new_size as usize);
                 if result.is_err() && handle.size() != new_size {
                     file.contents = before.contents.clone();

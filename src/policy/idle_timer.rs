@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct IdleTimer {
     in_flight: u32,
     idle_since: Option<Duration>,
 }
 
-impl Pace {
+impl IdleTimer {
     /// Gives how long the client had nothing in flight.
     pub fn begin(&mut self, now: Duration) -> Duration {
         self.in_flight += 1;

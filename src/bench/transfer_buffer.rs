@@ -1,4 +1,4 @@
-//! Lanes that ask the daemon to move registered memory, on the host or on a GPU.
+//! Registered memory that the daemon is asked to move, on the host or on a GPU.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
@@ -6,39 +6,39 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::lane::Lane;
+use super::io_buffer::IoBuffer;
 use crate::base::error::{Context, Error, Result};
 use crate::base::task::unblock;
 use crate::client::{ControlClient, field};
 use crate::engine::SharedMemory;
 use crate::gpu::Exported;
 
-enum Memory {
+enum ClientMemory {
     Host(SharedMemory),
     Gpu(Exported),
 }
 
-pub struct TransferLane {
+pub struct TransferBuffer {
     session: Arc<Mutex<ControlClient>>,
     file: RawFd,
     buffer: String,
-    memory: Memory,
+    memory: ClientMemory,
 }
 
-impl TransferLane {
+impl TransferBuffer {
     pub fn new(mountpoint: &Path, file: RawFd, gpu: Option<usize>, len: usize) -> Result<Self> {
         let mut session = ControlClient::open(mountpoint)?;
         let (memory, reply) = match gpu {
             None => {
                 let (memory, memfd) = SharedMemory::create(len)?;
-                (Memory::Host(memory), session.call(format!("register fd={}", memfd.as_raw_fd()).as_bytes())?)
+                (ClientMemory::Host(memory), session.call(format!("register fd={}", memfd.as_raw_fd()).as_bytes())?)
             }
             Some(ordinal) => {
                 let memory = Exported::allocate(ordinal, len).context(|| format!("cannot use GPU {ordinal}"))?;
                 let handle: String = memory.handle.iter().map(|byte| format!("{byte:02x}")).collect();
                 let reply =
                     session.call(format!("register-gpu device={} handle={handle}", memory.device).as_bytes())?;
-                (Memory::Gpu(memory), reply)
+                (ClientMemory::Gpu(memory), reply)
             }
         };
         let buffer = field(&reply, "buffer").ok_or_else(|| Error::io("the daemon named no buffer"))?.into();
@@ -46,19 +46,19 @@ impl TransferLane {
     }
 }
 
-impl Lane for TransferLane {
+impl IoBuffer for TransferBuffer {
     fn copy_in(&mut self, from: &[u8]) -> Result<()> {
         match &self.memory {
-            Memory::Host(memory) => memory.copy_in(0, from),
-            Memory::Gpu(memory) => memory.copy_in(from)?,
+            ClientMemory::Host(memory) => memory.copy_in(0, from),
+            ClientMemory::Gpu(memory) => memory.copy_in(from)?,
         }
         Ok(())
     }
 
     fn copy_out(&mut self, to: &mut [u8]) -> Result<()> {
         match &self.memory {
-            Memory::Host(memory) => memory.copy_out(0, to),
-            Memory::Gpu(memory) => memory.copy_out(to)?,
+            ClientMemory::Host(memory) => memory.copy_out(0, to),
+            ClientMemory::Gpu(memory) => memory.copy_out(to)?,
         }
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Lane for TransferLane {
     }
 }
 
-impl Drop for TransferLane {
+impl Drop for TransferBuffer {
     /// GPU memory may be freed only once the daemon has closed its import.
     fn drop(&mut self) {
         _ = self.session.lock().call(format!("unregister buffer={}", self.buffer).as_bytes());

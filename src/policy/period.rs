@@ -12,10 +12,10 @@ const PROPOSALS: usize = 16;
 pub const MOST_DISORDER: u64 = 12;
 const TRUSTED_SCORE: u64 = 20;
 
-struct Candidate {
+struct CandidatePeriod {
     period: u64,
     score: u64,
-    /// One bit for each of the last accesses, set if it was foreseen.
+    /// One bit for each of the last accesses, set if it was predicted.
     recent: u16,
     /// The index that the latest access repeats.
     matched: Option<u64>,
@@ -23,7 +23,7 @@ struct Candidate {
     drift: (i64, u32),
 }
 
-impl Candidate {
+impl CandidatePeriod {
     fn new(period: u64, matched: Option<u64>) -> Self {
         Self { period, score: 1, recent: 1, matched, drift: (0, 0) }
     }
@@ -59,37 +59,41 @@ impl Candidate {
 }
 
 #[derive(Default)]
-pub struct Rhythm {
-    candidates: Vec<Candidate>,
+pub struct PeriodDetector {
+    candidates: Vec<CandidatePeriod>,
 }
 
-pub struct Beat {
+pub struct Repetition {
     pub period: u64,
     pub matched: Option<u64>,
 }
 
-impl Rhythm {
+impl PeriodDetector {
     /// Takes in the event at `now`, the newest in `history`.
-    pub fn observe(&mut self, history: &History, now: u64) -> Option<Beat> {
+    pub fn observe(&mut self, history: &History, now: u64) -> Option<Repetition> {
         let event = history.get(now)?;
-        let repeats = |index| index < now && history.is(index, event.place, event.is_write);
+        let repeats = |index| index < now && history.is(index, event.block_id, event.is_write);
         self.candidates.retain_mut(|candidate| candidate.judge(now, repeats));
-        for earlier in history.occurrences(event.place).take(PROPOSALS).filter(|&index| repeats(index)) {
+        for earlier in history.occurrences(event.block_id).take(PROPOSALS).filter(|&index| repeats(index)) {
             let is_explained = self.candidates.iter().any(|candidate| candidate.matched == Some(earlier));
             if !is_explained && self.candidates.len() < MOST_CANDIDATES {
-                self.candidates.push(Candidate::new(now - earlier, Some(earlier)));
+                self.candidates.push(CandidatePeriod::new(now - earlier, Some(earlier)));
             }
         }
         let trusted = self.candidates.iter().filter(|candidate| candidate.is_trusted());
         let leader = trusted.max_by_key(|candidate| (candidate.score, std::cmp::Reverse(candidate.period)))?;
-        Some(Beat { period: leader.period, matched: leader.matched })
+        Some(Repetition { period: leader.period, matched: leader.matched })
     }
 
-    /// Takes the client's word for the length of its step, until accesses say otherwise.
+    /// Trusts the length of step that the client marked, until accesses say otherwise.
     pub fn suggest(&mut self, period: u64) {
         if period > 0 && self.candidates.iter().all(|known| known.period != period) {
             self.candidates.truncate(MOST_CANDIDATES - 1);
-            self.candidates.push(Candidate { score: TRUSTED_SCORE, recent: u16::MAX, ..Candidate::new(period, None) });
+            self.candidates.push(CandidatePeriod {
+                score: TRUSTED_SCORE,
+                recent: u16::MAX,
+                ..CandidatePeriod::new(period, None)
+            });
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::job::{Job, Message, Outcome};
+use super::job::{ClientJob, ClientOutcome, Message};
 use crate::base::error::{Context, Errno, Error, Result};
 
 /// Turns the signals that end a program into an error, so that everything is cleaned up on the way out.
@@ -38,33 +38,33 @@ pub fn own_command(subcommand: &str) -> Command {
 }
 
 /// Killed and reaped on drop.
-pub struct Crew {
+pub struct ClientGroup {
     clients: Vec<Child>,
     messages: mpsc::Receiver<Message>,
     interruption: Interruption,
 }
 
-impl Crew {
+impl ClientGroup {
     /// Returns once every client is ready.
-    pub fn assemble(jobs: &[Job], interruption: &Interruption) -> Result<Self> {
+    pub fn start(jobs: &[ClientJob], interruption: &Interruption) -> Result<Self> {
         let (sender, messages) = mpsc::channel();
-        let mut crew = Self { clients: Vec::new(), messages, interruption: interruption.clone() };
+        let mut group = Self { clients: Vec::new(), messages, interruption: interruption.clone() };
         for job in jobs {
             let spawned = own_command("bench-client").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
             let mut client = spawned.context(|| "cannot start a client")?;
             send(&mut client, &serde_json::json!(job).to_string());
             let (output, sender) = (client.stdout.take(), sender.clone());
-            crew.clients.push(client);
+            group.clients.push(client);
             std::thread::Builder::new().spawn(move || output.map(|output| forward(output, &sender)))?;
         }
         for _ in jobs {
-            crew.next()?;
+            group.next()?;
         }
-        Ok(crew)
+        Ok(group)
     }
 
     /// Starts all clients, and gives the time until the last one finished.
-    pub fn run(mut self, mut on_progress: impl FnMut(u64)) -> Result<(Duration, Vec<Outcome>)> {
+    pub fn run(mut self, mut on_progress: impl FnMut(u64)) -> Result<(Duration, Vec<ClientOutcome>)> {
         let started = Instant::now();
         self.clients.iter_mut().for_each(|client| send(client, "go"));
         let (mut moved, mut elapsed, mut outcomes) = (0, Duration::ZERO, Vec::new());
@@ -112,7 +112,7 @@ fn forward(output: impl std::io::Read, sender: &mpsc::Sender<Message>) {
     _ = sender.send(Message::Failed("a client process died".into()));
 }
 
-impl Drop for Crew {
+impl Drop for ClientGroup {
     fn drop(&mut self) {
         self.clients.iter_mut().for_each(|client| _ = client.kill());
         self.clients.iter_mut().for_each(|client| _ = client.wait());

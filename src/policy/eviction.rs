@@ -9,12 +9,12 @@ use std::hash::Hash;
 use lru::LruCache;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outlook {
+pub enum NextUse {
     Unknown,
     /// It will be read after this many accesses.
     ReadIn(u64),
     /// It will be overwritten before it is read.
-    Dead,
+    Overwritten,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -26,26 +26,27 @@ pub enum Priority {
 }
 
 struct Tier<K: Hash + Eq> {
-    dead: LruCache<K, ()>,
+    overwritten: LruCache<K, ()>,
     last_used: LruCache<K, u64>,
     due: BTreeSet<(u64, K)>,
 }
 
-pub struct Keeper<K: Hash + Eq> {
+pub struct EvictionOrder<K: Hash + Eq> {
     now: u64,
     tiers: [Tier<K>; 3],
     /// Each key's tier, and when it is due if that is known.
     places: HashMap<K, (Priority, Option<u64>)>,
 }
 
-impl<K: Copy + Hash + Ord> Default for Keeper<K> {
+impl<K: Copy + Hash + Ord> Default for EvictionOrder<K> {
     fn default() -> Self {
-        let tier = |_| Tier { dead: LruCache::unbounded(), last_used: LruCache::unbounded(), due: BTreeSet::new() };
+        let tier =
+            |_| Tier { overwritten: LruCache::unbounded(), last_used: LruCache::unbounded(), due: BTreeSet::new() };
         Self { now: 0, tiers: std::array::from_fn(tier), places: HashMap::new() }
     }
 }
 
-impl<K: Copy + Hash + Ord> Keeper<K> {
+impl<K: Copy + Hash + Ord> EvictionOrder<K> {
     pub fn now(&self) -> u64 {
         self.now
     }
@@ -59,15 +60,15 @@ impl<K: Copy + Hash + Ord> Keeper<K> {
     }
 
     /// Without a priority, the key keeps the one it has.
-    pub fn place(&mut self, key: K, outlook: Outlook, priority: Option<Priority>) {
+    pub fn place(&mut self, key: K, next_use: NextUse, priority: Option<Priority>) {
         let priority = priority.or(self.places.get(&key).map(|place| place.0)).unwrap_or_default();
         self.remove(&key);
         let tier = &mut self.tiers[priority as usize];
         let mut due = None;
-        match outlook {
-            Outlook::Dead => _ = tier.dead.put(key, ()),
-            Outlook::Unknown => _ = tier.last_used.put(key, self.now),
-            Outlook::ReadIn(distance) => _ = tier.due.insert((*due.insert(self.now + distance), key)),
+        match next_use {
+            NextUse::Overwritten => _ = tier.overwritten.put(key, ()),
+            NextUse::Unknown => _ = tier.last_used.put(key, self.now),
+            NextUse::ReadIn(distance) => _ = tier.due.insert((*due.insert(self.now + distance), key)),
         }
         self.places.insert(key, (priority, due));
     }
@@ -77,15 +78,16 @@ impl<K: Copy + Hash + Ord> Keeper<K> {
         let tier = &mut self.tiers[priority as usize];
         match due {
             Some(due) => _ = tier.due.remove(&(due, *key)),
-            None => _ = tier.last_used.pop(key).map(drop).or_else(|| tier.dead.pop(key)),
+            None => _ = tier.last_used.pop(key).map(drop).or_else(|| tier.overwritten.pop(key)),
         }
     }
 
     /// Every key, the first to give up first, with how long it is expected to lie idle.
     pub fn victims(&self) -> impl Iterator<Item = (K, u64)> + '_ {
-        let dead = self.tiers.iter().flat_map(|tier| tier.dead.iter().rev()).map(|(key, ())| (*key, u64::MAX));
+        let overwritten =
+            self.tiers.iter().flat_map(|tier| tier.overwritten.iter().rev()).map(|(key, ())| (*key, u64::MAX));
         let expendable = self.tiers[0].victims(self.now).map(|(key, _)| (key, u64::MAX));
-        dead.chain(expendable).chain(self.tiers[1..].iter().flat_map(|tier| tier.victims(self.now)))
+        overwritten.chain(expendable).chain(self.tiers[1..].iter().flat_map(|tier| tier.victims(self.now)))
     }
 }
 
@@ -113,16 +115,16 @@ mod tests {
 
     #[test]
     fn gives_up_the_dead_then_the_low_then_the_idlest() {
-        let mut keeper = Keeper::default();
-        keeper.place("precious", Outlook::Unknown, Some(Priority::High));
-        keeper.place("old", Outlook::Unknown, None);
-        keeper.place("overdue", Outlook::ReadIn(30), None);
-        keeper.advance_to(100);
-        keeper.place("soon", Outlook::ReadIn(5), None);
-        keeper.place("late", Outlook::ReadIn(500), None);
-        keeper.place("low", Outlook::ReadIn(1), Some(Priority::Low));
-        keeper.place("dead", Outlook::Dead, None);
-        let order: Vec<_> = keeper.victims().map(|(key, _)| key).collect();
-        assert_eq!(order, ["dead", "low", "late", "old", "overdue", "soon", "precious"]);
+        let mut eviction_order = EvictionOrder::default();
+        eviction_order.place("precious", NextUse::Unknown, Some(Priority::High));
+        eviction_order.place("old", NextUse::Unknown, None);
+        eviction_order.place("overdue", NextUse::ReadIn(30), None);
+        eviction_order.advance_to(100);
+        eviction_order.place("soon", NextUse::ReadIn(5), None);
+        eviction_order.place("late", NextUse::ReadIn(500), None);
+        eviction_order.place("low", NextUse::ReadIn(1), Some(Priority::Low));
+        eviction_order.place("overwritten", NextUse::Overwritten, None);
+        let order: Vec<_> = eviction_order.victims().map(|(key, _)| key).collect();
+        assert_eq!(order, ["overwritten", "low", "late", "old", "overdue", "soon", "precious"]);
     }
 }

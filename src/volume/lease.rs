@@ -1,4 +1,4 @@
-//! Lending a range of a file to a transfer that bypasses the kernel.
+//! Leasing a range of a file to a transfer that bypasses the kernel.
 //!
 //! A read first collects what was written through mappings. A write invalidates the kernel's pages afterwards.
 
@@ -9,7 +9,7 @@ use futures::future::Either;
 use futures::{StreamExt, future, stream};
 use parking_lot::Mutex;
 
-use super::foresight::{Route, Watch};
+use super::prefetcher::{AccessGuard, Origin};
 use super::write::checked_span;
 use super::{FlushMode, Handle};
 use crate::base::error::Result;
@@ -19,7 +19,7 @@ use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
 use crate::base::size::MIB;
 use crate::base::task::{self, run_all};
 use crate::engine::{PAGE, Segment, SharedMemory};
-use crate::gpu::{FileRange, Route as GpuRoute};
+use crate::gpu::{FileRange, GpuRoute};
 
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
 const SMALL_COPY: u64 = MIB;
@@ -33,14 +33,14 @@ const MOST_PIECES_A_BLOCK: u64 = 64;
 
 /// How a transfer shares the drives: it is cut into blocks, of which only so many are in flight.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Pacing {
+pub struct Chunking {
     pub block: u64,
     pub depth: usize,
     /// All blocks in flight must finish before more start.
     pub in_batches: bool,
 }
 
-impl Default for Pacing {
+impl Default for Chunking {
     fn default() -> Self {
         Self { block: 16 * MIB, depth: 8, in_batches: false }
     }
@@ -54,7 +54,7 @@ pub struct Moved {
     pub waited_for_drive: bool,
 }
 
-pub struct Loan {
+pub struct Lease {
     /// For a read, cut off at the end of the file.
     pub span: Span,
     handle: Arc<Handle>,
@@ -63,12 +63,12 @@ pub struct Loan {
     has_changed_data: AtomicBool,
     moved: Mutex<Moved>,
     claim: Claim,
-    watch: Watch,
+    access: AccessGuard,
 }
 
 impl Handle {
-    /// The loan must be ended with [`Loan::finish`].
-    pub async fn lend(self: &Arc<Self>, offset: u64, len: u64, is_write: bool) -> Result<Loan> {
+    /// The lease must be ended with [`Lease::finish`].
+    pub async fn lease(self: &Arc<Self>, offset: u64, len: u64, is_write: bool) -> Result<Lease> {
         let wanted = checked_span(offset, len)?;
         if !is_write {
             self.collect_mapped_writes(&wanted).await;
@@ -82,8 +82,8 @@ impl Handle {
             self.prepare_write(&span, None).await?;
             self.kernel_pages.note_outdated(&span);
         }
-        let watch = self.watch(&span, size_before, is_write, Route::Transfer);
-        Ok(Loan {
+        let access = self.begin_access(&span, size_before, is_write, Origin::Transfer);
+        Ok(Lease {
             span,
             handle: self.clone(),
             is_write,
@@ -91,7 +91,7 @@ impl Handle {
             has_changed_data: false.into(),
             moved: Mutex::default(),
             claim,
-            watch,
+            access,
         })
     }
 
@@ -106,35 +106,41 @@ impl Handle {
     }
 }
 
-impl Loan {
-    /// Moves part of the loan to or from `memory`, which holds the first byte of `span` at `at`.
-    pub async fn move_host(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span, pacing: Pacing) -> Result<()> {
+impl Lease {
+    /// Moves part of the lease to or from `memory`, which holds the first byte of `span` at `at`.
+    pub async fn move_host(
+        &self,
+        memory: &Arc<SharedMemory>,
+        at: usize,
+        span: &Span,
+        chunking: Chunking,
+    ) -> Result<()> {
         self.has_changed_data.fetch_or(self.is_write, Relaxed);
         let place = |part: &Span| at + (part.start - span.start) as usize;
-        // Pacing is for the drives. What only has to be copied is shared out among the cores.
+        // Chunking is for the drives. What only has to be copied is shared out among the cores.
         let copied = match self.is_write {
-            true if self.lingers() => span.clone().into(),
+            true if self.stays_in_cache() => span.clone().into(),
             true => Ranges::default(),
             false => self.handle.volume.cache.cached(self.handle.file.id, span),
         };
         let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
         let copies = stream::iter(shares).map(|share| self.move_cached(memory, place(&share), share));
-        let (pacing, _depth) = self.affordable(pacing, span);
-        let paced = async {
+        let (chunking, _depth) = self.within_depth_limit(chunking, span);
+        let chunked = async {
             let batch_size =
-                if pacing.in_batches { pacing.block.saturating_mul(pacing.depth as u64) } else { u64::MAX };
+                if chunking.in_batches { chunking.block.saturating_mul(chunking.depth as u64) } else { u64::MAX };
             for batch in cut(span, batch_size) {
-                let chunks = copied.gaps(&batch).into_iter().flat_map(move |gap| cut(&gap, pacing.block));
+                let chunks = copied.gaps(&batch).into_iter().flat_map(move |gap| cut(&gap, chunking.block));
                 let moves = stream::iter(chunks).map(|chunk| self.move_chunk(memory, place(&chunk), chunk));
-                run_all(moves.buffer_unordered(pacing.depth)).await?;
+                run_all(moves.buffer_unordered(chunking.depth)).await?;
             }
             Ok(())
         };
-        let both = future::join(paced, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
+        let both = future::join(chunked, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
         both.0.and(both.1)
     }
 
-    fn affordable(&self, wanted: Pacing, span: &Span) -> (Pacing, Option<Share>) {
+    fn within_depth_limit(&self, wanted: Chunking, span: &Span) -> (Chunking, Option<Share>) {
         let volume = &self.handle.volume;
         let block = wanted.block.min(MOST_PIECES_A_BLOCK * volume.cache.block_size());
         let useful = (wanted.depth as u64).min(length(span) / block + 2);
@@ -143,7 +149,7 @@ impl Loan {
         let extra = if extra == 0 { 0 } else { extra.min(volume.extra_depth.room_for(0) / 2) };
         let share = (extra > 0).then(|| volume.extra_depth.take(0, extra).ok()).flatten();
         let depth = wanted.depth.min(ASSURED_DEPTH + if share.is_some() { extra as usize } else { 0 });
-        (Pacing { block, depth, ..wanted }, share)
+        (Chunking { block, depth, ..wanted }, share)
     }
 
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<()> {
@@ -160,7 +166,7 @@ impl Loan {
     }
 
     /// Whether a write is left in the cache, in the hope that it never has to reach the drive.
-    fn lingers(&self) -> bool {
+    fn stays_in_cache(&self) -> bool {
         let volume = &self.handle.volume;
         self.is_write && volume.options.flush == FlushMode::Lazy && length(&self.span) <= volume.cache.holding_limit()
     }
@@ -210,7 +216,7 @@ impl Loan {
             if !self.is_write {
                 volume.cache.start_reading(&self.handle.file, &span);
             }
-            let _turn = volume.copiers.acquire().await;
+            let _permit = volume.copiers.acquire().await;
             task::in_parallel(copy).await?
         };
         if self.is_write && volume.options.flush == FlushMode::Close {
@@ -224,7 +230,7 @@ impl Loan {
 
     /// Returns the range. A write then has the standing of one that was closed.
     pub async fn finish(self, outcome: Result<()>) -> Result<Moved> {
-        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut watch } = self;
+        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut access } = self;
         let stored = &handle.file.stored;
         if let Some(error) = outcome.as_ref().err().filter(|_| has_changed_data.into_inner()) {
             // Part of the range may be new and part old.
@@ -239,7 +245,7 @@ impl Loan {
         }
         outcome.and(intact).and(closed)?;
         let moved = moved.into_inner();
-        watch.hit = !moved.waited_for_drive;
+        access.hit = !moved.waited_for_drive;
         if !is_write {
             handle.volume.cache.count_bypassing_read(moved.direct);
         }
@@ -247,7 +253,7 @@ impl Loan {
     }
 }
 
-impl FileRange for Loan {
+impl FileRange for Lease {
     fn span(&self) -> &Span {
         &self.span
     }
@@ -256,7 +262,7 @@ impl FileRange for Loan {
         let volume = &self.handle.volume;
         let is_pinned = self.is_write && !volume.cache.pinned(self.handle.file.id, &self.span).is_empty();
         // Checksums are made and checked in host memory.
-        if volume.store.set.checksum || self.lingers() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
+        if volume.store.set.checksum || self.stays_in_cache() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
     }
 
     async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
@@ -278,6 +284,6 @@ impl FileRange for Loan {
     }
 
     async fn move_staged(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span) -> Result<()> {
-        self.move_host(memory, at, span, Pacing::default()).await
+        self.move_host(memory, at, span, Chunking::default()).await
     }
 }
