@@ -25,11 +25,9 @@ struct Details {
 
 impl Details {
     fn read(caller: &Caller) -> Option<Self> {
-        let status = caller.status()?;
-        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-        let numbers = |text: &str| text.split_whitespace().flat_map(str::parse).collect::<Vec<u32>>();
         // An io_uring worker can act with other credentials than it shows.
-        numbers(field("Uid:")?).get(3).filter(|&&uid| uid == caller.uid)?;
+        let status = caller.status().filter(|status| status.fuid == caller.uid)?;
+        let numbers = |text: &str| text.split_whitespace().flat_map(str::parse).collect::<Vec<u32>>();
         let maps_of = |process: &str| {
             let map = |name| std::fs::read_to_string(format!("/proc/{process}/{name}")).unwrap_or_default();
             ["uid_map", "gid_map"].map(map)
@@ -40,9 +38,9 @@ impl Details {
         };
         let maps = Some(maps_of(&caller.thread.to_string())).filter(|maps| *maps != maps_of("self"));
         Some(Self {
-            groups: numbers(field("Groups:")?),
-            capabilities: CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?, 16).ok()?),
-            umask: field("Umask:").and_then(|mask| u32::from_str_radix(mask, 8).ok()),
+            groups: status.groups,
+            capabilities: CapabilitySet::from_bits_retain(status.capeff),
+            umask: status.umask,
             namespace: maps.map(|maps| maps.map(|map| map.lines().map(outer_ids).collect())),
         })
     }

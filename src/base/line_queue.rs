@@ -28,7 +28,9 @@ impl LineQueue {
     pub fn push(&self, line: &str) {
         self.total.add(line.len() as u64 + 1);
         self.bytes.lock().extend(line.as_bytes().iter().chain(b"\n"));
-        self.listener.get().into_iter().for_each(|listener| listener());
+        if let Some(listener) = self.listener.get() {
+            listener();
+        }
     }
 
     pub fn unread_bytes(&self) -> usize {

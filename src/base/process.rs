@@ -1,5 +1,7 @@
 //! Processes, ours and our callers', and the machine that they run on.
 
+use procfs_core::process::{Stat, Status};
+use procfs_core::{FromBufRead, FromRead};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// What a FUSE request says of its sender.
@@ -12,21 +14,24 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Its name, which comes first, may hold any byte but a raw newline.
-    pub(super) fn status(&self) -> Option<String> {
-        Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{}/status", self.thread)).ok()?).into_owned())
+    /// Its name, which comes first, may hold any byte, and the parser takes only UTF-8.
+    pub(super) fn status(&self) -> Option<Status> {
+        let bytes = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
+        Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
     }
 
     pub fn process(&self) -> u32 {
-        let id = |status: String| status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
-        self.status().and_then(id).unwrap_or(self.thread)
+        self.status().map_or(self.thread, |status| status.tgid as u32)
     }
+}
+
+pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
 /// False for one that has exited, even if nobody has reaped it.
 pub fn is_running(pid: u32) -> bool {
-    let status = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    String::from_utf8_lossy(&status).rsplit_once(") ").is_some_and(|(_, fields)| !fields.starts_with(['Z', 'X']))
+    stat_of(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
 }
 
 /// The machine's memory, or the limit of our control group if that is lower.

@@ -12,17 +12,24 @@ use crate::base::ranges::{Span, overlap};
 #[derive(Clone, Default)]
 pub struct RangeLock(Arc<Mutex<BTreeMap<u64, Request>>>);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum LockMode {
+    Shared,
+    Exclusive,
+    /// Exclusive, for a write that only copies into the cache, and leaves the backing files and the intent alone.
+    PlainWrite,
+}
+
 struct Request {
     span: Span,
-    exclusive: bool,
-    is_plain_write: bool,
+    mode: LockMode,
     granted: bool,
     waker: Option<Waker>,
 }
 
 impl Request {
     fn conflicts_with(&self, other: &Self) -> bool {
-        (self.exclusive || other.exclusive) && !overlap(&self.span, &other.span).is_empty()
+        [self.mode, other.mode] != [LockMode::Shared; 2] && !overlap(&self.span, &other.span).is_empty()
     }
 }
 
@@ -33,17 +40,8 @@ pub struct Claim {
 }
 
 impl RangeLock {
-    pub fn claim(&self, span: Span, exclusive: bool) -> Claim {
-        self.enqueue(Request { span, exclusive, is_plain_write: false, granted: false, waker: None })
-    }
-
-    /// An exclusive claim that only copies into the cache, and leaves the file's size on the drive and its intent alone.
-    pub fn claim_for_write(&self, span: Span) -> Claim {
-        self.enqueue(Request { span, exclusive: true, is_plain_write: true, granted: false, waker: None })
-    }
-
-    fn enqueue(&self, mut request: Request) -> Claim {
-        let mut queue = self.0.lock();
+    pub fn claim(&self, span: Span, mode: LockMode) -> Claim {
+        let (mut queue, mut request) = (self.0.lock(), Request { span, mode, granted: false, waker: None });
         request.granted = !queue.values().any(|earlier| earlier.conflicts_with(&request));
         let number = queue.last_key_value().map_or(0, |(last, _)| last + 1);
         queue.insert(number, request);
@@ -51,11 +49,11 @@ impl RangeLock {
     }
 
     pub async fn shared(&self, span: Span) -> Claim {
-        self.claim(span, false).granted().await
+        self.claim(span, LockMode::Shared).granted().await
     }
 
     pub async fn exclusive(&self, span: Span) -> Claim {
-        self.claim(span, true).granted().await
+        self.claim(span, LockMode::Exclusive).granted().await
     }
 }
 
@@ -67,7 +65,8 @@ impl Claim {
     /// Whether nothing but plain writes stands between it and its range.
     pub fn follows_only_writes(&self) -> bool {
         let queue = self.lock.0.lock();
-        let is_harmless = |ours: &Request, earlier: &Request| earlier.is_plain_write || !earlier.conflicts_with(ours);
+        let is_harmless =
+            |ours: &Request, earlier: &Request| earlier.mode == LockMode::PlainWrite || !earlier.conflicts_with(ours);
         queue
             .get(&self.number)
             .is_some_and(|ours| queue.range(..self.number).all(|(_, earlier)| is_harmless(ours, earlier)))
@@ -100,7 +99,9 @@ impl Drop for Claim {
         for number in freed {
             if let Some(request) = queue.get_mut(&number) {
                 request.granted = true;
-                request.waker.take().into_iter().for_each(Waker::wake);
+                if let Some(waker) = request.waker.take() {
+                    waker.wake();
+                }
             }
         }
     }
@@ -113,9 +114,9 @@ mod tests {
     #[test]
     fn a_waiting_writer_holds_back_later_readers_of_its_range_only() {
         let lock = RangeLock::default();
-        let reader = lock.claim(0..10, false);
-        let writer = lock.claim(5..15, true);
-        let (behind, apart) = (lock.claim(12..13, false), lock.claim(0..5, false));
+        let reader = lock.claim(0..10, LockMode::Shared);
+        let writer = lock.claim(5..15, LockMode::Exclusive);
+        let (behind, apart) = (lock.claim(12..13, LockMode::Shared), lock.claim(0..5, LockMode::Shared));
         assert_eq!([&reader, &writer, &behind, &apart].map(Claim::is_granted), [true, false, false, true]);
         drop(reader);
         assert!(writer.is_granted() && !behind.is_granted());

@@ -1,6 +1,6 @@
 //! Sets of byte ranges, and alignment arithmetic.
 
-use std::collections::BTreeMap;
+use rangemap::RangeSet;
 
 pub type Span = std::ops::Range<u64>;
 
@@ -42,9 +42,9 @@ pub fn cut(span: &Span, unit: u64) -> impl Iterator<Item = Span> + use<> {
     })
 }
 
-/// Disjoint ranges that never touch, as start to end.
+/// Disjoint ranges that never touch. Unlike the set inside, it takes empty spans.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ranges(BTreeMap<u64, u64>);
+pub struct Ranges(RangeSet<u64>);
 
 impl Ranges {
     pub fn is_empty(&self) -> bool {
@@ -60,17 +60,13 @@ impl Ranges {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Span> + '_ {
-        self.0.iter().map(|(&start, &end)| start..end)
+        self.0.iter().cloned()
     }
 
     /// The parts of `span` that are in the set.
     pub fn within(&self, span: &Span) -> impl Iterator<Item = Span> + '_ {
-        let span = span.clone();
-        let first = self.0.range(..=span.start).next_back().map_or(span.start, |(&start, _)| start);
-        self.0
-            .range(first..span.end.max(first))
-            .map(move |(&start, &end)| overlap(&(start..end), &span))
-            .filter(|part| !part.is_empty())
+        let span = span.start..span.end.max(span.start);
+        self.0.overlapping(span.clone()).map(move |held| overlap(held, &span)).filter(|part| !part.is_empty())
     }
 
     pub fn touches(&self, span: &Span) -> bool {
@@ -83,45 +79,23 @@ impl Ranges {
 
     /// The parts of `span` that are not in the set.
     pub fn gaps(&self, span: &Span) -> Vec<Span> {
-        let mut gaps = Vec::new();
-        let mut at = span.start;
-        for part in self.within(span).chain(std::iter::once(span.end..span.end)) {
-            if at < part.start {
-                gaps.push(at..part.start);
-            }
-            at = part.end;
-        }
-        gaps
+        if span.is_empty() { Vec::new() } else { self.0.gaps(span).collect() }
     }
 
-    pub fn insert(&mut self, mut span: Span) {
-        if span.is_empty() {
-            return;
+    pub fn insert(&mut self, span: Span) {
+        if !span.is_empty() {
+            self.0.insert(span);
         }
-        while let Some((&start, &end)) = self.0.range(..=span.end).next_back()
-            && end >= span.start
-        {
-            self.0.remove(&start);
-            span = start.min(span.start)..end.max(span.end);
-        }
-        self.0.insert(span.start, span.end);
     }
 
     pub fn remove(&mut self, span: &Span) {
-        if span.is_empty() {
-            return;
+        if !span.is_empty() {
+            self.0.remove(span.clone());
         }
-        while let Some((&start, &end)) = self.0.range(..span.end).next_back()
-            && end > span.start
-        {
-            self.0.remove(&start);
-            if start < span.start {
-                self.0.insert(start, span.start);
-            }
-            if end > span.end {
-                self.0.insert(span.end, end);
-            }
-        }
+    }
+
+    pub fn extend(&mut self, spans: impl IntoIterator<Item = Span>) {
+        self.0.extend(spans.into_iter().filter(|span| !span.is_empty()));
     }
 
     /// A superset with at most `most` ranges, made by closing the smallest gaps.
@@ -142,7 +116,7 @@ impl From<Span> for Ranges {
 impl FromIterator<Span> for Ranges {
     fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
         let mut set = Self::default();
-        spans.into_iter().for_each(|span| set.insert(span));
+        set.extend(spans);
         set
     }
 }

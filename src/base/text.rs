@@ -1,7 +1,6 @@
 //! File names may hold any byte; logs, JSON and replies may not.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use super::error::{Error, Result};
@@ -9,7 +8,7 @@ use super::error::{Error, Result};
 /// The name on one line of valid UTF-8, with backslash escapes that the control file reads back.
 pub fn escaped(name: impl AsRef<OsStr>) -> String {
     let mut text = String::new();
-    let hex = |text: &mut String, bytes: &[u8]| bytes.iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
+    let hex = |text: &mut String, bytes: &[u8]| text.extend(bytes.iter().map(|byte| format!("\\x{byte:02x}")));
     for chunk in name.as_ref().as_bytes().utf8_chunks() {
         for letter in chunk.valid().chars() {
             match letter {
@@ -54,9 +53,7 @@ pub fn unquote(mut text: &[u8]) -> Result<(Vec<u8>, &[u8])> {
 }
 
 pub fn from_hex<const N: usize>(digits: &[u8]) -> Option<[u8; N]> {
-    let digit = |digit: u8| char::from(digit).to_digit(16);
-    let byte = |pair: &[u8]| Some((digit(pair[0])? << 4 | digit(*pair.get(1)?)?) as u8);
-    digits.chunks(2).map(byte).collect::<Option<Vec<u8>>>()?.try_into().ok()
+    hex::decode(digits).ok()?.try_into().ok()
 }
 
 /// FNV-1a: a hash that stays the same from one release to the next.

@@ -122,7 +122,9 @@ fn timed(
     next_line()?;
     let cpu_before = cpu_seconds();
     if let Some(len) = reserved.filter(|_| job.is_write) {
-        files.iter().for_each(|file| _ = fs::fallocate(file, FallocateFlags::empty(), 0, len));
+        for file in files.iter() {
+            _ = fs::fallocate(file, FallocateFlags::empty(), 0, len);
+        }
     }
     let (unreported, reported_at) = (Cell::new(0), Cell::new(Instant::now()));
     let checked_bytes = buffers.run(job, &|bytes| {

@@ -97,7 +97,9 @@ impl ClientGroup {
 
 /// A client that cannot be written to has died, which its output shows.
 fn send(client: &mut Child, line: &str) {
-    _ = client.stdin.as_mut().map(|input| writeln!(input, "{line}"));
+    if let Some(input) = &mut client.stdin {
+        _ = writeln!(input, "{line}");
+    }
 }
 
 fn forward(output: impl std::io::Read, sender: &mpsc::Sender<Message>) {
@@ -114,7 +116,9 @@ fn forward(output: impl std::io::Read, sender: &mpsc::Sender<Message>) {
 
 impl Drop for ClientGroup {
     fn drop(&mut self) {
-        self.clients.iter_mut().for_each(|client| _ = client.kill());
-        self.clients.iter_mut().for_each(|client| _ = client.wait());
+        for client in &mut self.clients {
+            _ = client.kill();
+            _ = client.wait();
+        }
     }
 }

@@ -13,6 +13,7 @@ use super::scratch::Scratch;
 use super::server::Server;
 use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
+use crate::base::process::stat_of;
 use crate::base::size::format_size;
 use crate::base::terminal::Progress;
 use crate::base::text::{escaped, quoted};
@@ -168,7 +169,8 @@ impl DaemonReading {
     fn take(mountpoint: &Path) -> Result<Self> {
         let stats = read_stats(mountpoint)?;
         let processes = items(&stats["gpu"]["workers"]).iter().chain([&stats]);
-        let ticks: u64 = processes.filter_map(|process| cpu_ticks(process["pid"].as_u64()?)).sum();
+        let ticks: u64 =
+            processes.filter_map(|process| stat_of(&process["pid"])).map(|stat| stat.utime + stat.stime).sum();
         Ok(Self { cpu_seconds: ticks as f64 / rustix::param::clock_ticks_per_second() as f64, stats })
     }
 
@@ -184,11 +186,4 @@ impl DaemonReading {
         measured.latencies = serde_json::from_value(self.stats["engine"].clone()).map_err(std::io::Error::from)?;
         Ok(())
     }
-}
-
-/// User and system time.
-fn cpu_ticks(pid: u64) -> Option<u64> {
-    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.rsplit_once(") ")?.1.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
 }

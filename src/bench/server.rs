@@ -11,7 +11,7 @@ use super::client_group::{Interruption, own_command};
 use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
 use crate::base::size::format_size;
-use crate::client::mountpoint;
+use crate::client::mountpoint::{self, IfBusy};
 use crate::engine::EngineOptions;
 
 /// The flags that turn the default options into `options`.
@@ -79,7 +79,7 @@ impl Drop for Server {
         _ = self.process.kill();
         _ = self.process.wait();
         if mounts::spillfs_at(&self.mountpoint).is_some() {
-            _ = mountpoint::detach(&self.mountpoint, true);
+            _ = mountpoint::detach(&self.mountpoint, IfBusy::Detach);
         }
     }
 }

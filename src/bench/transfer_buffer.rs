@@ -35,7 +35,7 @@ impl TransferBuffer {
             }
             Some(ordinal) => {
                 let memory = Exported::allocate(ordinal, len).context(|| format!("cannot use GPU {ordinal}"))?;
-                let handle: String = memory.handle.iter().map(|byte| format!("{byte:02x}")).collect();
+                let handle = hex::encode(memory.handle);
                 let reply =
                     session.call(format!("register-gpu device={} handle={handle}", memory.device).as_bytes())?;
                 (ClientMemory::Gpu(memory), reply)

@@ -127,7 +127,7 @@ impl Cache {
         (taken.buffer, result) = file.stored.read(taken.buffer, taken.base, pages).await;
         self.state.lock().bandwidth.end(pages.total());
         if result.is_ok() {
-            pages.iter().for_each(|span| taken.valid.insert(span));
+            taken.valid.extend(pages.iter());
         }
         (taken, result)
     }

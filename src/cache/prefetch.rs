@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::reclaim::Purpose;
 use super::{Cache, CachedFile};
+use crate::base::range_lock::LockMode;
 use crate::base::ranges::{EVERYTHING, Ranges, Span, overlap, widen};
 use crate::base::task;
 use crate::engine::PAGE;
@@ -23,9 +24,16 @@ impl Prefetch {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Reason {
+    Speculation,
+    /// The caller holds the range, and is about to read it.
+    Demand,
+}
+
 impl Cache {
     pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, next_use: NextUse) -> Prefetch {
-        self.fetch(file, index, &EVERYTHING, next_use, true)
+        self.fetch(file, index, &EVERYTHING, next_use, Reason::Speculation)
     }
 
     pub fn wake_prefetchers(&self) {
@@ -34,7 +42,11 @@ impl Cache {
 
     /// Gets the drives working on all of a range that the caller holds and is about to read.
     pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span) {
-        _ = self.indices_of(span).all(|index| self.fetch(file, index, span, NextUse::Unknown, false).is_on());
+        for index in self.indices_of(span) {
+            if !self.fetch(file, index, span, NextUse::Unknown, Reason::Demand).is_on() {
+                break;
+            }
+        }
     }
 
     /// Waits until a declined prefetch is worth trying again.
@@ -46,18 +58,19 @@ impl Cache {
         .await;
     }
 
-    /// Starts to read the part of a block inside `limit`. Unless it `is_speculative`, the caller holds that range.
+    /// Starts to read the part of a block inside `limit`.
     fn fetch(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         index: u64,
         limit: &Span,
         next_use: NextUse,
-        is_speculative: bool,
+        reason: Reason,
     ) -> Prefetch {
+        let is_speculative = reason == Reason::Speculation;
         let base = index.saturating_mul(self.block_size());
         let whole = base..base.saturating_add(self.block_size());
-        let claim = is_speculative.then(|| file.ranges.claim(whole.clone(), false));
+        let claim = is_speculative.then(|| file.ranges.claim(whole.clone(), LockMode::Shared));
         // A block that is being written will be in the cache anyway, or is not worth having.
         if claim.as_ref().is_some_and(|claim| !claim.is_granted()) {
             return Prefetch::On;

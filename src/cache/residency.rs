@@ -8,7 +8,7 @@ use super::block::{Block, Key, Pin};
 use super::state::CacheState;
 use super::{Cache, CachedFile};
 use crate::base::error::{Errno, Error, Result};
-use crate::base::ranges::{Ranges, Span, cut, length, overlap};
+use crate::base::ranges::{Ranges, Span, cut, length};
 use crate::base::size::format_size;
 use crate::policy::NextUse;
 
@@ -54,7 +54,9 @@ impl Cache {
             stream::iter(cut(span, self.block_size())).map(load_piece).buffer_unordered(16).collect().await;
         outcomes.into_iter().collect::<Result<()>>().inspect_err(|_| {
             let state = &mut *self.state.lock();
-            newly_pinned.lock().iter().for_each(|&key| _ = self.unpin_block(state, key));
+            for &key in newly_pinned.lock().iter() {
+                _ = self.unpin_block(state, key);
+            }
         })
     }
 
@@ -131,7 +133,7 @@ impl Cache {
         for (index, block) in state.files.get(&id).into_iter().flat_map(|file| file.blocks.range(self.indices_of(span)))
         {
             let whole = index * self.block_size()..(index + 1) * self.block_size();
-            part_of(block, whole).iter().for_each(|part| selected.insert(overlap(&part, span)));
+            selected.extend(part_of(block, whole).within(span));
         }
         selected
     }

@@ -47,10 +47,10 @@ impl CacheState {
         self.demand_waiters.wake();
         self.prefetch_waiters.wake();
         let Some(resident) = self.files.get_mut(&id) else { return };
-        let block = resident.blocks.get_mut(&index);
-        let is_unclean = block.as_ref().is_some_and(|block| block.is_unclean());
-        block.into_iter().for_each(|block| block.waiters.wake());
-        if is_unclean {
+        if let Some(block) = resident.blocks.get_mut(&index) {
+            block.waiters.wake();
+        }
+        if resident.blocks.get(&index).is_some_and(|block| block.is_unclean()) {
             resident.unclean.insert(index);
         } else if resident.unclean.remove(&index) && resident.unclean.is_empty() {
             resident.waiting_until_clean.wake();

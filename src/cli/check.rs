@@ -8,7 +8,7 @@ use rustix::fs::FileType;
 use crate::base::error::Result;
 use crate::base::size::format_size;
 use crate::base::terminal::{Progress, say};
-use crate::store::SetAccess;
+use crate::store::{Scan, SetAccess};
 use crate::tools::offline::{self, FileProgress};
 use crate::volume::{Clients, LostRanges};
 
@@ -34,7 +34,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let access = if arguments.dry_run { SetAccess::ReadOnly } else { SetAccess::Existing };
     let volume = offline::open(&[&arguments.directories[..], &arguments.stores].concat(), access, "being checked")?;
     let mut scanning = Progress::new();
-    let recovery = volume.root.recover(true, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
+    let recovery =
+        volume.root.recover(Scan::Always, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
     drop(scanning);
 
     let mut tally = FileProgress::of("reading", &volume, std::slice::from_ref(&volume.root));

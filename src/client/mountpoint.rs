@@ -49,16 +49,26 @@ pub fn served(path: &Path) -> Result<PathBuf> {
     }
 }
 
-/// With `even_if_busy` it leaves the tree at once, and lasts until its last file is closed.
-pub fn detach(mountpoint: &Path, even_if_busy: bool) -> Result<()> {
+#[derive(Clone, Copy)]
+pub enum IfBusy {
+    Refuse,
+    /// It leaves the tree at once, and lasts until its last file is closed.
+    Detach,
+}
+
+pub fn detach(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
+    let (flags, option) = match if_busy {
+        IfBusy::Refuse => (UnmountFlags::empty(), "-u"),
+        IfBusy::Detach => (UnmountFlags::DETACH, "-uz"),
+    };
     let busy = || Error::new(Errno::BUSY, "it is busy: a process has a file or its working directory there");
-    match rustix::mount::unmount(mountpoint, if even_if_busy { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {
+    match rustix::mount::unmount(mountpoint, flags) {
         Err(Errno::PERM) => {}
         Err(Errno::BUSY) => return Err(busy()),
         other => return Ok(other?),
     }
     let mut helper = Command::new("fusermount3");
-    helper.env("LC_ALL", "C").arg(if even_if_busy { "-uz" } else { "-u" }).arg("--").arg(mountpoint);
+    helper.env("LC_ALL", "C").arg(option).arg("--").arg(mountpoint);
     let output = helper.output().context(|| "cannot run fusermount3; install the fuse3 package")?;
     match String::from_utf8_lossy(&output.stderr).trim() {
         _ if output.status.success() => Ok(()),
@@ -73,7 +83,7 @@ pub fn prepare(mountpoint: &Path) -> Result<()> {
         match state(mountpoint) {
             MountState::NotMounted => break,
             MountState::Served => return Err(Error::new(Errno::BUSY, "spillfs is mounted there already")),
-            MountState::Dead => detach(mountpoint, true).context(|| "cannot clear the dead mount")?,
+            MountState::Dead => detach(mountpoint, IfBusy::Detach).context(|| "cannot clear the dead mount")?,
         }
         tracing::info!("cleared the mount that a killed daemon left at {}", quoted(mountpoint));
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::mountpoint::{self, MountState};
+use super::mountpoint::{self, IfBusy, MountState};
 use super::{ControlClient, read_stats};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::is_running;
@@ -15,7 +15,7 @@ const BUSY_GRACE: Duration = Duration::from_secs(1);
 pub fn unmount(mountpoint: &Path) -> Result<()> {
     let outcome = match mountpoint::state(mountpoint) {
         MountState::NotMounted => return Err(Error::invalid(format!("{} is not a spillfs mount", quoted(mountpoint)))),
-        MountState::Dead => mountpoint::detach(mountpoint, true),
+        MountState::Dead => mountpoint::detach(mountpoint, IfBusy::Detach),
         MountState::Served => stop(mountpoint),
     };
     outcome.context(|| format!("unmounting {}", quoted(mountpoint)))
@@ -28,7 +28,7 @@ fn stop(mountpoint: &Path) -> Result<()> {
     let flushed = ControlClient::open(mountpoint).map_or(Ok(()), |mut client| client.call(b"sync").map(drop));
     let started = Instant::now();
     loop {
-        match mountpoint::detach(mountpoint, false) {
+        match mountpoint::detach(mountpoint, IfBusy::Refuse) {
             Err(error) if error.errno == Errno::BUSY && started.elapsed() < BUSY_GRACE => {}
             other => break other?,
         }

@@ -11,7 +11,7 @@ use crate::base::ranges::Span;
 use crate::base::text::{from_hex, quoted};
 use crate::engine::PAGE;
 use crate::policy::Priority;
-use crate::volume::{Chunking, Hint, Label};
+use crate::volume::{Chunking, Direction, Hint, Label};
 
 pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
@@ -45,7 +45,7 @@ impl Target {
 
 #[derive(Debug, PartialEq)]
 pub struct Transfer {
-    pub is_write: bool,
+    pub direction: Direction,
     pub target: Target,
     pub buffer: u64,
     pub at: u64,
@@ -105,7 +105,7 @@ fn command(words: &mut Words) -> Result<Command> {
         "unregister" => Ok(Command::Unregister { buffer: required_number(words, "buffer")? }),
         "gpu-info" => Ok(Command::GpuInfo { device: device(words)? }),
         "read" | "write" => Ok(Command::Transfer(Transfer {
-            is_write: words.verb == "write",
+            direction: if words.verb == "write" { Direction::Write } else { Direction::Read },
             buffer: required_number(words, "buffer")?,
             target: target(words)?,
             at: words.size("at")?.unwrap_or(0),

@@ -15,6 +15,7 @@ use super::{Control, Session, caller, plan};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::quota::Share;
+use crate::base::range_lock::LockMode;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::text::quoted;
 use crate::store::Entry;
@@ -162,7 +163,8 @@ impl Session {
         };
         handle.check_hint(hint, &span)?;
         // Hints on one range keep their order among themselves, too.
-        let order = handle.queue_command(span.clone(), hint != Hint::Prefetch);
+        let order = handle
+            .queue_command(span.clone(), if hint == Hint::Prefetch { LockMode::Shared } else { LockMode::Exclusive });
         later(async move {
             let _order = order.granted().await;
             Ok(Fields::default().with("files", 1).with("bytes", handle.hint(hint, &span).await.context(|| name)?))

@@ -100,7 +100,9 @@ impl Session {
 
     fn answer(&self, ticket: u64, outcome: Result<Fields>) -> Result<()> {
         self.control.failures.add(u64::from(outcome.is_err()));
-        self.replies.iter().for_each(|replies| replies.push(&reply::line(ticket, &outcome)));
+        if let Some(replies) = &self.replies {
+            replies.push(&reply::line(ticket, &outcome));
+        }
         outcome.map(drop)
     }
 }

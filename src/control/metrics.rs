@@ -75,7 +75,9 @@ impl Families {
             _ => {
                 let is_gauge = GAUGES.iter().any(|gauge| *gauge == field || field.split('.').next() == Some(gauge));
                 let (suffix, kind) = if is_gauge { ("", "gauge") } else { ("_total", "counter") };
-                number(value).into_iter().for_each(|value| self.add(field, suffix, kind, &[("", labels, value)]));
+                if let Some(value) = number(value) {
+                    self.add(field, suffix, kind, &[("", labels, value)]);
+                }
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
 use crate::base::ranges::{Span, length};
 use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
-use crate::volume::{Chunking, Handle, OpenMode, READ};
+use crate::volume::{Chunking, Direction, Handle, OpenMode, READ};
 
 const ZERO_COPY: &str = "zero-copy";
 const CACHE: &str = "cache";
@@ -23,7 +23,8 @@ pub fn route_names() -> impl Iterator<Item = &'static str> {
 
 impl Session {
     pub(super) fn start_transfer(&self, caller: &Credentials, transfer: Transfer) -> Result<Started> {
-        let Transfer { is_write, target, buffer: number, at, offset, length, chunking } = transfer;
+        let is_write = transfer.direction.is_write();
+        let Transfer { direction, target, buffer: number, at, offset, length, chunking } = transfer;
         let (control, (buffer, using)) = (self.control.clone(), self.buffers.lock().get(number)?);
         let size = buffer.size();
         let len = length.unwrap_or(size.saturating_sub(at));
@@ -43,13 +44,13 @@ impl Session {
         };
         let handle = opened.context(|| target.describe())?;
         if is_write {
-            volume.drop_set_id(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
+            volume.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
-        let order = handle.queue_command(offset..offset + len, is_write);
+        let order = handle.queue_command(offset..offset + len, direction.lock_mode());
         later(async move {
             let (_order, _using) = (order.granted().await, using);
-            let moved = control.transfer(&handle, buffer, at, offset..offset + len, is_write, chunking).await;
-            moved.context(|| format!("cannot {} {}", if is_write { "write" } else { "read" }, target.describe()))
+            let moved = control.transfer(&handle, buffer, at, offset..offset + len, direction, chunking).await;
+            moved.context(|| format!("cannot {} {}", direction.name(), target.describe()))
         })
     }
 }
@@ -61,18 +62,18 @@ impl Control {
         buffer: Arc<Registered>,
         at: u64,
         span: Span,
-        is_write: bool,
+        direction: Direction,
         chunking: Chunking,
     ) -> Result<Fields> {
         let permits =
             if matches!(buffer.memory, RegisteredMemory::Host(_)) { &self.host_permits } else { &self.gpu_permits };
         let _permit = permits.acquire().await;
-        let lease = handle.lease(span.start, length(&span), is_write).await?;
+        let lease = handle.lease(span.start, length(&span), direction).await?;
         let (bytes, mut tally) = (length(&lease.span), Vec::new());
         let outcome = match &buffer.memory {
             RegisteredMemory::Host(memory) => lease.move_host(memory, at as usize, &lease.span, chunking).await,
             RegisteredMemory::Gpu(import) => {
-                let direction = if is_write { CopyDirection::FromGpu } else { CopyDirection::ToGpu };
+                let direction = if direction.is_write() { CopyDirection::FromGpu } else { CopyDirection::ToGpu };
                 let routes = GpuTransfer { file: &lease, import, at, direction }.run().await;
                 routes.map(|routes| tally.extend(routes.into_iter().map(|(route, bytes)| (route.name(), bytes))))
             }

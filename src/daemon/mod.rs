@@ -19,12 +19,12 @@ use crate::base::error::{Context, Result};
 use crate::base::process::raise_limits;
 use crate::base::terminal::Progress;
 use crate::base::text::quoted;
-use crate::client::mountpoint;
+use crate::client::mountpoint::{self, IfBusy};
 use crate::control::Control;
 use crate::engine::EngineOptions;
 use crate::fuse::{self, MountOptions};
 use crate::gpu::GpuOptions;
-use crate::store::SetOptions;
+use crate::store::{Scan, SetOptions};
 use crate::volume::{Clients, Volume, VolumeOptions};
 
 pub struct DaemonOptions {
@@ -79,7 +79,7 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     open_log(options, &volume)?;
     log_stores(&volume);
     let mut progress = Progress::new();
-    let recovered = volume.root.recover(false, |so_far| {
+    let recovered = volume.root.recover(Scan::IfNeeded, |so_far| {
         if so_far.files >= 10_000 {
             progress.show(|| format!("scanning the store: {} files", so_far.files));
         }
@@ -111,14 +111,14 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     tracing::info!("mounted at {}", quoted(&options.mountpoint));
 
     let mut ending = endings.recv().unwrap_or(Ending::Signal);
-    _ = volume.store.set.announce(true);
+    _ = volume.store.set.announce_closing();
     if matches!(ending, Ending::Signal) {
         // If ours was detached already, another mount may have taken the path.
         if crate::base::mounts::spillfs_at(&options.mountpoint).map(|mount| mount.device)
             == control.device.get().copied()
         {
-            _ = mountpoint::detach(&options.mountpoint, true)
-                .inspect_err(|error| tracing::warn!("cannot unmount: {error}"));
+            mountpoint::detach(&options.mountpoint, IfBusy::Detach)
+                .unwrap_or_else(|error| tracing::warn!("cannot unmount: {error}"));
         }
         ending = endings.recv_timeout(Duration::from_millis(500)).unwrap_or(Ending::Signal);
     }

@@ -47,7 +47,9 @@ fn serve(pieces: &Mutex<Receiver<Piece>>) {
 impl Backend for Threads {
     fn submit(&self, pieces: Vec<Piece>) {
         let started = Instant::now();
-        pieces.into_iter().for_each(|piece| _ = self.queue.send(piece));
+        for piece in pieces {
+            _ = self.queue.send(piece);
+        }
         self.stats.submit_latency.record(started.elapsed());
     }
 

@@ -104,7 +104,9 @@ impl Rings {
         let mut registered_bytes = worth_registering(pool);
         if let Err(error) = rings.iter().try_for_each(|ring| register_pool(ring, pool, registered_bytes)) {
             registered_bytes = 0;
-            rings.iter().for_each(|ring| _ = ring.submitter().unregister_buffers());
+            for ring in rings.iter() {
+                _ = ring.submitter().unregister_buffers();
+            }
             notices.add(format!("io_uring runs without registered buffers ({error}), which costs CPU; {MEMLOCK_FIX}"));
         }
         let mut all = Self { queues: Vec::new(), next: AtomicUsize::new(0), registered_bytes, descriptors: Vec::new() };

@@ -61,7 +61,7 @@ impl Adapter {
         let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
         task::start(async move {
             if drops_set_id {
-                or_reply!(reply, volume.drop_set_id(&entry, || false));
+                or_reply!(reply, volume.drop_set_id(&entry));
             }
             let opened = match flags.0 & libc::O_TRUNC {
                 0 => volume.open_file(&entry, mode),

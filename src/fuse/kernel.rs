@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
+use procfs_core::{FromRead, process::Stat};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::base::ranges::{Span, length};
@@ -73,6 +74,5 @@ impl KernelCache for Kernel {
 }
 
 fn is_running_fuse_thread(thread: &Path) -> bool {
-    let status = std::fs::read_to_string(thread.join("stat")).unwrap_or_default();
-    status.contains(" (fuser-") && !status.contains(") S ")
+    Stat::from_file(thread.join("stat")).is_ok_and(|stat| stat.comm.starts_with("fuser-") && stat.state != 'S')
 }

@@ -59,7 +59,9 @@ impl Adapter {
             InitFlags::FUSE_CACHE_SYMLINKS,
             InitFlags::FUSE_HANDLE_KILLPRIV_V2,
         ];
-        wanted.into_iter().for_each(|flag| _ = config.add_capabilities(flag));
+        for flag in wanted {
+            _ = config.add_capabilities(flag);
+        }
         self.maps_direct_handles = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
         if !self.maps_direct_handles {
             self.control.page_cache.store(true, Relaxed);

@@ -234,7 +234,7 @@ impl Filesystem for Adapter {
         match or_reply!(reply, self.opened.get(handle)) {
             Opened::File(file) => {
                 if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                    or_reply!(reply, self.volume.drop_set_id(file.entry(), || false));
+                    or_reply!(reply, self.volume.drop_set_id(file.entry()));
                 }
                 file.note_writer(self.opened.process_of(&caller));
                 files::write(&file, offset, data, flags, lock_owner, reply);
@@ -387,7 +387,7 @@ impl Filesystem for Adapter {
     }
 
     fn lseek(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let found = self.opened.file(handle).and_then(|file| file.seek(offset as u64, whence == libc::SEEK_DATA));
+        let found = self.opened.file(handle).and_then(|file| file.seek(offset as u64, whence));
         let found = or_reply!(reply, found);
         reply.offset(found as i64);
     }

@@ -28,7 +28,11 @@ impl LineStream {
     pub fn new(lines: Arc<LineQueue>, blocked_reads: &Arc<BlockedReads>) -> Arc<Self> {
         let stream = Arc::new(Self { lines, blocked_reads: blocked_reads.clone(), readers: Mutex::default() });
         let listener = Arc::downgrade(&stream);
-        stream.lines.listen(move || listener.upgrade().into_iter().for_each(|stream| stream.deliver()));
+        stream.lines.listen(move || {
+            if let Some(stream) = listener.upgrade() {
+                stream.deliver();
+            }
+        });
         stream
     }
 
@@ -56,7 +60,9 @@ impl LineStream {
         while self.lines.unread_bytes() > 0 {
             let Some((request, size, reply)) = readers.blocked.pop_front() else {
                 // Kept, since edge-triggered epoll does not poll again before it waits.
-                _ = readers.poller.clone().map(PollNotifier::notify);
+                if let Some(poller) = readers.poller.clone() {
+                    _ = poller.notify();
+                }
                 return;
             };
             self.blocked_reads.0.lock().remove(&request);

@@ -43,11 +43,7 @@ pub(super) struct DeviceId(pub [u8; 16]);
 impl fmt::Display for DeviceId {
     /// As `nvidia-smi -L` prints it.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("GPU")?;
-        for (index, byte) in self.0.iter().enumerate() {
-            let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
-            write!(f, "{dash}{byte:02x}")?;
-        }
-        Ok(())
+        let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&self.0[group]));
+        write!(f, "GPU-{}", groups.join("-"))
     }
 }

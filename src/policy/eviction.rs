@@ -64,21 +64,22 @@ impl<K: Copy + Hash + Ord> EvictionOrder<K> {
         let priority = priority.or(self.places.get(&key).map(|place| place.0)).unwrap_or_default();
         self.remove(&key);
         let tier = &mut self.tiers[priority as usize];
-        let mut due = None;
         match next_use {
             NextUse::Overwritten => _ = tier.overwritten.put(key, ()),
             NextUse::Unknown => _ = tier.last_used.put(key, self.now),
-            NextUse::ReadIn(distance) => _ = tier.due.insert((*due.insert(self.now + distance), key)),
+            NextUse::ReadIn(distance) => _ = tier.due.insert((self.now + distance, key)),
         }
+        let due = if let NextUse::ReadIn(distance) = next_use { Some(self.now + distance) } else { None };
         self.places.insert(key, (priority, due));
     }
 
     pub fn remove(&mut self, key: &K) {
         let Some((priority, due)) = self.places.remove(key) else { return };
         let tier = &mut self.tiers[priority as usize];
-        match due {
-            Some(due) => _ = tier.due.remove(&(due, *key)),
-            None => _ = tier.last_used.pop(key).map(drop).or_else(|| tier.overwritten.pop(key)),
+        if let Some(due) = due {
+            tier.due.remove(&(due, *key));
+        } else if tier.last_used.pop(key).is_none() {
+            tier.overwritten.pop(key);
         }
     }
 

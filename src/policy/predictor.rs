@@ -255,12 +255,13 @@ impl Predictor {
     ) -> bool {
         let (key, block_size) = ((owner, name.to_owned()), self.limits.block_size);
         let blocks = |span: &Span| span.end.div_ceil(block_size) - span.start / block_size;
-        let staying = |is_own: bool| {
-            let plans = self.plans.iter().filter(|(known, _)| *known != key && (known.0 == owner) == is_own);
-            plans.map(|(_, plan)| plan.period.max(1000)).sum::<u64>()
-        };
-        let own = accesses.iter().map(|access| blocks(&access.span)).fold(staying(true), u64::saturating_add);
-        if own > allowance(staying(false)) {
+        let (mut own, mut others) =
+            (accesses.iter().map(|access| blocks(&access.span)).fold(0, u64::saturating_add), 0);
+        for (known, plan) in self.plans.iter().filter(|(known, _)| *known != key) {
+            let total = if known.0 == owner { &mut own } else { &mut others };
+            *total = total.saturating_add(plan.period.max(1000));
+        }
+        if own > allowance(others) {
             return false;
         }
         self.drop_plans(|known| *known == key);

@@ -38,7 +38,7 @@ impl StoredFile {
             missing.insert(stripes.next().map_or(0..0, |next| next.start..size));
             let mut state = self.state.lock();
             let is_news = missing.iter().any(|span| !state.lost.covers(&span));
-            missing.iter().for_each(|span| state.lost.insert(span));
+            state.lost.extend(missing.iter());
             drop(state);
             if !missing.is_empty() {
                 backing.write_state.stripes_found_missing();
@@ -61,10 +61,8 @@ impl StoredFile {
             for lane in 0..layout.stores {
                 let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };
                 let allocated = allocated_in(&file, &layout.lane_span(&gap, lane))?;
-                allocated
-                    .iter()
-                    .flat_map(|part| layout.file_spans(&part, lane))
-                    .for_each(|part| backing.reserved.insert(widen(&part, PAGE)));
+                let spans = allocated.iter().flat_map(|part| layout.file_spans(&part, lane));
+                backing.reserved.extend(spans.map(|part| widen(&part, PAGE)));
             }
             backing.extents_known.insert(gap);
         }
@@ -179,7 +177,7 @@ impl StoredFile {
         };
         let outcome: Result<()> = steps();
         match outcome {
-            Ok(()) => gaps.into_iter().for_each(|gap| backing.reserved.insert(gap)),
+            Ok(()) => backing.reserved.extend(gaps),
             Err(_) => {
                 // What a failed attempt took goes back, but not a page that a write in flight needs.
                 backing.write_state.resize_begun();
@@ -292,7 +290,7 @@ impl StoredFile {
         }
         let mut parts: Ranges = backing.reserved.within(span).collect();
         // A copier that skips holes must still meet the error.
-        self.state.lock().lost.within(span).for_each(|lost| parts.insert(lost));
+        parts.extend(self.state.lock().lost.within(span));
         parts
     }
 }

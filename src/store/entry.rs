@@ -202,7 +202,9 @@ impl Entry {
             // Top down, so that a deep tree does not mean a deep stack.
             let ancestors = std::iter::successors(self.parent(), |entry| entry.parent());
             let unopened: Vec<_> = ancestors.take_while(|up| descriptors.get(up.id, Part::Head).is_none()).collect();
-            unopened.iter().rev().for_each(|ancestor| _ = ancestor.descriptor());
+            for ancestor in unopened.iter().rev() {
+                _ = ancestor.descriptor();
+            }
             self.at(|directory, name, _| match self.kind {
                 FileType::RegularFile => self.store.open_data(0, directory, name, OFlags::empty()),
                 _ => open_directory(directory, name),

@@ -171,12 +171,12 @@ impl StoredFile {
     pub fn lose(&self, spans: &Ranges, cause: &Error) {
         let mut state = self.state.lock();
         let within: Vec<Span> = spans.within(&(0..state.size)).collect();
-        within.iter().for_each(|span| state.lost.insert(span.clone()));
+        state.lost.extend(within.clone());
         drop(state);
         let (Some(first), Some(last)) = (within.first(), within.last()) else { return };
         self.store().lost_bytes.add(within.iter().map(length).sum());
         tracing::error!("{} lost data between bytes {} and {}: {cause}", self.entry.describe(), first.start, last.end);
-        let record_loss = |record: &mut Record| within.iter().for_each(|span| record.lost.insert(span.clone()));
+        let record_loss = |record: &mut Record| record.lost.extend(within.clone());
         if self.store().set.writable
             && let Err(error) = self.entry.update_record(record_loss)
         {

@@ -42,6 +42,7 @@ pub use member::probe_direct_io;
 pub use namespace::NewEntry;
 pub use path::{nearest_existing, read_manifest, refuse_if_mistyped};
 pub use record::Owner;
+pub use scan::Scan;
 pub use set::{SetAccess, SetOptions, StoreSet};
 pub use space::Usage;
 pub use write_state::Writer;

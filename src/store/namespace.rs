@@ -117,16 +117,15 @@ impl Entry {
         self.create_file(home, &draft)?;
         let made = Self::find(&self.store, home.as_fd(), &draft)?;
         fs::renameat(home, &draft, home, made.retained_name())?;
-        made.note_retained(&mut made.links.lock(), true);
+        made.links.lock().retained = true;
+        made.note_unlinked(&mut made.links.lock());
         made.initialise(owner)?;
         Ok(made)
     }
 
-    fn note_retained(self: &Arc<Self>, links: &mut Links, unlinked: bool) {
-        (links.retained, links.unlinked) = (true, unlinked);
-        if unlinked {
-            self.store.unlinked.lock().insert(self.id, Arc::downgrade(self));
-        }
+    fn note_unlinked(self: &Arc<Self>, links: &mut Links) {
+        links.unlinked = true;
+        self.store.unlinked.lock().insert(self.id, Arc::downgrade(self));
     }
 
     pub fn link(self: &Arc<Self>, name: &OsStr, target: &Self) -> Result<()> {
@@ -180,8 +179,9 @@ impl Entry {
             status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(retained) as libc::nlink_t };
             links.last_seen = Some(Box::new(status));
         }
-        if retained {
-            self.note_retained(&mut links, is_last_link);
+        links.retained |= retained;
+        if retained && is_last_link {
+            self.note_unlinked(&mut links);
         } else if is_last_link {
             links.unlinked = self.kind == FileType::RegularFile;
             drop(links);

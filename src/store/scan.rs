@@ -23,6 +23,12 @@ pub struct Recovery {
     pub orphans: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scan {
+    Always,
+    IfNeeded,
+}
+
 impl Entry {
     /// Visits everything below this directory, each directory before its contents. One bad entry does
     /// not hide the rest: the failures are given at the end.
@@ -42,8 +48,8 @@ impl Entry {
         failures
     }
 
-    /// Of the root. Scans if there is a reason to, or if `always`. A read-only set is only counted.
-    pub fn recover(self: &Arc<Self>, always: bool, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+    /// Of the root. A read-only set is only counted.
+    pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
         let (store, set) = (&self.store, &self.store.set);
         let follows_power_loss = store.epochs.follows_power_loss();
         if follows_power_loss {
@@ -62,7 +68,7 @@ impl Entry {
             }
         }
         let sums_change = set.checksum != set.manifest.checksum;
-        if !(always || set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change) {
+        if !(scan == Scan::Always || set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change) {
             return Ok(Recovery::default());
         }
         let recovery = self.scan(progress).inspect_err(|_| store.needs_scan.store(set.was_unclean, Relaxed))?;

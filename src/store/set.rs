@@ -109,7 +109,9 @@ impl StoreSet {
                 Manifest { complete: true, ..manifest.clone() }.save(&directory).context(|| about(path))?;
             }
             members.push(Member::open(path, directory, writable, notices).context(|| about(path))?);
-            options.drive_notes.iter().for_each(|drive_notes| drive_notes::note_drive(drive_notes, path));
+            if let Some(notes) = &options.drive_notes {
+                drive_notes::note_drive(notes, path);
+            }
         }
         let first = members[0].path.clone();
         let set = Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options);
@@ -145,7 +147,7 @@ impl StoreSet {
             manifest,
             members,
         };
-        set.announce(false)?;
+        set.announce(set.holder())?;
         // Sums count as absent before the first change that ignores them, and present once all are made.
         set.save_settings(set.checksum && set.manifest.checksum)?;
         Ok(set)
@@ -156,9 +158,16 @@ impl StoreSet {
         if self.writable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
     }
 
-    /// Tells other processes who holds the set, and whether it is worth waiting for.
-    pub fn announce(&self, closing: bool) -> Result<()> {
-        let holder = LockHolder { pid: std::process::id(), purpose: self.purpose.clone(), closing };
+    fn holder(&self) -> LockHolder {
+        LockHolder { pid: std::process::id(), purpose: self.purpose.clone(), closing: false }
+    }
+
+    /// Tells other processes that the set is worth waiting for.
+    pub fn announce_closing(&self) -> Result<()> {
+        self.announce(LockHolder { closing: true, ..self.holder() })
+    }
+
+    fn announce(&self, holder: LockHolder) -> Result<()> {
         self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
     }
 

@@ -51,7 +51,8 @@ impl FileProgress {
         };
         // What cannot be counted is reported when its turn comes.
         for top in tops {
-            _ = (count(top), top.walk(&mut count));
+            _ = count(top);
+            top.walk(&mut count);
         }
         let mut tally = Self { verb, total, files: 0, bytes: 0, progress: Progress::new() };
         tally.advance(0, 0);

@@ -20,6 +20,13 @@ pub enum Clients {
     Connected,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Closer {
+    /// It has just finished its changes.
+    Writer,
+    Bystander,
+}
+
 impl Handle {
     pub fn note_writer(&self, process: u32) {
         self.last_writer.store(process, SeqCst);
@@ -37,7 +44,8 @@ impl Handle {
         // done. If that was the last close after all, the release follows.
         let is_own = [self.mode.client, self.last_writer.load(SeqCst)].contains(&process);
         let has_finished = is_own && self.finish_as_writer()?;
-        self.store_closed_data(has_finished, &EVERYTHING, started).await
+        self.store_closed_data(if has_finished { Closer::Writer } else { Closer::Bystander }, &EVERYTHING, started)
+            .await
     }
 
     /// A write transfer has the standing of a write that was closed.
@@ -46,7 +54,7 @@ impl Handle {
         let _no_writes = self.file.ranges.shared(waits_for.clone()).await;
         task::leave_io_thread().await;
         self.file.stored.finish_writer(None);
-        self.store_closed_data(true, span, started).await
+        self.store_closed_data(Closer::Writer, span, started).await
     }
 
     /// False if it has changed nothing since it last finished. The caller keeps writes out.
@@ -64,11 +72,14 @@ impl Handle {
     }
 
     /// Does what the flush mode promises of a close, and reports any loss in `span`.
-    async fn store_closed_data(&self, has_finished: bool, span: &Span, started: Instant) -> Result<()> {
+    async fn store_closed_data(&self, closer: Closer, span: &Span, started: Instant) -> Result<()> {
         let (volume, stored) = (&self.volume, &self.file.stored);
         let committed = if volume.defers(&self.file) { Ok(()) } else { volume.commit_claimed(&self.file).await };
-        let recorded =
-            if has_finished || !stored.has_unfinished_writers() { stored.record_closed_size() } else { Ok(()) };
+        let recorded = if closer == Closer::Writer || !stored.has_unfinished_writers() {
+            stored.record_closed_size()
+        } else {
+            Ok(())
+        };
         volume.counters.flush_latency.record(started.elapsed());
         stored.check_intact(span).and(committed).and(recorded)
     }
@@ -157,10 +168,7 @@ impl Volume {
         stored.record_closed_size()?;
         stored.release_preallocation()?;
         drop(no_writes);
-        let set_awaits_commit = |awaits_commit| {
-            self.nodes.update(&stored.entry, |node| std::mem::replace(&mut node.awaits_commit, awaits_commit))
-        };
-        if set_awaits_commit(true) {
+        if self.nodes.update(&stored.entry, |node| std::mem::replace(&mut node.awaits_commit, true)) {
             return Ok(());
         }
         loop {
@@ -168,7 +176,7 @@ impl Volume {
             let _no_writes = file.ranges.shared(EVERYTHING).await;
             if self.cache.is_clean(file.id) {
                 task::leave_io_thread().await;
-                set_awaits_commit(false);
+                self.nodes.update(&stored.entry, |node| node.awaits_commit = false);
                 return if self.closing.load(SeqCst) { Ok(()) } else { self.commit_clean(file) };
             }
         }
@@ -210,7 +218,7 @@ impl Volume {
 
     /// Writes everything out, and refuses changes from then on.
     pub fn shut_down(&self, clients: Clients) -> Result<()> {
-        _ = self.store.set.announce(true);
+        _ = self.store.set.announce_closing();
         if let Some(kernel) = self.kernel.get().filter(|_| clients == Clients::Connected) {
             self.nodes.open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));
             kernel.await_write_backs();

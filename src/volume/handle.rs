@@ -10,7 +10,7 @@ use rustix::fs::FileType;
 use super::Volume;
 use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Error, Result};
-use crate::base::range_lock::Claim;
+use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::base::text::stable_hash;
@@ -127,9 +127,9 @@ impl Handle {
     }
 
     /// Takes a place among the control commands on this file.
-    pub fn queue_command(&self, span: Span, changes_data: bool) -> Claim {
+    pub fn queue_command(&self, span: Span, mode: LockMode) -> Claim {
         let order = self.volume.nodes.update(self.entry(), |node| node.order.get_or_insert_default().clone());
-        order.claim(span, changes_data)
+        order.claim(span, mode)
     }
 }
 

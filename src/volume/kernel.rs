@@ -19,11 +19,17 @@ pub trait KernelCache: Send + Sync {
 }
 
 impl Volume {
+    pub(super) fn drop_kernel_attributes(&self, id: u64) {
+        if let Some(kernel) = self.kernel.get() {
+            kernel.drop_attributes(id);
+        }
+    }
+
     /// The caller must hold no range, since the kernel may come back with reads and writes.
     pub(super) async fn on_kernel(self: Arc<Self>, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
         let _permit = self.invalidators.acquire().await;
         let volume = self.clone();
-        task::unblock(move || _ = volume.kernel.get().map(|kernel| action(&**kernel))).await;
+        task::unblock(move || volume.kernel.get().map(|kernel| action(&**kernel))).await;
     }
 }
 
@@ -67,7 +73,7 @@ impl Handle {
         }
         self.drop_kernel_pages(span).await;
         if self.volume.nodes.update(self.entry(), |node| node.lookups > 0) {
-            self.volume.kernel.get().inspect(|kernel| kernel.drop_attributes(id));
+            self.volume.drop_kernel_attributes(id);
         }
     }
 }

@@ -9,7 +9,8 @@ use futures::future::Either;
 use futures::{StreamExt, future, stream};
 use parking_lot::Mutex;
 
-use super::prefetcher::{AccessGuard, Origin};
+use super::access::{Direction, Origin};
+use super::prefetcher::AccessGuard;
 use super::write::checked_span;
 use super::{FlushMode, Handle};
 use crate::base::error::Result;
@@ -63,17 +64,17 @@ pub struct Lease {
     has_changed_data: AtomicBool,
     moved: Mutex<Moved>,
     claim: Claim,
-    access: AccessGuard,
+    guard: AccessGuard,
 }
 
 impl Handle {
     /// The lease must be ended with [`Lease::finish`].
-    pub async fn lease(self: &Arc<Self>, offset: u64, len: u64, is_write: bool) -> Result<Lease> {
-        let wanted = checked_span(offset, len)?;
+    pub async fn lease(self: &Arc<Self>, offset: u64, len: u64, direction: Direction) -> Result<Lease> {
+        let (wanted, is_write) = (checked_span(offset, len)?, direction.is_write());
         if !is_write {
             self.collect_mapped_writes(&wanted).await;
         }
-        let claim = self.file.ranges.claim(widen(&wanted, PAGE), is_write).granted().await;
+        let claim = self.file.ranges.claim(widen(&wanted, PAGE), direction.lock_mode()).granted().await;
         let size_before = self.size();
         let span = if is_write { wanted } else { offset..wanted.end.min(size_before).max(offset) };
         if !is_write {
@@ -82,7 +83,7 @@ impl Handle {
             self.prepare_write(&span, None).await?;
             self.kernel_pages.note_outdated(&span);
         }
-        let access = self.begin_access(&span, size_before, is_write, Origin::Transfer);
+        let guard = self.begin_access(&span, size_before, direction, Origin::Transfer);
         Ok(Lease {
             span,
             handle: self.clone(),
@@ -91,7 +92,7 @@ impl Handle {
             has_changed_data: false.into(),
             moved: Mutex::default(),
             claim,
-            access,
+            guard,
         })
     }
 
@@ -230,7 +231,7 @@ impl Lease {
 
     /// Returns the range. A write then has the standing of one that was closed.
     pub async fn finish(self, outcome: Result<()>) -> Result<Moved> {
-        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut access } = self;
+        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut guard } = self;
         let stored = &handle.file.stored;
         if let Some(error) = outcome.as_ref().err().filter(|_| has_changed_data.into_inner()) {
             // Part of the range may be new and part old.
@@ -245,7 +246,7 @@ impl Lease {
         }
         outcome.and(intact).and(closed)?;
         let moved = moved.into_inner();
-        access.hit = !moved.waited_for_drive;
+        guard.access.hit = !moved.waited_for_drive;
         if !is_write {
             handle.volume.cache.count_bypassing_read(moved.direct);
         }

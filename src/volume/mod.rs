@@ -1,5 +1,6 @@
 //! The filesystem, usable without a mount. Every route to a file's bytes passes here.
 
+mod access;
 mod durability;
 mod handle;
 mod hints;
@@ -27,6 +28,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+pub use access::Direction;
 pub use durability::Clients;
 pub use handle::{Handle, OpenMode};
 pub use hints::Hint;

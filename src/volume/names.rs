@@ -30,11 +30,11 @@ fn without_set_id(mode: u32) -> u32 {
 }
 
 /// A set-group-id directory passes its group on.
-fn inherit(parent: &Entry, mut owner: Owner, is_directory: bool) -> Result<Owner> {
+fn inherit(parent: &Entry, mut owner: Owner, new_entry: NewEntry) -> Result<Owner> {
     let above = parent.owner()?;
     if above.mode & SET_GID != 0 {
         owner.gid = above.gid;
-        owner.mode |= if is_directory { SET_GID } else { 0 };
+        owner.mode |= if matches!(new_entry, NewEntry::Directory) { SET_GID } else { 0 };
     }
     Ok(owner)
 }
@@ -42,13 +42,13 @@ fn inherit(parent: &Entry, mut owner: Owner, is_directory: bool) -> Result<Owner
 impl Volume {
     pub fn make(&self, parent: &Arc<Entry>, name: &OsStr, new_entry: NewEntry, owner: Owner) -> Result<Arc<Entry>> {
         self.check_writable()?;
-        let owner = inherit(parent, owner, matches!(new_entry, NewEntry::Directory))?;
+        let owner = inherit(parent, owner, new_entry)?;
         self.with_room(|| parent.make(name, new_entry, owner))
     }
 
     pub fn make_unnamed(&self, parent: &Entry, owner: Owner) -> Result<Arc<Entry>> {
         self.check_writable()?;
-        parent.make_unnamed(inherit(parent, owner, false)?)
+        parent.make_unnamed(inherit(parent, owner, NewEntry::File)?)
     }
 
     pub fn link(&self, parent: &Arc<Entry>, name: &OsStr, entry: &Entry) -> Result<()> {
@@ -93,7 +93,7 @@ impl Volume {
                 mode,
             })?;
         } else if changes.drops_set_id {
-            self.drop_set_id(entry, || false)?;
+            self.drop_set_id(entry)?;
         }
         match self.cache.find(entry.id) {
             _ if changes.accessed.or(changes.modified).is_none() => Ok(()),
@@ -102,12 +102,16 @@ impl Volume {
         }
     }
 
-    /// What a write does to a set-id file, unless its writer `is_exempt`.
-    pub fn drop_set_id(&self, entry: &Entry, is_exempt: impl FnOnce() -> bool) -> Result<()> {
+    /// What a write does to a set-id file.
+    pub fn drop_set_id(&self, entry: &Entry) -> Result<()> {
+        self.drop_set_id_unless(entry, || false)
+    }
+
+    pub fn drop_set_id_unless(&self, entry: &Entry, is_exempt: impl FnOnce() -> bool) -> Result<()> {
         let owner = entry.owner()?;
         if without_set_id(owner.mode) != owner.mode && !is_exempt() {
             entry.set_owner(Owner { mode: without_set_id(owner.mode), ..owner })?;
-            self.kernel.get().inspect(|kernel| kernel.drop_attributes(entry.id));
+            self.drop_kernel_attributes(entry.id);
         }
         Ok(())
     }

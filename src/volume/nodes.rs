@@ -141,7 +141,9 @@ impl Volume {
     pub(super) fn with_room<T>(&self, action: impl Fn() -> Result<T>) -> Result<T> {
         match action() {
             Err(error) if error.errno == Errno::NOSPC => {
-                self.cache.all_files().iter().for_each(|file| _ = file.stored.release_preallocation());
+                for file in self.cache.all_files().iter() {
+                    _ = file.stored.release_preallocation();
+                }
                 self.await_deletions(|_| true);
                 action()
             }

@@ -49,7 +49,7 @@ impl KernelPages {
         if newer.len() > MOST_OUTDATED_RANGES {
             *older = std::mem::take(newer);
         }
-        held.within(span).for_each(|part| newer.insert(part));
+        newer.extend(held.within(span));
     }
 
     /// The kernel's copy of `span` is the same as ours again.

@@ -126,7 +126,7 @@ impl Volume {
             // Someone else made it meanwhile, and may remove it again.
             Err(error) if error.errno == Errno::EXIST => Err(Errno::STALE.into()),
             made => {
-                self.kernel.get().inspect(|kernel| kernel.drop_attributes(parent.id));
+                self.drop_kernel_attributes(parent.id);
                 made
             }
         }

@@ -8,21 +8,16 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::access::{Direction, FileAccess, Origin};
 use super::{Handle, OpenMode, Volume};
 use crate::base::error::{Error, Result};
-use crate::base::ranges::{Span, length};
+use crate::base::ranges::Span;
 use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::{Cache, CachedFile};
 use crate::policy::{
     Access, MOST_PLANNED_BLOCKS, NextUse, PlannedAccess, Prediction, Predictor, PredictorLimits, PredictorStats,
 };
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    Mount,
-    Transfer,
-}
 
 pub(super) struct Prefetcher {
     /// The most that is read ahead of a sequential reader.
@@ -54,12 +49,7 @@ impl Prefetcher {
 
 /// An access under way. It is ranked, counted and traced when dropped.
 pub(super) struct AccessGuard {
-    pub hit: bool,
-    pub span: Span,
-    pub is_write: bool,
-    pub origin: Origin,
-    pub client: u32,
-    pub path: Arc<Path>,
+    pub access: FileAccess,
     volume: Arc<Volume>,
     file: u64,
     prediction: Prediction,
@@ -67,7 +57,13 @@ pub(super) struct AccessGuard {
 }
 
 impl Handle {
-    pub(super) fn begin_access(&self, span: &Span, size_before: u64, is_write: bool, origin: Origin) -> AccessGuard {
+    pub(super) fn begin_access(
+        &self,
+        span: &Span,
+        size_before: u64,
+        direction: Direction,
+        origin: Origin,
+    ) -> AccessGuard {
         let (volume, client, started) = (self.volume.clone(), self.mode.client, Instant::now());
         let access = Access {
             client,
@@ -76,7 +72,7 @@ impl Handle {
             file: self.file.id,
             file_size: size_before,
             span: span.clone(),
-            is_write,
+            is_write: direction.is_write(),
             is_direct: origin == Origin::Transfer,
             time: (volume.options.clock)(&volume.started),
             drive_bytes_per_second: volume.cache.drive_bytes_per_second(),
@@ -85,8 +81,15 @@ impl Handle {
         let prediction = state.predictor.observe(&access);
         volume.serve(&mut state, client);
         drop(state);
-        let (span, path, file) = (span.clone(), self.path.clone(), self.file.id);
-        AccessGuard { hit: is_write, span, is_write, origin, client, path, volume, file, prediction, started }
+        let access = FileAccess {
+            client,
+            path: self.path.clone(),
+            span: span.clone(),
+            direction,
+            origin,
+            hit: direction.is_write(),
+        };
+        AccessGuard { access, volume, file: self.file.id, prediction, started }
     }
 }
 
@@ -98,15 +101,15 @@ impl AccessGuard {
 
 impl Drop for AccessGuard {
     fn drop(&mut self) {
-        let (volume, wait) = (&self.volume, self.started.elapsed());
-        let label = volume.labels.of(&self.path);
+        let (volume, access, wait) = (&self.volume, &self.access, self.started.elapsed());
+        let label = volume.labels.of(&access.path);
         volume.cache.apply_prediction(&self.prediction, self.file, label.priority());
         let mut state = volume.prefetcher.state.lock();
-        state.predictor.finish(self.client, (volume.options.clock)(&volume.started));
-        volume.serve(&mut state, self.client);
+        state.predictor.finish(access.client, (volume.options.clock)(&volume.started));
+        volume.serve(&mut state, access.client);
         drop(state);
-        volume.trace.record(self, &label, wait, volume.started.elapsed());
-        volume.counters.count(self.origin, self.is_write, length(&self.span), wait, self.hit);
+        volume.trace.record(access, &label, wait, volume.started.elapsed());
+        volume.counters.count(access, wait);
     }
 }
 

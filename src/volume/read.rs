@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use super::Handle;
-use super::prefetcher::Origin;
+use super::access::{Direction, Origin};
 use crate::base::error::Result;
 use crate::base::ranges::{Span, cut, overlap, widen};
 use crate::policy::NextUse;
@@ -31,11 +31,11 @@ impl Handle {
             return Ok(());
         }
         self.file.stored.check_intact(&span)?;
-        let mut access = self.begin_access(&span, self.size(), false, Origin::Mount);
-        if !access.is_predicted() {
+        let mut guard = self.begin_access(&span, self.size(), Direction::Read, Origin::Mount);
+        if !guard.is_predicted() {
             self.read_ahead(&span);
         }
-        access.hit = self.volume.cache.read(&self.file, &span, take).await?;
+        guard.access.hit = self.volume.cache.read(&self.file, &span, take).await?;
         Ok(())
     }
 

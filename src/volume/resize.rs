@@ -97,13 +97,13 @@ impl Handle {
         Ok(())
     }
 
-    /// `SEEK_DATA`, or else `SEEK_HOLE`.
-    pub fn seek(&self, offset: u64, to_data: bool) -> Result<u64> {
+    /// `whence` is `SEEK_DATA` or `SEEK_HOLE`.
+    pub fn seek(&self, offset: u64, whence: i32) -> Result<u64> {
         let rest = offset..self.size();
         let data = self.file.stored.occupied(&rest).iter().next();
         match data {
             _ if rest.is_empty() => Err(Errno::NXIO.into()),
-            _ if to_data => Ok(data.ok_or(Errno::NXIO)?.start),
+            _ if whence == libc::SEEK_DATA => Ok(data.ok_or(Errno::NXIO)?.start),
             Some(data) if data.start == offset => Ok(data.end),
             _ => Ok(offset),
         }

@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Volume;
-use super::prefetcher::Origin;
+use super::access::{FileAccess, Origin};
 use crate::base::measure::{Counter, Latency};
+use crate::base::ranges::length;
 use crate::base::text::escaped;
 use crate::store::FORMAT_VERSION;
 
@@ -30,16 +31,16 @@ pub(super) struct VolumeCounters {
 }
 
 impl VolumeCounters {
-    pub fn count(&self, origin: Origin, is_write: bool, bytes: u64, elapsed: Duration, hit: bool) {
-        let traffic = if origin == Origin::Mount { &self.mount } else { &self.transfers };
-        let (calls, total, latency) = match is_write {
+    pub fn count(&self, access: &FileAccess, elapsed: Duration) {
+        let traffic = if access.origin == Origin::Mount { &self.mount } else { &self.transfers };
+        let (calls, total, latency) = match access.direction.is_write() {
             true => (&traffic.writes, &traffic.written_bytes, &traffic.write_latency),
             false => (&traffic.reads, &traffic.read_bytes, &traffic.read_latency),
         };
         calls.add(1);
-        total.add(bytes);
+        total.add(length(&access.span));
         latency.record(elapsed);
-        if !hit && !is_write {
+        if !access.hit && !access.direction.is_write() {
             self.read_stall_ns.add(elapsed.as_nanos() as u64);
         }
     }

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 
 use super::Label;
-use super::prefetcher::{AccessGuard, Origin};
+use super::access::{FileAccess, Origin};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
 use crate::base::ranges::length;
@@ -74,13 +74,13 @@ impl Trace {
         marks.step.unwrap_or(0)
     }
 
-    pub(super) fn record(&self, access: &AccessGuard, label: &Label, wait: Duration, end: Duration) {
+    pub(super) fn record(&self, access: &FileAccess, label: &Label, wait: Duration, end: Duration) {
         self.emit(|| {
             let marks = self.marks_of(access.client);
             json!({
                 "time": end.saturating_sub(wait).as_secs_f64(),
                 "pid": access.client,
-                "op": if access.is_write { "write" } else { "read" },
+                "op": access.direction.name(),
                 "step": marks.step,
                 "stage": marks.stage,
                 "path": escaped(&*access.path),

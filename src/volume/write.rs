@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Handle;
-use super::prefetcher::Origin;
+use super::access::{Direction, Origin};
 use crate::base::error::{Errno, Error, Result};
-use crate::base::range_lock::Claim;
+use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span, widen};
 use crate::base::size::MIB;
 use crate::base::task;
@@ -57,7 +57,7 @@ impl Handle {
         if request.source != Source::Mapping {
             self.is_closed.store(false, SeqCst);
         }
-        let claim = self.file.ranges.claim_for_write(widen(&span, PAGE));
+        let claim = self.file.ranges.claim(widen(&span, PAGE), LockMode::PlainWrite);
         Ok(QueuedWrite { handle: self.clone(), request, span, claim })
     }
 
@@ -156,7 +156,7 @@ impl QueuedWrite {
             acknowledge();
         }
         let _claim = claim.granted().await;
-        let _access = handle.begin_access(&span, size_before, true, Origin::Mount);
+        let _access = handle.begin_access(&span, size_before, Direction::Write, Origin::Mount);
         let copied = handle.copy_in(&span, data, source).await;
         if let Err(error) = &copied
             && (is_early || is_mapped)

@@ -8,7 +8,7 @@ use crate::base::ranges::{Span, cut, widen};
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
-use crate::volume::{Chunking, OpenMode};
+use crate::volume::{Chunking, Direction, OpenMode};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
@@ -152,7 +152,7 @@ fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
         let file = fixture.open_as("0", OpenMode::default()).unwrap();
         let memory = Arc::new(SharedMemory::create(BLOCK as usize).unwrap().0);
         let begin_read = async |offset| {
-            let lease = file.handle().lease(offset, BLOCK / 2, false).await.unwrap();
+            let lease = file.handle().lease(offset, BLOCK / 2, Direction::Read).await.unwrap();
             // Unaligned, so that it goes through the cache.
             (lease.move_host(&memory, 7, &lease.span, Chunking::default()).await, lease)
         };

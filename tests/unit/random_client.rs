@@ -12,7 +12,7 @@ use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, length};
 use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
-use crate::volume::{Changes, Chunking, Hint, OpenMode};
+use crate::volume::{Changes, Chunking, Direction, Hint, OpenMode};
 
 pub const LARGEST: u64 = 100_000;
 const MOST_HANDLES: usize = 4;
@@ -59,7 +59,10 @@ impl Mover {
             Chunking { block: 4096 << self.rng.u8(..5), depth: self.rng.usize(1..5), in_batches: self.rng.bool() };
         self.memory.copy_in(at, data.unwrap_or(&vec![99; length(span) as usize]));
         block_on(async {
-            let lease = file.handle().lease(span.start, length(span), data.is_some()).await?;
+            let lease = file
+                .handle()
+                .lease(span.start, length(span), if data.is_some() { Direction::Write } else { Direction::Read })
+                .await?;
             let mut bytes = vec![0; length(&lease.span) as usize];
             let moved = lease.move_host(&self.memory, at, &lease.span, chunking).await;
             lease.finish(moved).await?;

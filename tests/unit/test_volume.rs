@@ -13,7 +13,7 @@ use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Engine, EngineOptions, EngineStats, Pool};
-use crate::store::{NewEntry, Owner, SetAccess, SetOptions, StoreSet};
+use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
 use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl TestVolume {
             clock: |_| Duration::ZERO,
         };
         let volume = Volume::on(set, engine, pool, options, notices).unwrap();
-        volume.root.recover(false, |_| ()).unwrap();
+        volume.root.recover(Scan::IfNeeded, |_| ()).unwrap();
         Self { volume, drive, setup, home }
     }
 
