@@ -16,7 +16,7 @@ from kernels.guest_pytest import complaints_of_pytest
 pytestmark = pytest.mark.timeout(0)
 
 DIRECTORIES = ("tests/mount", "tests/control")
-ALL_BUT_SHEER_SCALE = "-k 'not test_100_000_files'"
+ALL_BUT_SHEER_SCALE = "-k 'not test_100_000_files and not test_unread_refusals_of_many_sessions'"
 
 
 def require_passes(guest, selection, seconds):

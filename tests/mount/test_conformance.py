@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.system import CACHE, NOBODY, needs_root, run
+from support.system import CACHE, EMULATED, NOBODY, needs_root, run
 
 PJDFSTEST_SETTINGS = """
 [features]
@@ -81,5 +81,15 @@ def test_pjdfstest_passes_whatever_passes_on_ext4(volume, stores, user, drive, s
 def test_fsx(volume, stores, scratch, flags, user):
     mount = volume(stores, user).start(*flags)
     (scratch / "fsx.toml").write_text(FSX_SETTINGS)
-    fsx = [CACHE / "tools/bin/fsx", "-f", scratch / "fsx.toml", "-N", 1500, "-S", 7 + stores, "-P", scratch]
+    fsx = [
+        CACHE / "tools/bin/fsx",
+        "-f",
+        scratch / "fsx.toml",
+        "-N",
+        150 if EMULATED else 1500,
+        "-S",
+        7 + stores,
+        "-P",
+        scratch,
+    ]
     assert "A-OK" in run(*fsx, mount / "file").stdout

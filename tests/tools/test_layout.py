@@ -50,7 +50,9 @@ def test_a_layer_uses_only_those_below_it(layer):
     assert set(re.findall(r"\bcrate::(\w+)", text)) <= set(LAYERS[LAYERS.index(layer) :])
 
 
-@pytest.mark.parametrize("directory", [file.parent for file in sorted(SOURCE.rglob("mod.rs"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "directory", [file.parent for file in sorted(SOURCE.rglob("mod.rs"))], ids=lambda path: path.name
+)
 def test_rust_files_import_in_no_circle(directory):
     files = [file for file in directory.glob("*.rs") if file.stem != "mod"]
     assert circle_in({file.stem: siblings_used_by(file) for file in files}) is None
