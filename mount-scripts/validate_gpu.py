@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import spillfs
-from spillfs import _cuda, aio
+from spillfs import aio
+from spillfs._cuda import driver
 
 SETUPS: dict[str, dict[str, str | bool]] = {
     "bounce": {"gpu_route": "bounce"},
@@ -33,11 +34,11 @@ class DeviceBytes:
         self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
 
     def store(self, data: bytes) -> None:
-        _cuda.copy("HtoD", self.address, ctypes.cast(data, ctypes.c_void_p).value or 0, len(data))
+        driver.copy("HtoD", self.address, ctypes.cast(data, ctypes.c_void_p).value or 0, len(data))
 
     def load(self) -> bytes:
         host = ctypes.create_string_buffer(self.size)
-        _cuda.copy("DtoH", ctypes.addressof(host), self.address, self.size)
+        driver.copy("DtoH", ctypes.addressof(host), self.address, self.size)
         return host.raw
 
 
@@ -85,7 +86,7 @@ def check_setup(mount: spillfs.Mount, gpu: DeviceBytes, torch_device: int | None
 
     def read_then_copy() -> None:
         spillfs.read(file, host)
-        _cuda.copy("HtoD", gpu.address, host.address, gpu.size)
+        driver.copy("HtoD", gpu.address, host.address, gpu.size)
 
     gpu.store(data)
     handle.pin_device_tensor(gpu)
@@ -132,9 +133,9 @@ def main() -> int:
     row, failures, size = "{:32}{:22}{:>12}{:>12}{:>22}".format, 0, arguments.size << 20
     with contextlib.ExitStack() as stack:
         try:
-            _cuda.call("cuInit", 0)
-            stack.enter_context(_cuda.using(_cuda.primary_context(arguments.device)))
-            gpu = DeviceBytes(stack.enter_context(_cuda.plain_allocation(size)), size)
+            driver.call("cuInit", 0)
+            stack.enter_context(driver.using(driver.primary_context(arguments.device)))
+            gpu = DeviceBytes(stack.enter_context(driver.plain_allocation(size)), size)
         except OSError as error:
             sys.exit(f"validate-gpu.sh: there is no usable GPU: {error.strerror}")
         torch_device = arguments.device if torch_has_cuda() else None

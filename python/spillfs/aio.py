@@ -10,15 +10,15 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from . import _gpu
-from ._errors import MissingFileError
-from ._location import File
-from ._memory import address_of, memory_of
-from ._operation import Operation, Result
-from ._pool import default_pool
-from ._request import Tuning
-from ._size import Size, parse_size
-from ._transfer import submit
+from ._base.errors import MissingFileError
+from ._base.operation import Operation, Result
+from ._base.size import Size, parse_size
+from ._control.location import File
+from ._memory.pool import default_pool
+from ._memory.region import address_of, memory_of
+from ._transfer import gpu
+from ._transfer.request import Direction, Tuning
+from ._transfer.submit import submit
 
 if TYPE_CHECKING:
     import torch
@@ -83,32 +83,34 @@ class aio_handle:
         return self._pending
 
     def _start(
-        self, is_write: bool, buffer: object, file: File, validate: bool, offset: Size
+        self, direction: Direction, buffer: object, file: File, validate: bool, offset: Size
     ) -> Operation[Result] | None:
         try:
-            return submit(is_write, file, buffer, offset, self._tuning, validate, _PRIVATE)
+            return submit(direction, file, buffer, offset, self._tuning, validate, _PRIVATE)
         except MissingFileError:
             return None
 
-    def _run(self, is_write: bool, buffer: object, file: File, validate: bool, offset: Size) -> int:
-        operation = self._start(is_write, buffer, file, validate, offset)
+    def _run(self, direction: Direction, buffer: object, file: File, validate: bool, offset: Size) -> int:
+        operation = self._start(direction, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
         self.last_route = operation.wait().route
         return 0
 
-    def _queue(self, is_write: bool, buffer: object, file: File, validate: bool, is_async: bool, offset: Size) -> int:
-        operation = self._start(is_write, buffer, file, validate, offset)
+    def _queue(
+        self, direction: Direction, buffer: object, file: File, offset: Size, *, validate: bool = False, is_async: bool
+    ) -> int:
+        operation = self._start(direction, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
         self._own_pending().append(operation)
         return 0 if is_async else self.wait()
 
     def read(self, buffer: object, filename: File, validate: bool, file_offset: Size = 0) -> int:
-        return self._run(False, buffer, filename, validate, file_offset)
+        return self._run(Direction.READ, buffer, filename, validate, file_offset)
 
     def write(self, buffer: object, filename: File, validate: bool, file_offset: Size = 0) -> int:
-        return self._run(True, buffer, filename, validate, file_offset)
+        return self._run(Direction.WRITE, buffer, filename, validate, file_offset)
 
     def pread(
         self,
@@ -119,7 +121,9 @@ class aio_handle:
         file_offset: Size = 0,
         **named: bool,
     ) -> int:
-        return self._queue(False, buffer, filename, validate, _is_async(async_, named), file_offset)
+        return self._queue(
+            Direction.READ, buffer, filename, file_offset, validate=validate, is_async=_is_async(async_, named)
+        )
 
     def pwrite(
         self,
@@ -130,16 +134,18 @@ class aio_handle:
         file_offset: Size = 0,
         **named: bool,
     ) -> int:
-        return self._queue(True, buffer, filename, validate, _is_async(async_, named), file_offset)
+        return self._queue(
+            Direction.WRITE, buffer, filename, file_offset, validate=validate, is_async=_is_async(async_, named)
+        )
 
     def sync_pread(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
-        return self._queue(False, buffer, filename, False, False, file_offset)
+        return self._queue(Direction.READ, buffer, filename, file_offset, is_async=False)
 
     def sync_pwrite(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
-        return self._queue(True, buffer, filename, False, False, file_offset)
+        return self._queue(Direction.WRITE, buffer, filename, file_offset, is_async=False)
 
     def async_pread(self, buffer: object, filename: File, file_offset: Size = 0) -> int:
-        return self._queue(False, buffer, filename, False, True, file_offset)
+        return self._queue(Direction.READ, buffer, filename, file_offset, is_async=True)
 
     def async_pwrite(
         self, buffer: object, filename: File | None = None, file_offset: Size = 0, *, fd: int | None = None
@@ -147,7 +153,7 @@ class aio_handle:
         file = fd if filename is None else filename
         if file is None:
             raise TypeError("async_pwrite needs a filename or an fd")
-        return self._queue(True, buffer, file, False, True, file_offset)
+        return self._queue(Direction.WRITE, buffer, file, file_offset, is_async=True)
 
     def wait(self) -> int:
         """Gives how many operations completed. If any failed, raises the first failure once all are over."""
@@ -180,7 +186,7 @@ class aio_handle:
 
     def is_pinned(self, buffer: torch.Tensor) -> bool:
         if not buffer.is_cpu:
-            return _gpu.is_pinned(buffer.data_ptr())
+            return gpu.is_pinned(buffer.data_ptr())
         return buffer.untyped_storage().data_ptr() in _locked or buffer.is_pinned()
 
 
@@ -217,11 +223,11 @@ class gds_handle(aio_handle):
         memory = memory_of(tensor, writable=True)
         if memory.stream is None or memory.copy_back is not None:
             raise TypeError("only a contiguous CUDA tensor can be pinned")
-        _gpu.pin(memory)
+        gpu.pin(memory)
         return True
 
     def unpin_device_tensor(self, tensor: object) -> bool:
-        return _gpu.unpin(address_of(tensor))
+        return gpu.unpin(address_of(tensor))
 
 
 def aio_read(

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import spillfs
-from spillfs import _cuda
+from spillfs._cuda import driver
 from support.control import Control
 from support.cuda import Double
 from support.system import MIB, REPOSITORY, errno_of, is_running, noise, run, wait_until
@@ -177,7 +177,7 @@ def python_side(mount, double, on_gpu, ctypes, DeviceBytes):
         return spillfs.stats(mount)["gpu"]["workers"][0]["imports"]
 
     def copy_later(memory, source):
-        _cuda.call(
+        driver.call(
             "cuMemcpyHtoDAsync_v2",
             ctypes.c_uint64(memory.address),
             ctypes.c_void_p(source.address),
@@ -199,7 +199,7 @@ def python_side(mount, double, on_gpu, ctypes, DeviceBytes):
 
     # A transfer waits for the tensor's stream, and a buffer that a stream reads is not reused.
     stream, pool = ctypes.c_void_p(), spillfs.BufferPool()
-    _cuda.call("cuStreamCreate", ctypes.byref(stream), 1)
+    driver.call("cuStreamCreate", ctypes.byref(stream), 1)
     source, late = pool.allocate(len(data)), on_gpu(bytes(len(data)))
     source.data[:] = data
     assert pool.stats().cuda_locked == pool.stats().reserved
@@ -209,7 +209,7 @@ def python_side(mount, double, on_gpu, ctypes, DeviceBytes):
     source.release()
     writing = spillfs.write_async(mount / "late", late)
     assert pool.allocate(len(data)).address != source.address and not writing.done()
-    _cuda.call("cuStreamSynchronize", stream)
+    driver.call("cuStreamSynchronize", stream)
     writing.result()
     assert (mount / "late").read_bytes() == data and pool.stats().allocated == 0
     return spillfs.write(double / "outside", late).route

@@ -15,7 +15,7 @@ from support.system import KIB, MIB, run
 torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from spillfs.torch import FormatError, Offloader, Plan, Profile, TensorProfile, _store, make_plan  # noqa: E402
+from spillfs.torch import FormatError, Offloader, Plan, Profile, TensorProfile, _swapper, make_plan  # noqa: E402
 
 WIDTH, ROWS, LAYERS = 128, 512, 12
 ACTIVATION = ROWS * WIDTH * 4
@@ -196,7 +196,7 @@ def test_tensor_being_written_is_handed_back_without_a_read(offload, model, monk
     assert_exact(model, offloader)
     offloader.plan.entries[1].swap_out = 0
     gate = threading.Event()
-    monkeypatch.setattr(_store, "write", lambda path, data: gate.wait(20) and spillfs.write(path, data))
+    monkeypatch.setattr(_swapper, "write", lambda path, data: gate.wait(20) and spillfs.write(path, data))
 
     def step(model):
         train(model)
@@ -476,14 +476,14 @@ def test_out_of_memory_that_ends_the_step_spills_and_is_raised(offload, model):
 
 
 def test_out_of_memory_while_reading_back_is_retried(offload, model, monkeypatch):
-    offloader, swap_in = offload(), _store.Store.swap_in
+    offloader, swap_in = offload(), _swapper.Swapper.swap_in
 
     def fail_until_relieved(store, record):
         if "out-of-memory" not in kinds(offloader):
             raise torch.OutOfMemoryError("the device is full")
         swap_in(store, record)
 
-    monkeypatch.setattr(_store.Store, "swap_in", fail_until_relieved)
+    monkeypatch.setattr(_swapper.Swapper, "swap_in", fail_until_relieved)
     assert_exact(model, offloader)
     assert "out-of-memory" in kinds(offloader)
 

@@ -10,18 +10,18 @@ from support.system import REPOSITORY, run
 
 PRELUDE = """
 import ctypes, os, sys, time, pathlib, pytest, spillfs, spillfs.aio
-from spillfs import _cuda
+from spillfs._cuda import driver
 from support.system import MIB, noise, wait_until
 from support.control import Control
 from validate_gpu import DeviceBytes
 mount, double = map(pathlib.Path, sys.argv[1:])
-_cuda.call("cuInit", 0)
-_cuda.call("cuCtxSetCurrent", ctypes.c_void_p(_cuda.primary_context(1)))
+driver.call("cuInit", 0)
+driver.call("cuCtxSetCurrent", ctypes.c_void_p(driver.primary_context(1)))
 
 def on_gpu(data, exportable=True):
     address = ctypes.c_uint64()
     arguments = [ctypes.byref(address), ctypes.c_size_t(len(data))]
-    _cuda.call("cuMemAlloc_v2", *arguments) if exportable else _cuda.call("cuMemAllocAsync", *arguments, None)
+    driver.call("cuMemAlloc_v2", *arguments) if exportable else driver.call("cuMemAllocAsync", *arguments, None)
     memory = DeviceBytes(address.value, len(data))
     memory.store(data)
     return memory

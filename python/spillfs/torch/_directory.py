@@ -11,9 +11,9 @@ import shutil
 import tempfile
 import weakref
 
-from .. import _commands
-from .._errors import about
-from .._location import Location, open_handle
+from .._base.errors import about
+from .._control import commands
+from .._control.location import Location, open_handle
 
 
 class SwapDirectory:
@@ -31,7 +31,7 @@ class SwapDirectory:
         self._spare: dict[int, list[str]] = collections.defaultdict(list)
         self._unused: set[str] = set()
         with contextlib.suppress(OSError):
-            _commands.label(self.path, kind="activation")
+            commands.label(self.path, kind="activation")
 
     def take(self, nbytes: int) -> str:
         """Overwriting a file of the same size saves making it and allocating its blocks."""
@@ -65,9 +65,9 @@ class SwapDirectory:
         if self._is_on_mount:
             with contextlib.suppress(OSError):
                 if stage is None:
-                    _commands.step(self.path)
+                    commands.step(self.path)
                 else:
-                    _commands.stage(self.path, stage)
+                    commands.stage(self.path, stage)
 
 
 def _make_private_directory(parent: str) -> tuple[str, bool]:

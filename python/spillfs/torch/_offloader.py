@@ -12,11 +12,11 @@ from types import TracebackType
 
 import torch
 
-from .._pool import BufferPool
-from .._size import Size, parse_size
+from .._base.size import Size, parse_size
+from .._memory.pool import BufferPool
 from ._directory import SwapDirectory
-from ._engine import Engine
 from ._heap import HeapTrimmer
+from ._hooks import SavedTensorHooks
 from ._modules import ModuleTracker
 from ._out_of_memory import RetryOperators, is_out_of_memory
 from ._plan import Plan
@@ -24,7 +24,7 @@ from ._planner import make_plan
 from ._profile import Profile
 from ._report import Report
 from ._step import Step
-from ._store import Store
+from ._swapper import Swapper
 
 
 class Offloader:
@@ -47,8 +47,8 @@ class Offloader:
         self.plan = plan
         #: Of the last step that ended without an exception.
         self.profile: Profile | None = None
-        self._store = Store(SwapDirectory(directory, reuse_files), pool or BufferPool(), limit, heap)
-        self._engine = Engine(self._store, smallest)
+        self._swapper = Swapper(SwapDirectory(directory, reuse_files), pool or BufferPool(), limit, heap)
+        self._hooks = SavedTensorHooks(self._swapper, smallest)
         self._retry_operators = retry_operators
         self._draft: Plan | None = None
         self._running: contextlib.AbstractContextManager[None] | None = None
@@ -69,22 +69,22 @@ class Offloader:
     @property
     def report(self) -> Report:
         """Of the step under way, or else of the last."""
-        return self._store.report
+        return self._swapper.report
 
     @property
     def budget(self) -> int:
-        return self._store.budget
+        return self._swapper.budget
 
     @property
     def resident_bytes(self) -> int:
-        return self._store.resident_bytes
+        return self._swapper.resident_bytes
 
     @property
     def directory(self) -> pathlib.Path:
-        return pathlib.Path(self._store.directory.path)
+        return pathlib.Path(self._swapper.directory.path)
 
     def __enter__(self) -> Offloader:
-        if self._engine.is_closed:
+        if self._hooks.is_closed:
             raise RuntimeError("the offloader has been closed")
         if self._running is not None:
             raise RuntimeError("the offloader is already in a step")
@@ -104,49 +104,52 @@ class Offloader:
 
     @contextlib.contextmanager
     def _run_step(self) -> Iterator[None]:
-        engine, store = self._engine, self._store
-        with engine.exclusively():
-            store.report, store.tick = Report(peak_bytes=store.resident_bytes), 0
-            store.directory.mark(None)
-            step = engine.step = Step(store, self._plan)
-            engine.modules = ModuleTracker()
+        hooks, swapper = self._hooks, self._swapper
+        with hooks.exclusively():
+            swapper.report, swapper.tick = Report(peak_bytes=swapper.resident_bytes), 0
+            swapper.directory.mark(None)
+            step = hooks.step = Step(swapper, self._plan)
+            hooks.modules = ModuleTracker()
         try:
             with (
-                engine.modules.watching(),
-                torch.autograd.graph.saved_tensors_hooks(engine.pack, engine.unpack),
-                RetryOperators(engine.relieve) if self._retry_operators else contextlib.nullcontext(),
+                hooks.modules.watching(),
+                torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack),
+                RetryOperators(hooks.spill_after_out_of_memory) if self._retry_operators else contextlib.nullcontext(),
             ):
                 yield
         except Exception as error:
             if is_out_of_memory(error):
-                engine.relieve(error)
+                hooks.spill_after_out_of_memory(error)
             raise
         finally:
-            with engine.exclusively():
-                engine.step = None
-                store.finish_transfers(wait=True)
-                store.directory.trim()
+            with hooks.exclusively():
+                hooks.step = None
+                swapper.finish_transfers(wait=True)
+                swapper.directory.trim()
         self._learn_from(step)
 
     def _learn_from(self, step: Step) -> None:
-        profile, store = step.recorder.conclude(), self._store
+        profile, swapper = step.recorder.conclude(), self._swapper
         # A step that saved nothing, such as an evaluation, says nothing about the next.
         if not profile.ticks:
             return
-        profile.write_bandwidth, profile.read_bandwidth = store.write_meter.bandwidth(), store.read_meter.bandwidth()
+        profile.write_bandwidth, profile.read_bandwidth = (
+            swapper.write_meter.bandwidth(),
+            swapper.read_meter.bandwidth(),
+        )
         self.profile = profile
         if step.plan is not None and step.plan.ticks != profile.ticks:
             step.abandon_plan(f"the step has {profile.ticks} ticks, and the plan {step.plan.ticks}")
-        store.report.planned = step.plan is not None
+        swapper.report.planned = step.plan is not None
         if step.plan is None:
-            self.plan = make_plan(profile, store.budget)
+            self.plan = make_plan(profile, swapper.budget)
             self._draft = copy.deepcopy(self._plan)
         elif self._plan == self._draft:
             # A first step's timings include warming up, so a plan that nobody has edited is made once more.
-            self.plan = make_plan(profile, store.budget)
-        if any(event.kind == "overrun" for event in store.report.events):
+            self.plan = make_plan(profile, swapper.budget)
+        if any(event.kind == "overrun" for event in swapper.report.events):
             warnings.warn(
-                f"saved activations took {store.report.peak_bytes} bytes, over the budget of {store.budget}: "
+                f"saved activations took {swapper.report.peak_bytes} bytes, over the budget of {swapper.budget}: "
                 "the rest was in use or could not be written",
                 RuntimeWarning,
                 stacklevel=5,
@@ -156,8 +159,8 @@ class Offloader:
         """Deletes the files. This also happens when the offloader and its graphs are collected, and at exit."""
         if self._running is not None:
             raise RuntimeError("the offloader cannot be closed inside a step")
-        with self._engine.exclusively():
-            self._engine.is_closed = True
-            self._store.finish_transfers(wait=True)
-            self._store.directory.remove()
-            self._store.pool.empty()
+        with self._hooks.exclusively():
+            self._hooks.is_closed = True
+            self._swapper.finish_transfers(wait=True)
+            self._swapper.directory.remove()
+            self._swapper.pool.empty()

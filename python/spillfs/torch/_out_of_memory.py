@@ -16,9 +16,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 class RetryOperators(TorchDispatchMode):
-    def __init__(self, relieve: Callable[[BaseException], int]) -> None:
+    def __init__(self, spill_after_out_of_memory: Callable[[BaseException], int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._relieve = relieve
+        self._relieve = spill_after_out_of_memory
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:

@@ -7,7 +7,7 @@ import collections
 import heapq
 from collections.abc import Callable, Iterable
 
-from .._size import Size, parse_size
+from .._base.size import Size, parse_size
 from ._plan import Plan, PlanEntry
 from ._profile import Profile, TensorProfile
 

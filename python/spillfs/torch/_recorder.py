@@ -7,7 +7,7 @@ import time
 import torch
 
 from ._profile import Profile, TensorProfile
-from ._store import Record
+from ._swapper import SavedStorage
 from ._tensors import is_sole_owner
 
 
@@ -15,12 +15,12 @@ class Recorder:
     def __init__(self) -> None:
         self.profile = Profile()
         #: The live records of this step, in the order of saving.
-        self.tensors: dict[Record, TensorProfile] = {}
+        self.tensors: dict[SavedStorage, TensorProfile] = {}
         self.stage, self.micro_batch = "", 0
         self.swapping_seconds = 0.0
         self._started = time.perf_counter()
-        self._in_use: set[Record] = set()
-        self._idle_since: dict[Record, int] = {}
+        self._in_use: set[SavedStorage] = set()
+        self._idle_since: dict[SavedStorage, int] = {}
 
     @property
     def tick(self) -> int:
@@ -35,7 +35,7 @@ class Recorder:
             self._in_use.remove(record)
             self._idle_since[record] = self.tick
 
-    def saved(self, record: Record, tensor: torch.Tensor, module: str) -> TensorProfile:
+    def saved(self, record: SavedStorage, tensor: torch.Tensor, module: str) -> TensorProfile:
         entry = self.tensors[record] = TensorProfile(
             id=len(self.profile.tensors),
             module=module,
@@ -51,23 +51,23 @@ class Recorder:
         self._in_use.add(record)
         return entry
 
-    def saved_again(self, record: Record) -> None:
+    def saved_again(self, record: SavedStorage) -> None:
         if record in self.tensors:
             self.tensors[record].saves += 1
 
-    def used(self, record: Record) -> None:
+    def used(self, record: SavedStorage) -> None:
         if record in self.tensors:
             self.tensors[record].used_at.append(self.tick)
             self._end_idleness(record, self.tick)
             self._in_use.add(record)
 
-    def freed(self, record: Record) -> None:
+    def freed(self, record: SavedStorage) -> None:
         if record in self.tensors:
             self._end_idleness(record, self.tick + 1)
             self._in_use.discard(record)
             self.tensors.pop(record).freed_at = self.tick + 1
 
-    def _end_idleness(self, record: Record, until: int) -> None:
+    def _end_idleness(self, record: SavedStorage, until: int) -> None:
         entry, since = self.tensors[record], self._idle_since.pop(record, until)
         if until - since > entry.idle_until - entry.idle_from:
             entry.idle_from, entry.idle_until = since, until

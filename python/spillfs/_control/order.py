@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ._location import Identity, Location
-from ._operation import ForkSafeLock, Operation, Result
+from .._base.operation import ForkSafeLock, Operation, Result
+from .location import Identity, Location
 
 
 class Started(NamedTuple):

@@ -19,7 +19,7 @@ class CudaError(OSError):
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL | None:
+def _library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -27,13 +27,13 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def call(function: str, *arguments: object, tolerate: int = 0) -> int:
-    driver = _driver()
-    if driver is None:
+    library = _library()
+    if library is None:
         raise CudaError(errno.ENODEV, "libcuda.so.1 cannot be loaded")
-    code: int = getattr(driver, function)(*arguments)
+    code: int = getattr(library, function)(*arguments)
     if code not in (0, tolerate):
         name = ctypes.c_char_p()
-        driver.cuGetErrorName(code, ctypes.byref(name))
+        library.cuGetErrorName(code, ctypes.byref(name))
         raise CudaError(errno.EIO, f"{function} failed with {name.value.decode() if name.value else code}")
     return code
 

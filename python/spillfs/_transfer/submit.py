@@ -9,40 +9,41 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import _files, _order
-from ._connection import Connection, connection_if_available, quote
-from ._errors import TransferError, about
-from ._gpu import GpuTransfer
-from ._location import File, Location, descriptor_of, locate_descriptor, open_handle
-from ._memory import Memory, memory_of
-from ._operation import InThread, Operation, Result
-from ._request import Request, Tuning
-from ._segment import segment_holding
-from ._size import Size, parse_size
+from .._base.errors import TransferError, about
+from .._base.operation import InThread, Operation, Result
+from .._base.size import Size, parse_size
+from .._control import order
+from .._control.connection import Connection, connection_if_available, quote
+from .._control.location import File, Location, descriptor_of, locate_descriptor, open_handle
+from .._memory.region import Memory, memory_of
+from .._memory.segment import segment_holding
+from . import files
+from .gpu import GpuTransfer
+from .request import Direction, Request, Tuning
 
 
 def read(file: File, into: object, offset: Size = 0) -> Result:
     """Fills a buffer, array or tensor from a path, descriptor or open file. A file that ends too soon is an error."""
-    return submit(False, file, into, offset).wait()
+    return submit(Direction.READ, file, into, offset).wait()
 
 
 def write(file: File, data: object, offset: Size = 0) -> Result:
     """Writes a buffer, array or tensor. A missing file is made; an existing one is never truncated."""
-    return submit(True, file, data, offset).wait()
+    return submit(Direction.WRITE, file, data, offset).wait()
 
 
 def read_async(file: File, into: object, offset: Size = 0) -> Future[Result]:
     """As `read`. Leave the memory alone until the future is done."""
-    return submit(False, file, into, offset).future()
+    return submit(Direction.READ, file, into, offset).future()
 
 
 def write_async(file: File, data: object, offset: Size = 0) -> Future[Result]:
     """As `write`. Leave the memory unchanged until the future is done."""
-    return submit(True, file, data, offset).future()
+    return submit(Direction.WRITE, file, data, offset).future()
 
 
 def submit(
-    is_write: bool,
+    direction: Direction,
     file: File,
     data: object,
     offset: Size,
@@ -51,7 +52,7 @@ def submit(
     mode: int = 0o666,
 ) -> Operation[Result]:
     """Raises at once if the file cannot be found; later failures come from the operation."""
-    offset = parse_size(offset, "offset")
+    is_write, offset = direction is Direction.WRITE, parse_size(offset, "offset")
     memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
@@ -65,8 +66,8 @@ def submit(
         request = Request(is_write, name, offset, memory.nbytes, tuning)
         connection = connection_if_available(location.mount) if location.mount else None
         place = _place_in(connection, memory) if memory.stream is None else None
-        with _order.guard.lock:
-            unfinished = _order.unfinished_on(location)
+        with order.guard.lock:
+            unfinished = order.unfinished_on(location)
             earlier = [
                 started.operation
                 for started in unfinished
@@ -75,11 +76,13 @@ def submit(
             operation: Operation[Result]
             if connection and place and not earlier and not validate and memory.copy_back is None:
                 target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
-                operation = connection.send(request.command(target, *place), name, request.conclude, keep=memory)
+                operation = connection.send(request.command(target, *place), name, request.parse_reply, keep=memory)
             else:
                 open_file = functools.partial(_open_for_transfer, handle, descriptor, is_write)
-                operation = InThread(_Indirect(request, location, connection, open_file, memory, earlier, validate).run)
-            unfinished.append(_order.Started(location, is_write, offset, offset + memory.nbytes, operation))
+                operation = InThread(
+                    _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate).run
+                )
+            unfinished.append(order.Started(location, is_write, offset, offset + memory.nbytes, operation))
         return operation
     except OSError as error:
         raise about(name, error) from None
@@ -102,8 +105,8 @@ def _place_in(connection: Connection | None, memory: Memory) -> tuple[int, int] 
     return None if segment is None or buffer is None else (buffer, memory.address - segment.address)
 
 
-class _Indirect:
-    """A transfer that needs a thread: it must wait its turn, copy, check, or do the I/O itself."""
+class _ThreadedTransfer:
+    """A transfer that needs a thread: it must wait for earlier ones, copy, check, or do the I/O itself."""
 
     def __init__(
         self,
@@ -138,13 +141,13 @@ class _Indirect:
             raise about(self.request.name, error) from None
 
     def _move(self) -> Result:
-        _order.wait_for(self.earlier)
+        order.wait_for(self.earlier)
         if self.gpu:
             result = self.gpu.run(self.connection, self.descriptor, self._move_on_host)
         else:
             result = self._move_on_host(self.request, self.memory)
         if self.validate and self.request.nbytes:
-            _files.compare(self.request, self.descriptor, self.gpu.on_host() if self.gpu else self.memory)
+            files.compare(self.request, self.descriptor, self.gpu.on_host() if self.gpu else self.memory)
         if self.memory.copy_back:
             self.memory.copy_back()
         return result
@@ -152,6 +155,6 @@ class _Indirect:
     def _move_on_host(self, request: Request, memory: Memory) -> Result:
         if self.connection and (place := _place_in(self.connection, memory)):
             command = request.command(b"fd=%d" % self.descriptor, *place)
-            return self.connection.send(command, request.name, request.conclude).wait()
-        with _files.positioned(self.descriptor, request) as descriptor:
-            return _files.move(request, descriptor, memory, try_direct=not self.is_on_mount)
+            return self.connection.send(command, request.name, request.parse_reply).wait()
+        with files.positioned(self.descriptor, request) as descriptor:
+            return files.move(request, descriptor, memory, try_direct=not self.is_on_mount)

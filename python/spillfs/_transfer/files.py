@@ -10,10 +10,10 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from ._errors import failure
-from ._memory import Memory
-from ._operation import Result, workers
-from ._request import Request, Tuning
+from .._base.errors import failure
+from .._base.operation import Result, workers
+from .._memory.region import Memory
+from .request import Request, Tuning
 
 _PAGE = 4096
 _DEFAULT_TUNING = Tuning(block_size=4 << 20, depth=4)

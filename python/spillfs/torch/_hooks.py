@@ -15,25 +15,25 @@ import torch
 from ._modules import ModuleTracker
 from ._out_of_memory import is_out_of_memory
 from ._step import Step
-from ._store import Record, Store
+from ._swapper import SavedStorage, Swapper
 from ._tensors import Saved, View, identity, is_in_backward, is_plain
 
 
 class _Swappable(View):
     """What autograd holds in place of a tensor. A record lives until the last of these is dropped."""
 
-    def __init__(self, tensor: torch.Tensor, module: str, record: Record, engine: Engine) -> None:
-        self.record, self._engine = record, engine
+    def __init__(self, tensor: torch.Tensor, module: str, record: SavedStorage, hooks: SavedTensorHooks) -> None:
+        self.record, self._hooks = record, hooks
         record.views += 1
         super().__init__(tensor, module)
 
     def __del__(self) -> None:
-        self._engine.drop(self.record)
+        self._hooks.drop(self.record)
 
 
-class Engine:
-    def __init__(self, store: Store, min_size: int) -> None:
-        self.store, self.min_size = store, max(min_size, 1)
+class SavedTensorHooks:
+    def __init__(self, swapper: Swapper, min_size: int) -> None:
+        self.swapper, self.min_size = swapper, max(min_size, 1)
         self.step: Step | None = None
         self.modules = ModuleTracker()
         self.is_closed = False
@@ -41,7 +41,7 @@ class Engine:
         # Backward has a thread for each device.
         self._lock = threading.RLock()
         self._is_busy = False
-        self._dropped: collections.deque[Record] = collections.deque()
+        self._dropped: collections.deque[SavedStorage] = collections.deque()
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -56,7 +56,7 @@ class Engine:
                 if step:
                     step.recorder.swapping_seconds += time.perf_counter() - started
 
-    def drop(self, record: Record) -> None:
+    def drop(self, record: SavedStorage) -> None:
         """The collector can call this in the middle of anything, in which case the record waits its turn."""
         self._dropped.append(record)
         if self._process == os.getpid() and self._lock.acquire(blocking=False):
@@ -72,7 +72,7 @@ class Engine:
             record = self._dropped.popleft()
             record.views -= 1
             if not record.views:
-                self.store.forget(record)
+                self.swapper.forget(record)
                 if self.step:
                     self.step.recorder.freed(record)
 
@@ -83,10 +83,10 @@ class Engine:
                 stage = "backward" if is_in_backward() else "forward"
                 is_new_stage = stage != step.recorder.stage
                 step.recorder.advance(stage)
-                self.store.tick = step.recorder.tick
+                self.swapper.tick = step.recorder.tick
                 if is_new_stage:
-                    self.store.directory.mark(stage)
-            self.store.finish_transfers(wait=False)
+                    self.swapper.directory.mark(stage)
+            self.swapper.finish_transfers(wait=False)
             yield
             if step:
                 step.start_transfers()
@@ -108,21 +108,21 @@ class Engine:
         return "small" if tensor.untyped_storage().nbytes() < self.min_size else None
 
     def _count_skip(self, reason: str) -> None:
-        self.store.report.skipped[reason] = self.store.report.skipped.get(reason, 0) + 1
+        self.swapper.report.skipped[reason] = self.swapper.report.skipped.get(reason, 0) + 1
 
-    def _record_for(self, tensor: torch.Tensor, module: str) -> Record:
+    def _record_for(self, tensor: torch.Tensor, module: str) -> SavedStorage:
         storage = tensor.untyped_storage()
-        if record := self.store.resident.get(identity(storage)):
+        if record := self.swapper.resident.get(identity(storage)):
             self._count_skip("repeat")
             # If it has a file, the program has had it back since, and may have changed it.
-            self.store.outdate_file(record)
+            self.swapper.outdate_file(record)
             if self.step:
                 self.step.recorder.saved_again(record)
             return record
         stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        record = Record(storage.nbytes(), tensor.device, stream)
+        record = SavedStorage(storage.nbytes(), tensor.device, stream)
         self._make_room(record.nbytes)
-        self.store.hold(record, storage)
+        self.swapper.hold(record, storage)
         if self.step:
             self.step.schedule(record, self.step.recorder.saved(record, tensor, module))
         return record
@@ -142,60 +142,62 @@ class Engine:
                 tensor.record_stream(torch.cuda.current_stream(record.device))
             return tensor
 
-    def _storage_of(self, record: Record) -> torch.UntypedStorage:
-        if record in self.store.reading:
-            self.store.finish(record)
+    def _storage_of(self, record: SavedStorage) -> torch.UntypedStorage:
+        if record in self.swapper.reading:
+            self.swapper.finish(record)
         if record.storage is None:
             if self.is_closed:
                 raise RuntimeError("backward needs a tensor that was swapped out, but its offloader has been closed")
             self._make_room(record.nbytes)
             try:
-                self.store.swap_in(record)
+                self.swapper.swap_in(record)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 self._spill_everything(error)
-                self.store.swap_in(record)
-            if failure := self.store.finish(record):
+                self.swapper.swap_in(record)
+            if failure := self.swapper.finish(record):
                 raise failure
         assert record.storage is not None
         return record.storage
 
     def _make_room(self, nbytes: int) -> None:
-        store = self.store
-        if store.has_room(nbytes):
+        swapper = self.swapper
+        if swapper.has_room(nbytes):
             return
-        limit = store.budget - nbytes
+        limit = swapper.budget - nbytes
         self._await_writes(limit)
         if spilled := self._spill(limit):
-            store.note("over-budget", spilled, f"spilled at once, to make room for {nbytes} bytes")
-        if not store.has_room(nbytes):
-            store.note("overrun", store.resident_bytes - limit, "all that is in memory is in use or cannot be written")
+            swapper.note("over-budget", spilled, f"spilled at once, to make room for {nbytes} bytes")
+        if not swapper.has_room(nbytes):
+            swapper.note(
+                "overrun", swapper.resident_bytes - limit, "all that is in memory is in use or cannot be written"
+            )
 
     def _await_writes(self, limit: float) -> None:
-        while self.store.writing and self.store.resident_bytes > limit:
-            self.store.finish(next(iter(self.store.writing)))
+        while self.swapper.writing and self.swapper.resident_bytes > limit:
+            self.swapper.finish(next(iter(self.swapper.writing)))
 
     def _spill(self, limit: float) -> int:
         """Returns when no more than `limit` is in memory, or nothing more can leave. Gives the bytes freed."""
-        store, before = self.store, self.store.resident_bytes
+        swapper, before = self.swapper, self.swapper.resident_bytes
         if before <= limit:
             return 0
-        records = list(store.resident.values())
+        records = list(swapper.resident.values())
         for record in sorted(records, key=self.step.urgency) if self.step else records:
-            if store.resident_bytes - sum(leaving.nbytes for leaving in store.writing) <= limit:
+            if swapper.resident_bytes - sum(leaving.nbytes for leaving in swapper.writing) <= limit:
                 # A write may fail, and then another tensor has to go.
                 self._await_writes(limit)
-                if store.resident_bytes <= limit:
+                if swapper.resident_bytes <= limit:
                     break
-            if record in store.reading:
-                store.finish(record)
-            if store.can_leave(record):
-                store.swap_out(record, may_copy=False)
+            if record in swapper.reading:
+                swapper.finish(record)
+            if swapper.can_swap_out(record):
+                swapper.swap_out(record, may_copy=False)
         self._await_writes(limit)
-        return before - store.resident_bytes
+        return before - swapper.resident_bytes
 
-    def relieve(self, error: BaseException) -> int:
+    def spill_after_out_of_memory(self, error: BaseException) -> int:
         """Answers an allocation failure outside the hooks. Gives the bytes freed."""
         with self._lock:
             if self._is_busy:
@@ -204,10 +206,10 @@ class Engine:
                 return self._spill_everything(error)
 
     def _spill_everything(self, error: BaseException) -> int:
-        before = self.store.resident_bytes
-        self.store.finish_transfers(wait=True)
+        before = self.swapper.resident_bytes
+        self.swapper.finish_transfers(wait=True)
         self._spill(-math.inf)
-        self.store.pool.empty()
-        freed = before - self.store.resident_bytes
-        self.store.note("out-of-memory", freed, str(error).partition("\n")[0])
+        self.swapper.pool.empty()
+        freed = before - self.swapper.resident_bytes
+        self.swapper.note("out-of-memory", freed, str(error).partition("\n")[0])
         return freed

@@ -10,7 +10,7 @@ from typing import Any
 _REMEMBERED = 256
 
 
-class Meter:
+class BandwidthMeter:
     def __init__(self) -> None:
         self._transfers: collections.deque[tuple[float, float, int]] = collections.deque(maxlen=_REMEMBERED)
 

@@ -8,12 +8,12 @@ import os
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from . import _order
-from ._connection import Connection, connection_to, quote
-from ._errors import MissingFileError, about, failure
-from ._location import Location, Path, locate, open_special_file
-from ._operation import Operation
-from ._size import Size, parse_size
+from .._base.errors import MissingFileError, about, failure
+from .._base.operation import Operation
+from .._base.size import Size, parse_size
+from . import order
+from .connection import Connection, connection_to, quote
+from .location import Location, Path, locate, open_special_file
 
 
 def _find(path: Path) -> tuple[Connection, Location]:
@@ -31,7 +31,7 @@ def _hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> Operati
     span += b"" if length is None else b" length=%d" % parse_size(length, "length")
     connection, location = _find(path)
     if verb != b"prefetch":
-        _order.wait_below(location.path)
+        order.wait_below(location.path)
     command = b"%b %b%b" % (verb, quote(location.inside), span)
     return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]))
 

@@ -13,8 +13,8 @@ import os
 import struct
 from typing import NamedTuple, Protocol
 
-from ._errors import mount_is_gone
-from ._mount_table import Device, MountId, mount_table
+from .._base.errors import mount_is_gone
+from .mount_table import Device, MountId, mount_table
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 #: Inode number and device, which outlast a rename.

@@ -1,3 +1,5 @@
+"""The exceptions, and how an OS error becomes one."""
+
 import errno
 import os
 

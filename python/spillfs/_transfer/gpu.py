@@ -7,13 +7,13 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 
-from . import _cuda
-from ._connection import CANNOT_SEE_US, Connection
-from ._errors import TransferError
-from ._memory import Memory, memory_of
-from ._operation import Result
-from ._pool import default_pool
-from ._request import Request
+from .._base.errors import TransferError
+from .._base.operation import Result
+from .._control.connection import CANNOT_SEE_US, Connection
+from .._cuda import driver
+from .._memory.pool import default_pool
+from .._memory.region import Memory, memory_of
+from .request import Request
 
 _STAGING_SIZE = 64 << 20
 
@@ -61,13 +61,13 @@ class GpuTransfer:
 
     def __init__(self, request: Request, memory: Memory) -> None:
         self.request, self.memory = request, memory
-        self.device = _cuda.device_of(memory.address)
-        self.context = _cuda.primary_context(self.device)
-        self.earlier_work = _cuda.Event(self.context, memory.stream or 0)
+        self.device = driver.device_of(memory.address)
+        self.context = driver.primary_context(self.device)
+        self.earlier_work = driver.Event(self.context, memory.stream or 0)
 
     def run(self, connection: Connection | None, descriptor: int, on_host: HostMove) -> Result:
         self.earlier_work.wait()
-        with _cuda.using(self.context):
+        with driver.using(self.context):
             if connection is not None and connection.shares_memory:
                 try:
                     return self._through_daemon(connection, b"fd=%d" % descriptor)
@@ -83,26 +83,26 @@ class GpuTransfer:
     def _through_daemon(self, connection: Connection, target: bytes) -> Result:
         def move(request: Request, buffer: int, at: int) -> Result:
             try:
-                return connection.send(request.command(target, buffer, at), request.name, request.conclude).wait()
+                return connection.send(request.command(target, buffer, at), request.name, request.parse_reply).wait()
             except TransferError as error:
                 if error.errno in CANNOT_SEE_US:
                     raise _Unreachable from error
                 raise
 
-        if exported := _cuda.export(self.memory.address):
+        if exported := driver.export(self.memory.address):
             with self._registered(connection, exported[0], _pin_around(self.memory.address)) as buffer:
                 return move(self.request, buffer, self.memory.address - exported[1])
-        with _cuda.plain_allocation(min(self.request.nbytes, _STAGING_SIZE)) as staging:
-            exported = _cuda.export(staging)
+        with driver.plain_allocation(min(self.request.nbytes, _STAGING_SIZE)) as staging:
+            exported = driver.export(staging)
             if exported is None:
                 raise _Unreachable
             with self._registered(connection, exported[0], None) as buffer:
                 for request, address in self._chunks():
                     if request.is_write:
-                        _cuda.copy("DtoD", staging, address, request.nbytes)
+                        driver.copy("DtoD", staging, address, request.nbytes)
                     route = move(request, buffer, staging - exported[1]).route
                     if not request.is_write:
-                        _cuda.copy("DtoD", address, staging, request.nbytes)
+                        driver.copy("DtoD", address, staging, request.nbytes)
         return Result(self.request.nbytes, route)
 
     @contextlib.contextmanager
@@ -110,7 +110,7 @@ class GpuTransfer:
         """Memory that is not pinned may be freed after the transfer, so the daemon must have let go of it."""
         buffer = pinned.buffers.get(connection) if pinned else None
         if buffer is None:
-            device = _cuda.device_uuid(self.device).hex()
+            device = driver.device_uuid(self.device).hex()
             try:
                 reply = connection.call(
                     f"register-gpu device={device} handle={handle.hex()}".encode(), self.request.name
@@ -137,17 +137,17 @@ class GpuTransfer:
         staging = default_pool().allocate(min(self.request.nbytes, _STAGING_SIZE))
         for request, address in self._chunks():
             if request.is_write:
-                _cuda.copy("DtoH", staging.address, address, request.nbytes)
+                driver.copy("DtoH", staging.address, address, request.nbytes)
             on_host(request, memory_of(staging.data[: request.nbytes], writable=True))
             if not request.is_write:
-                _cuda.copy("HtoD", address, staging.address, request.nbytes)
+                driver.copy("HtoD", address, staging.address, request.nbytes)
         return Result(self.request.nbytes, "host-copy")
 
     def on_host(self) -> Memory:
         """A copy, for validation."""
         copy = memory_of(bytearray(self.request.nbytes), writable=True)
-        with _cuda.using(self.context):
-            _cuda.copy("DtoH", copy.address, self.memory.address, copy.nbytes)
+        with driver.using(self.context):
+            driver.copy("DtoH", copy.address, self.memory.address, copy.nbytes)
         return copy
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import errno
 from typing import NamedTuple
 
-from ._connection import Fields
-from ._errors import TransferError, failure
-from ._operation import Result
+from .._base.errors import TransferError, failure
+from .._base.operation import Result
+from .._control.connection import Fields
+
+
+class Direction(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
 
 
 class Tuning(NamedTuple):
@@ -37,7 +43,7 @@ class Request(NamedTuple):
         refill = b"block" if self.tuning.overlap else b"batch"
         return b"%b block=%d depth=%d refill=%b" % (line, self.tuning.block_size, self.tuning.depth, refill)
 
-    def conclude(self, fields: Fields) -> Result:
+    def parse_reply(self, fields: Fields) -> Result:
         if int(fields[b"bytes"]) != self.nbytes:
             raise self.too_short()
         return Result(self.nbytes, fields[b"route"].decode())

@@ -14,11 +14,12 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _cuda
-from ._memory import address_of
-from ._operation import ForkSafeLock
-from ._segment import HUGE_PAGE, Segment
-from ._size import Size, parse_size
+from .._base.operation import ForkSafeLock
+from .._base.size import Size, parse_size
+from .._cuda import driver
+from .buffer import Buffer
+from .region import address_of
+from .segment import HUGE_PAGE, Segment
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -51,33 +52,7 @@ class _Block:
     length: int
     #: The (context, stream) pairs that may use it.
     streams: set[tuple[int, int]] = dataclasses.field(default_factory=set)
-    events: list[_cuda.Event] = dataclasses.field(default_factory=list)
-
-
-class Buffer:
-    """Page-aligned memory from a pool. It goes back once no view, array, tensor or transfer refers to it."""
-
-    def __init__(self, memory: ctypes.Array[ctypes.c_ubyte], nbytes: int) -> None:
-        self._view: memoryview | None = memoryview(memory).cast("B")[:nbytes]
-        self.address, self.nbytes = ctypes.addressof(memory), nbytes
-
-    @property
-    def data(self) -> memoryview:
-        if self._view is None:
-            raise ValueError("the buffer was released")
-        return self._view[:]
-
-    def release(self) -> None:
-        self._view = None
-
-    def __len__(self) -> int:
-        return self.nbytes
-
-    def __enter__(self) -> Buffer:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    events: list[driver.Event] = dataclasses.field(default_factory=list)
 
 
 class BufferPool:
@@ -162,7 +137,7 @@ class BufferPool:
         while self._dropped:
             block = self._dropped.popleft()
             del self._blocks[block.segment.address + block.offset]
-            block.events = [_cuda.Event(context, stream) for context, stream in block.streams]
+            block.events = [driver.Event(context, stream) for context, stream in block.streams]
             self._awaiting_streams.append(block)
         waiting, self._awaiting_streams = self._awaiting_streams, []
         for block in waiting:
@@ -191,7 +166,7 @@ class BufferPool:
     def record_stream(self, buffer: object, stream: object) -> None:
         """Once a buffer is dropped, keeps it from reuse until a CUDA stream (or raw handle) has caught up."""
         address = address_of(buffer)
-        context = _cuda.context_in_use()
+        context = driver.context_in_use()
         if context is None:
             raise RuntimeError("this thread has no CUDA context")
         with _guard.lock:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .buffer import Buffer
+
 
 class Memory(NamedTuple):
     #: Keeps the bytes alive.
@@ -36,8 +38,6 @@ def memory_of(thing: Any, *, writable: bool) -> Memory:
         return _of_array(numpy, thing, writable)
     if hasattr(thing, "__cuda_array_interface__"):
         return _of_cuda_array(thing, writable)
-    from ._pool import Buffer
-
     return _of_view(memoryview(thing.data if isinstance(thing, Buffer) else thing), writable)
 
 

@@ -11,7 +11,7 @@ import mmap
 import os
 from collections.abc import Callable
 
-from . import _cuda
+from .._cuda import driver
 
 HUGE_PAGE = 2 << 20
 # Python builds made against an old C library, such as conda's, lack these.
@@ -62,9 +62,9 @@ class Segment:
         _live[:] = sorted([*_live, self], key=_address)
 
     def lock_for_cuda(self) -> None:
-        if self.cuda_context is None and (context := _cuda.context_in_use()):
-            with contextlib.suppress(_cuda.CudaError), _cuda.using(context):
-                _cuda.call("cuMemHostRegister_v2", *_range(self.address, self.size), _cuda.PORTABLE)
+        if self.cuda_context is None and (context := driver.context_in_use()):
+            with contextlib.suppress(driver.CudaError), driver.using(context):
+                driver.call("cuMemHostRegister_v2", *_range(self.address, self.size), driver.PORTABLE)
                 self.cuda_context = context
 
     @property
@@ -91,8 +91,8 @@ class Segment:
         for callback in self.on_close:
             callback(self)
         if self.cuda_context is not None:
-            with contextlib.suppress(_cuda.CudaError), _cuda.using(self.cuda_context):
-                _cuda.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
+            with contextlib.suppress(driver.CudaError), driver.using(self.cuda_context):
+                driver.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
         _libc.munmap(*_range(self._reservation, self.size + HUGE_PAGE))
         if self.descriptor >= 0:
             os.close(self.descriptor)

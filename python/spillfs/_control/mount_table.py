@@ -8,8 +8,8 @@ import re
 import select
 from typing import NamedTuple
 
-from ._errors import mount_is_gone
-from ._operation import ForkSafeLock
+from .._base.errors import mount_is_gone
+from .._base.operation import ForkSafeLock
 
 #: Major and minor number.
 Device = tuple[int, int]

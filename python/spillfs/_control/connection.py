@@ -15,12 +15,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from . import _order
-from ._errors import TransferError, about, failure
-from ._location import Path, open_special_file
-from ._mount_table import MountId
-from ._operation import ForkSafeLock, Operation, run_on, running_future, settle
-from ._segment import Segment
+from .._base.errors import TransferError, about, failure
+from .._base.operation import ForkSafeLock, Operation, run_on, running_future, settle
+from .._memory.segment import Segment
+from . import order
+from .location import Path, open_special_file
+from .mount_table import MountId
 
 T = TypeVar("T")
 Fields = dict[bytes, bytes]
@@ -41,9 +41,9 @@ def _unquote(text: bytes) -> str:
 
 
 class Ticket(Operation[T]):
-    def __init__(self, connection: Connection, name: str, conclude: Callable[[Fields], T], keep: object) -> None:
+    def __init__(self, connection: Connection, name: str, parse_reply: Callable[[Fields], T], keep: object) -> None:
         super().__init__()
-        self._connection, self._name, self._conclude = connection, name, conclude
+        self._connection, self._name, self._parse_reply = connection, name, parse_reply
         self._keep = keep
 
     def drive(self) -> None:
@@ -57,7 +57,7 @@ class Ticket(Operation[T]):
     def answer(self, is_ok: bool, fields: bytes) -> None:
         if is_ok:
             try:
-                self.end((self._conclude(dict(pair.split(b"=", 1) for pair in fields.split() if b"=" in pair)),))
+                self.end((self._parse_reply(dict(pair.split(b"=", 1) for pair in fields.split() if b"=" in pair)),))
             except Exception as error:
                 self.end(error)
         else:
@@ -93,11 +93,11 @@ class Connection:
         self._watched: list[tuple[Ticket[Any], Future[Any]]] = []
         self._watcher: queue.SimpleQueue[bool] | None = None
 
-    def send(self, command: bytes, name: str, conclude: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
+    def send(self, command: bytes, name: str, parse_reply: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
         """`keep` stays alive until the command is over."""
         if len(self._pending) >= _MOST_PENDING:
             self.read_until(lambda: len(self._pending) < _MOST_PENDING)
-        number, ticket = next(self._numbers), Ticket(self, name, conclude, keep)
+        number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep)
         self._pending[number] = ticket
         try:
             if self.broken is None:
@@ -105,22 +105,22 @@ class Connection:
         except OSError as error:
             # Any other refusal is answered like a failure, with its reason.
             if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
-                self._break(error)
+                self._fail_all(error)
             elif error.errno == errno.EOVERFLOW:
                 # Too many replies are unread, and the command was not taken.
                 del self._pending[number]
                 fewer = len(self._pending) // 2
                 self.read_until(lambda: len(self._pending) <= fewer)
-                return self.send(command, name, conclude, keep)
+                return self.send(command, name, parse_reply, keep)
             elif error.errno == errno.EPERM and os.geteuid() != self._user:
                 self._pending.pop(number).fail(error)
         except BaseException:
             # Ctrl-C: the command may or may not have gone, so its memory is never reused.
             self._pending.pop(number, None)
-            _abandoned.append(keep)
+            _never_reused.append(keep)
             raise
         if self.broken is not None:
-            self._break(self.broken)
+            self._fail_all(self.broken)
         return ticket
 
     def call(self, command: bytes, name: str | None = None) -> Fields:
@@ -152,7 +152,7 @@ class Connection:
         except OSError as error:
             if error.errno not in (errno.ENOTCONN, errno.ECONNABORTED, errno.EBADF):
                 raise
-            self._break(error)
+            self._fail_all(error)
         self._take_replies()
 
     def _take_replies(self) -> None:
@@ -165,7 +165,7 @@ class Connection:
                 self._pending.pop(int(number), None)
         self._received = [rest]
 
-    def _break(self, error: OSError) -> None:
+    def _fail_all(self, error: OSError) -> None:
         self.broken = self.broken or OSError(error.errno, f"the spillfs daemon of {self.name} is gone")
         for number, ticket in list(self._pending.items()):
             ticket.fail(self.broken)
@@ -225,16 +225,16 @@ class Connection:
         self._report()
         if self._watcher is not None:
             self._watcher.put(False)
-        self.let_go()
+        self.abandon()
 
-    def let_go(self) -> None:
+    def abandon(self) -> None:
         self.broken = self.broken or OSError(errno.ENOTCONN, "the connection belongs to the parent process")
         descriptor, self.descriptor = self.descriptor, -1
         with contextlib.suppress(OSError):
             os.close(descriptor)
 
 
-_abandoned: list[object] = []
+_never_reused: list[object] = []
 _connections: dict[MountId, Connection] = {}
 _guard = ForkSafeLock()
 
@@ -266,7 +266,7 @@ def disconnect(path: Path | None = None) -> None:
     point = None if path is None else os.fsencode(os.path.realpath(path)) + b"/"
     for mount in list(_connections):
         if point is None or point.startswith(mount.point + b"/"):
-            _order.wait_below(mount.point)
+            order.wait_below(mount.point)
     with _guard.lock:
         wanted = [mount for mount in _connections if point is None or point.startswith(mount.point + b"/")]
         closing = [_connections.pop(mount) for mount in wanted]
@@ -276,7 +276,7 @@ def disconnect(path: Path | None = None) -> None:
 
 def _forget_parents_connections() -> None:
     while _connections:
-        _connections.popitem()[1].let_go()
+        _connections.popitem()[1].abandon()
 
 
 os.register_at_fork(after_in_child=_forget_parents_connections)

@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 
-from .._operation import Result, workers
-from .._pool import BufferPool
-from .._transfer import read, write
+from .._base.operation import Result, workers
+from .._memory.pool import BufferPool
+from .._transfer.submit import read, write
+from ._bandwidth import BandwidthMeter
 from ._directory import SwapDirectory
 from ._heap import HeapTrimmer
-from ._meter import Meter
 from ._report import Event, EventKind, Report
 from ._tensors import as_bytes, identity, is_sole_owner
 
 
 @dataclasses.dataclass(eq=False)
-class Record:
+class SavedStorage:
     """One saved storage. Its bytes are always in `storage`, or in `file`, or both."""
 
     nbytes: int
@@ -44,7 +44,7 @@ class Record:
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
 
-def _start(move: Callable[[str, torch.Tensor], Result], record: Record, data: torch.Tensor) -> Future[Result]:
+def _start(move: Callable[[str, torch.Tensor], Result], record: SavedStorage, data: torch.Tensor) -> Future[Result]:
     """Even to submit a transfer is to wait for the daemon, which the thread that computes should not do."""
     assert record.file is not None
     path, handover = record.file, [data]
@@ -57,17 +57,17 @@ def _start(move: Callable[[str, torch.Tensor], Result], record: Record, data: to
     return workers("activations").submit(run)
 
 
-class Store:
+class Swapper:
     def __init__(self, directory: SwapDirectory, pool: BufferPool, budget: int, heap: HeapTrimmer | None) -> None:
         self.directory, self.pool, self.budget = directory, pool, budget
         self._heap = heap
-        self.write_meter, self.read_meter = Meter(), Meter()
+        self.write_meter, self.read_meter = BandwidthMeter(), BandwidthMeter()
         self.report, self.tick = Report(), 0
         self.resident_bytes = 0
         #: By the identity of the storage, which cannot be reused while it is held here.
-        self.resident: dict[int, Record] = {}
-        self.writing: dict[Record, Future[Result]] = {}
-        self.reading: dict[Record, Future[Result]] = {}
+        self.resident: dict[int, SavedStorage] = {}
+        self.writing: dict[SavedStorage, Future[Result]] = {}
+        self.reading: dict[SavedStorage, Future[Result]] = {}
 
     def note(self, kind: EventKind, nbytes: int, detail: str) -> None:
         self.report.events.append(Event(kind, self.tick, nbytes, detail))
@@ -75,13 +75,13 @@ class Store:
     def has_room(self, nbytes: int) -> bool:
         return self.resident_bytes + nbytes <= self.budget
 
-    def hold(self, record: Record, storage: torch.UntypedStorage) -> None:
+    def hold(self, record: SavedStorage, storage: torch.UntypedStorage) -> None:
         record.storage = storage
         self.resident[identity(storage)] = record
         self.resident_bytes += record.nbytes
         self.report.peak_bytes = max(self.report.peak_bytes, self.resident_bytes)
 
-    def _let_go(self, record: Record) -> None:
+    def _release(self, record: SavedStorage) -> None:
         if record.storage is not None:
             del self.resident[identity(record.storage)]
             self.resident_bytes -= record.nbytes
@@ -89,46 +89,46 @@ class Store:
             if self._heap and record.device.type == "cpu" and self.report.written_bytes:
                 self._heap.trim_if_grown()
 
-    def is_in_transit(self, record: Record) -> bool:
+    def is_in_transit(self, record: SavedStorage) -> bool:
         return record in self.writing or record in self.reading
 
-    def can_leave(self, record: Record) -> bool:
+    def can_swap_out(self, record: SavedStorage) -> bool:
         storage = record.storage
         if storage is None or record.write_failed or self.is_in_transit(record):
             return False
         return is_sole_owner(storage) and storage.nbytes() == record.nbytes
 
-    def outdate_file(self, record: Record) -> None:
+    def outdate_file(self, record: SavedStorage) -> None:
         if record in self.writing:
             record.is_stale = True
         elif record.file is not None:
             self.directory.give_back(record.file, record.nbytes)
             record.file = None
 
-    def forget(self, record: Record) -> None:
+    def forget(self, record: SavedStorage) -> None:
         """A transfer cannot be called back, so a record in transit is forgotten when that ends."""
         if not self.is_in_transit(record):
-            self._let_go(record)
+            self._release(record)
             self.outdate_file(record)
 
-    def _pool_bytes(self, record: Record) -> torch.Tensor | None:
+    def _pool_bytes(self, record: SavedStorage) -> torch.Tensor | None:
         if record.device.type == "cpu":
             with contextlib.suppress(MemoryError, OSError):
                 return torch.frombuffer(self.pool.allocate(record.nbytes).data, dtype=torch.uint8)
         return None
 
-    def swap_out(self, record: Record, *, may_copy: bool = True) -> None:
-        """Only for a record that `can_leave`."""
+    def swap_out(self, record: SavedStorage, *, may_copy: bool = True) -> None:
+        """Only for a record that `can_swap_out`."""
         assert record.storage is not None
         if record.file is not None:
-            self._let_go(record)
+            self._release(record)
             return
         data = as_bytes(record.storage)
         # One copy into the pool costs less than passing through the kernel and the daemon's cache.
         if may_copy and self.has_room(record.nbytes) and (copy := self._pool_bytes(record)) is not None:
             self.report.peak_bytes = max(self.report.peak_bytes, self.resident_bytes + record.nbytes)
             data = copy.copy_(data)
-            self._let_go(record)
+            self._release(record)
             self.hold(record, data.untyped_storage())
         record.file, record.is_wanted, record.is_stale = self.directory.take(record.nbytes), False, False
         started = time.perf_counter()
@@ -139,7 +139,7 @@ class Store:
             raise
         self.write_meter.watch(future, started, record.nbytes)
 
-    def _keep_after_failure(self, record: Record, path: str, error: BaseException) -> None:
+    def _keep_after_failure(self, record: SavedStorage, path: str, error: BaseException) -> None:
         self.directory.delete(path)
         record.file, record.write_failed = None, True
         is_first = all(event.kind != "write-failed" for event in self.report.events)
@@ -147,7 +147,7 @@ class Store:
         if is_first:
             warnings.warn(f"activations stay in memory, since a write failed: {error}", RuntimeWarning, stacklevel=1)
 
-    def swap_in(self, record: Record) -> None:
+    def swap_in(self, record: SavedStorage) -> None:
         assert record.file is not None and record.storage is None
         with record.on_its_stream():
             data = self._pool_bytes(record)
@@ -158,7 +158,7 @@ class Store:
         self.hold(record, data.untyped_storage())
         self.read_meter.watch(future, started, record.nbytes)
 
-    def finish(self, record: Record) -> BaseException | None:
+    def finish(self, record: SavedStorage) -> BaseException | None:
         """Waits for its transfer, and gives the error if that failed."""
         future = self.writing.get(record) or self.reading[record]
         if not future.done():
@@ -174,7 +174,7 @@ class Store:
             self.forget(record)
         return error
 
-    def _end_write(self, record: Record, error: BaseException | None) -> None:
+    def _end_write(self, record: SavedStorage, error: BaseException | None) -> None:
         assert record.file is not None
         if error is not None:
             self._keep_after_failure(record, record.file, error)
@@ -183,13 +183,13 @@ class Store:
         if record.is_stale:
             self.outdate_file(record)
         elif not record.is_wanted:
-            self._let_go(record)
+            self._release(record)
 
-    def _end_read(self, record: Record, error: BaseException | None) -> None:
+    def _end_read(self, record: SavedStorage, error: BaseException | None) -> None:
         if error is None:
             self.report.read_bytes += record.nbytes
         else:
-            self._let_go(record)
+            self._release(record)
             record.read_failed = True
             self.note("read-failed", record.nbytes, str(error))
         del self.reading[record]

@@ -12,11 +12,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import _commands
-from ._connection import disconnect
-from ._errors import MountError
-from ._location import Path
-from ._mount_table import mount_table
+from .._base.errors import MountError
+from . import commands
+from .connection import disconnect
+from .location import Path
+from .mount_table import mount_table
 
 
 def _program() -> str:
@@ -54,7 +54,7 @@ class Mount:
         return f"Mount({str(self.path)!r})"
 
     def stats(self) -> dict[str, Any]:
-        return _commands.stats(self.path)
+        return commands.stats(self.path)
 
     def unmount(self) -> None:
         """Returns once everything is written. Does nothing the second time, or in a forked child."""

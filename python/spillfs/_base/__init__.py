@@ -1,0 +1,1 @@
+"""Errors, sizes and work under way, which every other part uses."""

@@ -1,0 +1,1 @@
+"""Finding a file's mount, and the session with its daemon."""

@@ -1,0 +1,1 @@
+"""Clients' memory, and the pool of shared buffers."""

@@ -1,0 +1,1 @@
+"""Choosing each transfer's route, and the routes themselves."""
