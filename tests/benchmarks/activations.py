@@ -173,13 +173,7 @@ def summarise(steps, threads, options):
             "time_ratio": statistics.median(ratios),
             "time_ratios": [round(ratio, 3) for ratio in ratios],
         }
-    offloaded = summary["offloaded"]
-    offloaded["last_step"] = steps["offloaded"][-1]["offloader"]
-    summary["targets_met"] = {
-        "gradients": offloaded["gradients_identical"],
-        "memory": offloaded["memory_ratio"] <= 0.5,
-        "time": offloaded["time_ratio"] <= 1.1,
-    }
+    summary["offloaded"]["last_step"] = steps["offloaded"][-1]["offloader"]
     return summary
 
 

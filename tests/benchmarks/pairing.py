@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 def pair(candidate, baseline, rounds):
-    """The median over A-B-B-A rounds of the candidate's speed to the baseline's."""
+    """The candidate's speed to the baseline's, in each A-B-B-A round."""
 
     def speed(runs):
         return sum(run.bytes for run in runs) / sum(run.seconds for run in runs) / 1e9
@@ -38,9 +38,7 @@ def pair(candidate, baseline, rounds):
     ours, theirs = [runs[1:3] for runs in results], [runs[::3] for runs in results]
     ratios = [speed(a) / speed(b) for a, b in zip(ours, theirs, strict=True)]
     return {
-        "ratio": statistics.median(ratios),
-        "low": min(ratios),
-        "high": max(ratios),
+        "ratios": ratios,
         "speed": statistics.median(map(speed, ours)),
         "baseline": statistics.median(map(speed, theirs)),
         "cpu_per_gb": statistics.median(run.cpu_seconds / run.bytes * 1e9 for runs in ours for run in runs),
@@ -133,18 +131,6 @@ def mounted(*flags, cache=CACHE, unprivileged=False, learns=False):
         finally:
             spillfs.disconnect(home / "mount")
             run(program, "unmount", home / "mount")
-
-
-@contextlib.contextmanager
-def other_fuse(program, *options):
-    with scratch() as backing, scratch() as mountpoint:
-        run(program, *options, backing, mountpoint)
-        try:
-            place = Place(mountpoint)
-            place.make_cold = Place(backing).make_cold
-            yield place
-        finally:
-            run("umount", mountpoint)
 
 
 FIO = ("--ioengine=io_uring", "--direct=1", "--iodepth=32", "--fixedbufs")

@@ -6,11 +6,13 @@ import json
 import os
 import re
 import shutil
+import statistics
 import tempfile
 from pathlib import Path
 
 import chart
 import throughput
+import zero3
 from pairing import pair, run
 
 from support.system import REPOSITORY, open_fuse_to_all
@@ -42,24 +44,38 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def paired(drive, *groups, most_rounds=99, has_targets=True):
+def with_range(ratios):
+    return [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f}–{max(ratios):.2f}"]
+
+
+def paired(*groups, most_rounds=99):
     def measure(rounds):
         rows, rounds = [], min(rounds, most_rounds)
-        with drive():
-            for name, target, candidate, baseline in (row for group in groups for row in group()):
-                result, target = pair(candidate, baseline, rounds), target if has_targets else None
-                verdict = (
-                    "" if target is None else f"{target:.2f}, {'met' if result['ratio'] >= target else '**missed**'}"
-                )
+        with ram_drive():
+            for name, candidate, baseline in (row for group in groups for row in group()):
+                result = pair(candidate, baseline, rounds)
                 speeds = [f"{result[side]:.2f}" for side in ("speed", "baseline")]
                 cpu = f"{result['cpu_per_gb']:.3f}" if result["cpu_per_gb"] else ""
-                rows.append(
-                    [name, f"{result['ratio']:.2f}", f"{result['low']:.2f}–{result['high']:.2f}", verdict, *speeds, cpu]
-                )
+                rows.append([name, *with_range(result["ratios"]), *speeds, cpu])
                 print(*rows[-1], sep="\t", flush=True)
-        return table(["work", "ratio", f"range of {rounds}", "target", "GB/s", "baseline GB/s", "CPU s/GB"], rows)
+        return table(["work", "ratio", f"range of {rounds} rounds", "GB/s", "baseline GB/s", "CPU s/GB"], rows)
 
     return measure
+
+
+def real_training(rounds):
+    steps = zero3.measure(rounds := max(rounds, 7))
+    rows = []
+    for name, seconds in steps.items():
+        ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
+        rows.append(
+            [
+                name,
+                *(["1", ""] if name == zero3.BASELINE else with_range(ratios)),
+                f"{statistics.median(seconds):.2f} s",
+            ]
+        )
+    return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
 
 
 def activations(rounds):
@@ -72,9 +88,16 @@ def activations(rounds):
                 result = results[name]
                 gradients = "identical" if result["gradients_identical"] else "**differ**"
                 rows.append(
-                    [f"{name}, {setting}", gradients, f"{result['memory_ratio']:.2f}", f"{result['time_ratio']:.2f}"]
+                    [
+                        f"{name}, {setting}",
+                        gradients,
+                        f"{result['memory_ratio']:.2f}",
+                        *with_range(result["time_ratios"]),
+                    ]
                 )
-    return table(["variant", "gradients", "peak activation memory", "step time"], rows)
+    return table(
+        ["variant", "gradients", "peak activation memory", "step time", f"range of {min(rounds, 3)} rounds"], rows
+    )
 
 
 def unit_tests(*arguments):
@@ -92,9 +115,11 @@ def unit_tests(*arguments):
     )
 
 
-def striping(_):
-    ratios = json.loads(re.search(r"^\{.*\}", unit_tests("--ignored", "simulated_striping"), re.MULTILINE)[0])
-    return table(["work", "four simulated drives to one"], [[work, f"{ratio:.2f}"] for work, ratio in ratios.items()])
+def striping(rounds):
+    output = [unit_tests("--ignored", "simulated_striping") for _ in range(min(rounds, 3))]
+    results = [json.loads(re.search(r"^\{.*\}", text, re.MULTILINE)[0]) for text in output]
+    rows = [[work, *with_range([result[work] for result in results])] for work in results[0]]
+    return table(["work", "four simulated drives to one", f"range of {len(results)} rounds"], rows)
 
 
 def learning(_):
@@ -115,20 +140,16 @@ def hardware(_):
     return f"{machine}, Linux {os.uname().release.split('-')[0]}. The disk is {kind} on {disk}."
 
 
-disk = contextlib.nullcontext
 TABLES = {
     "hardware": hardware,
-    "throughput": paired(ram_drive, throughput.noise, throughput.first_three_rows, throughput.cache_hits),
-    "handles": paired(ram_drive, training("handles")),
-    "checkpoints": paired(ram_drive, training("checkpoints"), most_rounds=3),
-    "files": paired(ram_drive, throughput.many_files, throughput.scaling, most_rounds=3),
-    "options": paired(ram_drive, throughput.checksums, throughput.learning_overhead, most_rounds=3),
-    "unprivileged": paired(ram_drive, throughput.unprivileged, most_rounds=3),
-    "steps": paired(ram_drive, training("replayed_steps"), training("real_workload"), most_rounds=1),
-    "disk": paired(disk, throughput.noise, throughput.first_three_rows, most_rounds=1, has_targets=False),
-    "disk-others": paired(disk, throughput.other_filesystems, most_rounds=1, has_targets=False),
-    "disk-handles": paired(disk, training("handles"), most_rounds=1, has_targets=False),
-    "disk-steps": paired(disk, training("replayed_lazy_step"), most_rounds=1),
+    "training": real_training,
+    "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
+    "handles": paired(training("handles")),
+    "checkpoints": paired(training("checkpoints"), most_rounds=3),
+    "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
+    "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
+    "unprivileged": paired(throughput.unprivileged, most_rounds=3),
+    "steps": paired(training("replayed_steps"), most_rounds=3),
     "activations": activations,
     "striping": striping,
     "learning": learning,

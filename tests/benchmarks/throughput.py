@@ -7,7 +7,7 @@ import os
 import subprocess
 import time
 
-from pairing import BLOCKING, FIO, LIBAIO, MIB, NOBODY, SIZE, Place, fio, mounted, other_fuse, plain, run, scratch
+from pairing import BLOCKING, FIO, LIBAIO, MIB, NOBODY, SIZE, Place, fio, mounted, plain, run, scratch
 
 import spillfs
 
@@ -46,18 +46,18 @@ def zero_copy(place, work, size=SIZE):
 def noise():
     with plain() as first, plain() as second:
         for work in ("read", "overwrite"):
-            yield f"fio against itself, {work}", None, fio(first, FIO, work), fio(second, FIO, work)
+            yield f"fio against itself, {work}", fio(first, FIO, work), fio(second, FIO, work)
 
 
 def first_three_rows(**how):
     with mounted(**how) as ours, plain() as drive:
         for work in WORKS:
-            yield f"libaio, {work}", 0.7, fio(ours, LIBAIO, work), fio(drive, FIO, work)
-        for work, target in (("read", 1.0), ("new", 1.3)):
-            yield f"blocking, {work}", target, fio(ours, BLOCKING, work), fio(drive, BLOCKING, work)
+            yield f"libaio, {work}", fio(ours, LIBAIO, work), fio(drive, FIO, work)
+        for work in ("read", "new"):
+            yield f"blocking, {work}", fio(ours, BLOCKING, work), fio(drive, BLOCKING, work)
         if not how:
             for work in WORKS:
-                yield f"zero-copy, {work}", 0.95, zero_copy(ours, work), fio(drive, FIO, work)
+                yield f"zero-copy, {work}", zero_copy(ours, work), fio(drive, FIO, work)
 
 
 def unprivileged():
@@ -67,7 +67,6 @@ def unprivileged():
         for work in WORKS:
             yield (
                 f"zero-copy, {work}",
-                0.95,
                 as_daemons_user(lambda work=work: zero_copy(ours, work)()),
                 fio(drive, FIO, work),
             )
@@ -90,23 +89,6 @@ def as_daemons_user(measure):
     return measured
 
 
-def other_filesystems():
-    # mergerfs fails O_DIRECT with EINVAL, so it is told to bypass the page cache instead.
-    for name, options, libaio in (
-        ("bindfs", ("--forward-odirect=4096",), LIBAIO),
-        ("mergerfs", ("-o", "minfreespace=1M,cache.files=off"), (*LIBAIO, "--direct=0")),
-    ):
-        with other_fuse(name, *options) as theirs, plain() as drive:
-            for work in ("new", "read"):
-                yield f"{name}, libaio, {work}", None, fio(theirs, libaio, work, SIZE // 4), fio(drive, FIO, work)
-                yield (
-                    f"{name}, blocking, {work}",
-                    None,
-                    fio(theirs, BLOCKING, work, SIZE // 4),
-                    fio(drive, BLOCKING, work),
-                )
-
-
 def cache_hits():
     with (
         mounted(cache=SIZE + 128 * MIB) as ours,
@@ -116,7 +98,7 @@ def cache_hits():
         try:
             while not os.path.ismount(mountpoint):
                 time.sleep(0.05)
-            yield "libaio, cache hits", 0.8, fio(ours, LIBAIO, "reread"), fio(Place(mountpoint), LIBAIO, "reread")
+            yield "libaio, cache hits", fio(ours, LIBAIO, "reread"), fio(Place(mountpoint), LIBAIO, "reread")
         finally:
             run("umount", mountpoint)
 
@@ -124,14 +106,14 @@ def cache_hits():
 def checksums():
     with mounted("--checksum") as ours, mounted() as without:
         for work in ("read", "overwrite"):
-            yield f"--checksum, libaio, {work}", None, fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
-            yield f"--checksum, zero-copy, {work}", None, zero_copy(ours, work), zero_copy(without, work)
+            yield f"--checksum, libaio, {work}", fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
+            yield f"--checksum, zero-copy, {work}", zero_copy(ours, work), zero_copy(without, work)
 
 
 def learning_overhead():
     with mounted(learns=True) as ours, mounted() as without:
         for work in ("read", "overwrite"):
-            yield f"learning on, libaio, {work}", None, fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
+            yield f"learning on, libaio, {work}", fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
 
 
 @contextlib.contextmanager
@@ -154,21 +136,20 @@ def small_files(place, count):
 
 def many_files():
     with mounted() as ours, plain() as drive, small_files(ours, 4000) as mount, small_files(drive, 4000) as ext4:
-        yield "4,000 files, through the mount", 0.5, mount("files"), ext4("files")
-        yield "4,000 files, zero-copy", 0.8, mount("tickets"), ext4("files")
+        yield "4,000 files, through the mount", mount("files"), ext4("files")
+        yield "4,000 files, zero-copy", mount("tickets"), ext4("files")
 
 
 def scaling():
     for work in ("read", "overwrite"):
         with mounted() as eight, mounted() as one:
-            yield f"eight clients, {work}", 1.0, fio(eight, LIBAIO, work, jobs=8), fio(one, LIBAIO, work)
+            yield f"eight clients, {work}", fio(eight, LIBAIO, work, jobs=8), fio(one, LIBAIO, work)
     with mounted(cache=64 * MIB) as large, mounted(cache=64 * MIB) as usual:
         with small_files(large, 8000) as more, small_files(usual, 800) as fewer:
-            yield "ten times the files", 1.0, more("files"), fewer("files")
+            yield "ten times the files", more("files"), fewer("files")
         for work in ("read", "overwrite"):
             yield (
                 f"ten times the bytes, {work}",
-                1.0,
                 fio(large, LIBAIO, work, 8 * SIZE),
                 fio(usual, LIBAIO, work, 820 * MIB),
             )

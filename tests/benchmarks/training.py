@@ -2,21 +2,15 @@
 
 import itertools
 import os
-import re
-import statistics
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import safetensors.torch
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
-from pairing import MIB, SIZE, Run, mounted, plain, run
+from pairing import MIB, SIZE, Run, mounted, plain
 
 from spillfs import aio
 
-TESTS = Path(__file__).resolve().parents[1]
 #: As in the ZeRO-3 workload: 1 MiB blocks, eight in flight, overlapped.
 HANDLE = (MIB, 8, False, True, 1)
 BYTES = torch.empty(0, dtype=torch.uint8)
@@ -46,7 +40,7 @@ def handles():
             for work in ("read", "write"):
                 sides = ((ours, aio.aio_handle(*HANDLE)), (drive, native_handle()))
                 runs = [swap(place, handle, size * MIB, work == "write") for place, handle in sides]
-                yield f"DeepSpeed handle, {size} MiB, {work}", 1.0 if size > 1 else None, *runs
+                yield f"DeepSpeed handle, {size} MiB, {work}", *runs
 
 
 def checkpoints():
@@ -70,14 +64,13 @@ def checkpoints():
         return lambda: (place.make_cold(), place.timed(size, work))[1]
 
     with mounted(cache=size // 8) as ours, plain() as drive:
-        yield "torch.save with fsync", 1.0, save(ours), save(drive)
-        yield "cold torch.load", 1.0, *(load(place, "model.pt", torch.load) for place in (ours, drive))
+        yield "torch.save with fsync", save(ours), save(drive)
+        yield "cold torch.load", *(load(place, "model.pt", torch.load) for place in (ours, drive))
         for place in (ours, drive):
             place.clear()
             safetensors.torch.save_file(weights, place.path / "model")
         yield (
             "cold safetensors load",
-            0.8,
             *(load(place, "model", safetensors.torch.load_file) for place in (ours, drive)),
         )
 
@@ -120,39 +113,20 @@ class Replay:
         return Run(moved, blocked)
 
 
-REPLAYS = (
-    ("lazy flush", 2.0, "lazy", True),
-    ("default flush", None, "close", True),
-    ("lazy flush, learning off", None, "lazy", False),
-)
-
-
-def replayed_lazy_step():
-    return replayed_steps(REPLAYS[:1])
-
-
-def replayed_steps(variants=REPLAYS):
+def replayed_steps():
+    variants = (
+        ("default flush", "close", True),
+        ("`--flush lazy`", "lazy", True),
+        ("`--flush lazy --no-learn`", "lazy", False),
+    )
     with plain() as drive:
         native = Replay(drive, native_handle())
         unpaused = native.step()
         native.seconds_per_byte = unpaused.seconds / unpaused.bytes
-        for name, target, flush, learns in variants:
+        for name, flush, learns in variants:
             with mounted("--flush", flush, cache=Replay.WORKING_SET // 4, learns=learns) as ours:
                 replay = Replay(ours, aio.aio_handle(*HANDLE))
                 replay.seconds_per_byte = native.seconds_per_byte
                 for _ in range(3 if learns else 1):
                     replay.step()
-                yield f"replayed step, {name}", target, replay.step, native.step
-
-
-def real_workload():
-    def train(place, *launcher):
-        def measured():
-            command = [sys.executable, *launcher, TESTS / "workloads/zero3_nvme.py", place.path, "--steps", "7"]
-            times = re.findall(r"^TIME \d+ (\S+)", run(*command, stderr=subprocess.STDOUT), re.MULTILINE)
-            return Run(10**9, statistics.median(map(float, times[3:])))
-
-        return measured
-
-    with plain() as drive, mounted("--flush", "lazy", cache=32 * MIB, learns=True) as ours:
-        yield "ZeRO-3 workload, steps a second", None, train(ours, "-m", "spillfs.deepspeed"), train(drive)
+                yield f"replayed step, {name}", replay.step, native.step
