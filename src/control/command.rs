@@ -127,7 +127,14 @@ fn command(words: &mut Words) -> Result<Command> {
         }
         "stage" => {
             let given = words.operand();
-            Ok(Command::Stage(name(&String::from_utf8_lossy(&words.needs("a name", given)?)).map_err(Error::invalid)?))
+            let given = words.needs("a name", given)?;
+            if !words.is_quoted
+                && given.iter().any(|byte| b"#='".contains(byte))
+                && let Some(doubt) = doubt_about(&given, words.follows_a_number)
+            {
+                return Err(Error::invalid(format!("{doubt} (or put the name in double quotes)")));
+            }
+            Ok(Command::Stage(name(&String::from_utf8_lossy(&given)).map_err(Error::invalid)?))
         }
         "label" => {
             let kind = words.option("kind", |text| name(&text.to_lowercase()))?.map(Into::into);

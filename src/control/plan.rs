@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustix::fs::FileType;
 use serde::Deserialize;
 
 use super::command::GivenPath;
@@ -86,6 +87,9 @@ fn add(accesses: &mut Vec<PlannedAccess>, access: PlannedAccess) {
 
 fn resolve(control: &Control, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
     let (volume, path) = (&control.volume, control.inside(caller, &line.path)?);
+    if volume.find(caller, path, 0).is_ok_and(|entry| entry.kind == FileType::Directory) {
+        return Err(Errno::ISDIR.into());
+    }
     let length = line.length.map_or_else(
         || {
             let entry =

@@ -51,7 +51,7 @@ fn shortened(message: String) -> String {
     let letters: Vec<char> = message.chars().collect();
     match letters.len().checked_sub(LONGEST_MESSAGE / 2) {
         Some(tail) if letters.len() > LONGEST_MESSAGE => {
-            letters[..LONGEST_MESSAGE / 2].iter().chain(&['…']).chain(&letters[tail..]).collect()
+            letters[..LONGEST_MESSAGE / 2 - 1].iter().chain(&['…']).chain(&letters[tail..]).collect()
         }
         _ => message,
     }

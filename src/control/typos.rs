@@ -3,6 +3,14 @@
 use super::words::{KEYS, is_size_unit, shown};
 use crate::base::size::parse_size;
 
+fn is_among(word: &str, known: &[&str]) -> bool {
+    known.iter().any(|known| word.eq_ignore_ascii_case(known))
+}
+
+fn is_unit(word: &str) -> bool {
+    is_size_unit(word.as_bytes()) || word.to_lowercase().trim_end_matches('s').ends_with("byte")
+}
+
 /// The key that `word` is, or is a slip for.
 fn key_like(word: &str) -> Option<&'static str> {
     let word = word.trim_start_matches('-').to_lowercase();
@@ -23,21 +31,31 @@ pub fn doubt_about(operand: &[u8], follows_a_number: bool) -> Option<String> {
         let is_spelled_out = key.is_some_and(|key| name.eq_ignore_ascii_case(key)) || name.starts_with('-');
         let is_doubtful = match value {
             _ if word.contains('/') => false,
-            Some(_) => key.is_some() || (is_phrase && word.contains('=')),
+            Some(_) => {
+                key.is_some() || (word.contains('=') && (is_phrase || is_among(name, &["path", "file", "name"])))
+            }
             None => is_spelled_out && (index > 0 || words.len() > 2),
         };
         let advice = key.map_or("options are written key=value".into(), |key| format!("write {key}=VALUE"));
         is_doubtful.then(|| format!("{} looks like an option; {advice}, with no spaces", shown(word.as_bytes())))
     };
-    let is_bare_value = ["low", "normal", "high"].iter().any(|priority| last.eq_ignore_ascii_case(priority))
-        || (parse_size(last).is_ok() && last.contains(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T']));
-    if words.iter().any(|word| word.starts_with('#') || *word == "//") {
+    let is_size = |word: &str| {
+        parse_size(word)
+            .is_ok_and(|size| size >= 512 && (word.contains(char::is_alphabetic) || size.is_multiple_of(512)))
+    };
+    let follows_a_size = words.len() > 2 && parse_size(words[words.len() - 2]).is_ok();
+    let is_bare_value =
+        is_among(last, &["low", "normal", "high", "checkpoint"]) || is_size(last) || (follows_a_size && is_unit(last));
+    if words.iter().any(|word| word.starts_with('#') || ["//", ";", "--"].contains(word)) {
         return Some("a comment cannot follow a bare path; give it a line of its own".into());
     }
-    if text.starts_with(['\'', '`', '‘', '“']) || text.ends_with(['"', '’', '”']) {
+    if text.starts_with(['\'', '`', '‘', '“', '«', '„']) || text.ends_with(['"', '’', '”']) {
         return Some("a path is quoted with plain double quotes".into());
     }
-    if is_phrase && follows_a_number && is_size_unit(first.as_bytes()) {
+    if text.ends_with([',', ';']) || text.trim() != text || text.contains("\\ ") || text.contains('*') {
+        return Some("it has a comma, an odd space, a backslash or a *, which are taken as part of the name".into());
+    }
+    if is_phrase && follows_a_number && is_unit(first) {
         return Some(format!("{} looks like the unit of the size before it; drop the space", shown(first.as_bytes())));
     }
     let as_value =

@@ -1,6 +1,6 @@
 //! Attributes, and extended ones.
 
-use fuser::{INodeNo, ReplyAttr, ReplyXattr};
+use fuser::{FileHandle, INodeNo, ReplyAttr, ReplyXattr};
 
 use super::Adapter;
 use super::convert::{self, TTL};
@@ -28,13 +28,18 @@ impl Adapter {
         reply.attr(&TTL, &convert::attributes(&attributes));
     }
 
-    pub(super) fn change(&self, inode: INodeNo, changes: Changes, reply: ReplyAttr) {
+    pub(super) fn change(&self, inode: INodeNo, handle: Option<FileHandle>, mut changes: Changes, reply: ReplyAttr) {
         // A shell's `>` truncates the control file.
         if Special::of(inode) == Some(Special::Control) && changes.mode.or(changes.uid).or(changes.gid).is_none() {
             return self.send_attributes(inode, reply);
         }
         let (volume, entry) = (self.volume.clone(), or_reply!(reply, self.entry(inode)));
+        let emptier = handle.and_then(|handle| self.opened.file(handle).ok()).filter(|_| changes.size == Some(0));
         task::start(async move {
+            if let Some(file) = emptier {
+                or_reply!(reply, file.empty().await);
+                changes.size = None;
+            }
             or_reply!(reply, volume.change(&entry, changes).await);
             let attributes = or_reply!(reply, volume.attributes(&entry));
             reply.attr(&TTL, &convert::attributes(&attributes));

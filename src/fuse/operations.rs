@@ -65,7 +65,7 @@ impl Filesystem for Adapter {
         accessed: Option<TimeOrNow>,
         modified: Option<TimeOrNow>,
         _changed: Option<SystemTime>,
-        _: Option<FileHandle>,
+        handle: Option<FileHandle>,
         _created: Option<SystemTime>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -74,7 +74,7 @@ impl Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let (accessed, modified) = (accessed.map(convert::time), modified.map(convert::time));
-        self.change(inode, Changes { mode, uid, gid, size, accessed, modified, drops_set_id }, reply);
+        self.change(inode, handle, Changes { mode, uid, gid, size, accessed, modified, drops_set_id }, reply);
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {

@@ -259,12 +259,9 @@ impl StoredFile {
         Ok(())
     }
 
-    /// Frees whole pages. Nothing of them may be dirty in the cache.
+    /// Frees whole pages. An intent must be on record, and nothing of them may be dirty in the cache.
     pub fn punch(&self, pages: &Span) -> Result<()> {
         let mut backing = self.backing.lock();
-        self.record_intent(&mut backing, |backing, size| {
-            backing.write_state.intent_to_write(size, &(pages.start..pages.end.min(size)))
-        })?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
         let punched = punched.and_then(|()| self.clear_sums(pages));

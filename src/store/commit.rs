@@ -110,6 +110,14 @@ impl StoredFile {
         Ok(())
     }
 
+    /// As for a write, except that zeros need no space.
+    pub fn prepare_zeroing(&self, span: &Span, writer: Writer) -> Result<()> {
+        let mut backing = self.backing.lock();
+        self.record_intent(&mut backing, |backing, size| backing.write_state.intent_to_write(size, span))?;
+        backing.write_state.write_accepted(writer, span.start, self.size());
+        Ok(())
+    }
+
     pub fn prepare_truncate(&self, new_size: u64) -> Result<()> {
         self.record_intent(&mut self.backing.lock(), |backing, size| {
             backing.write_state.intent_to_truncate(size, new_size)

@@ -18,7 +18,10 @@ pub fn nearest_existing(store: &Path) -> &Path {
 pub fn refuse_if_mistyped(store: &Path) -> Result<()> {
     let whole = std::path::absolute(store).context(|| quoted(store))?;
     let missing = whole.strip_prefix(nearest_existing(&whole)).unwrap_or(&whole);
-    let Some((cause, fix)) = typing_mistake(&missing.to_string_lossy()) else { return Ok(()) };
+    let given = store.to_string_lossy();
+    let is_list = !store.exists() && given.split_whitespace().filter(|word| Path::new(word).is_dir()).count() > 1;
+    let as_list = is_list.then_some(("the names of several directories", "give each store its own --store"));
+    let Some((cause, fix)) = typing_mistake(&missing.to_string_lossy()).or(as_list) else { return Ok(()) };
     Err(Error::invalid(format!(
         "store {}: it does not exist, and has {cause}; {fix}, or make the directory first if the name is meant",
         quoted(store)
@@ -38,6 +41,9 @@ fn typing_mistake(path: &str) -> Option<(&'static str, &'static str)> {
         (path.rsplit('/').skip(1).any(ends_in_space), "a space before a slash, as in a list", repeat),
         (path.split('/').any(|name| name.starts_with('~')), "a ~ that no shell expanded", expand),
         (path.split('$').skip(1).any(starts_variable), "a $VARIABLE that no shell expanded", expand),
+        (path.contains(['*', '?', '[']), "a pattern that matched nothing", expand),
+        (path.starts_with(['\'', '"']) || path.ends_with(['\'', '"']), "quotes that no shell removed", "drop them"),
+        (path.split('/').any(|name| name.trim() != name), "a space or a line ending around a name", "drop it"),
     ];
     mistakes.into_iter().find(|(is_there, ..)| *is_there).map(|(_, cause, fix)| (cause, fix))
 }
@@ -54,7 +60,10 @@ mod tests {
 
     #[test]
     fn lists_and_unexpanded_names_are_mistakes() {
-        for path in ["a:/b", "a:b", "a,b", "a;b", "a /b", "a\n/b", "a ./b", "a ~/b", "~", "~me/a", "$A/b", "a-${B}"] {
+        for path in [
+            "a:/b", "a:b", "a,b", "a;b", "a /b", "a\n/b", "a ./b", "a ~/b", "~", "~me/a", "$A/b", "a-${B}", "nvme*/a",
+            "n[01]", "a\r", " a", "'/a'",
+        ] {
             assert!(typing_mistake(path).is_some(), "{path}");
         }
     }

@@ -13,6 +13,8 @@ use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::cache::CachedFile;
 
+const MOST_WRITING_PROCESSES: usize = 64;
+
 /// Whether the kernel may still send requests when the volume shuts down.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Clients {
@@ -29,7 +31,19 @@ enum Closer {
 
 impl Handle {
     pub fn note_writer(&self, process: u32) {
-        self.last_writer.store(process, SeqCst);
+        let mut writing = self.writing_processes.lock();
+        if !writing.contains(&process) && writing.len() < MOST_WRITING_PROCESSES {
+            writing.push(process);
+        }
+    }
+
+    /// Of processes that share a descriptor, one that lets go says nothing of whether another is done. If
+    /// that was the last close after all, the release follows.
+    fn is_finished_by_close_of(&self, process: u32) -> bool {
+        let mut writing = self.writing_processes.lock();
+        let has_written = writing.contains(&process);
+        writing.retain(|&other| other != process);
+        writing.is_empty() && (has_written || process == self.mode.client)
     }
 
     /// What `close` does.
@@ -40,10 +54,7 @@ impl Handle {
         self.is_closed.store(true, SeqCst);
         let (started, _no_writes) = (Instant::now(), self.file.ranges.shared(EVERYTHING).await);
         task::leave_io_thread().await;
-        // A child that lets go of an inherited descriptor says nothing of whether its parent is
-        // done. If that was the last close after all, the release follows.
-        let is_own = [self.mode.client, self.last_writer.load(SeqCst)].contains(&process);
-        let has_finished = is_own && self.finish_as_writer()?;
+        let has_finished = self.is_finished_by_close_of(process) && self.finish_as_writer()?;
         self.store_closed_data(if has_finished { Closer::Writer } else { Closer::Bystander }, &EVERYTHING, started)
             .await
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use rustix::fs::FileType;
@@ -38,8 +38,8 @@ pub struct Handle {
     pub(super) path: Arc<Path>,
     pub(super) path_hash: u64,
     pub(super) read_ahead: Mutex<ReadAhead>,
-    /// The process that last wrote through it.
-    pub(super) last_writer: AtomicU32,
+    /// The processes that have written through it, and not closed it since.
+    pub(super) writing_processes: Mutex<Vec<u32>>,
     /// A descriptor of it was closed since it was last written through.
     pub(super) is_closed: AtomicBool,
     pub(super) kernel_pages: Arc<KernelPages>,
@@ -83,7 +83,7 @@ impl Volume {
             path_hash: stable_hash(&*path),
             path,
             read_ahead: Mutex::default(),
-            last_writer: mode.client.into(),
+            writing_processes: Mutex::default(),
             is_closed: AtomicBool::new(false),
             kernel_pages,
         }))
@@ -107,13 +107,21 @@ impl Volume {
     /// Opens with `O_TRUNC`.
     pub async fn open_emptied(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
         let handle = self.open_even_if_lost(entry, mode)?;
-        let rewriter = mode.writes.then_some(Writer { id: handle.id, only_appends: false });
-        self.truncate(&handle.file, 0, rewriter).await?;
+        handle.empty().await?;
         Ok(handle)
     }
 }
 
 impl Handle {
+    /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.
+    pub async fn empty(&self) -> Result<()> {
+        self.volume.truncate(&self.file, 0, self.mode.writes.then(|| self.as_overwriter())).await
+    }
+
+    pub(super) fn as_overwriter(&self) -> Writer {
+        Writer { id: self.id, only_appends: false }
+    }
+
     pub fn entry(&self) -> &Arc<Entry> {
         &self.file.stored.entry
     }

@@ -116,6 +116,9 @@ impl Volume {
             Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
             Resolved::Absent(parent, name) => (parent, name),
         };
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(Errno::ISDIR.into());
+        }
         if parent.id == self.root.id && name == super::SPECIAL_DIRECTORY {
             return Err(Errno::PERM.into());
         }

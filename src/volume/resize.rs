@@ -82,6 +82,9 @@ impl Handle {
     async fn zero(&self, span: &Span) -> Result<()> {
         let (cache, pages) = (&self.volume.cache, narrow(span, PAGE));
         let edges = [span.start..pages.start.min(span.end), pages.end.max(pages.start)..span.end];
+        if !span.is_empty() {
+            self.file.stored.prepare_zeroing(span, self.as_overwriter())?;
+        }
         if !pages.is_empty() {
             // Written first, so that nothing is lost if the drive cannot punch holes.
             cache.flush(&self.file, &pages).await;

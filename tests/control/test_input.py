@@ -57,6 +57,15 @@ def test_a_refusal_that_no_write_can_report_fails_the_close(mount):
         ("write buffer=1 'w'", "double quotes"),
         ("label w prio=high", "write priority="),
         ("prefetch w lenght=1", "write length="),
+        ("write buffer=1 w 4 KiB", "value"),
+        ("write buffer=1 w 4096", "value"),
+        ("write buffer=1 length=4096 bytes w", "unit"),
+        ("write buffer=1 path=w", "option"),
+        ("write buffer=1 w, offset=4K", "comma"),
+        ("write buffer=1 w\u00a0", "space"),
+        ("write buffer=1 w/", "directory"),
+        ("label w checkpoint", "value"),
+        ("stage forward # first", "comment"),
     ],
 )
 def test_a_slip_is_refused_and_makes_no_file(mount, line, cause):
@@ -82,6 +91,8 @@ def test_a_doubtful_path_works_if_it_is_quoted_or_exists(mount):
         ("write length=64 MiB w", "unit"),
         ("write length=4K w # gradients", "comment"),
         ("read w # weights", "comment"),
+        ("read *.swp length=1M", "*"),
+        ("read . length=1M", "directory"),
     ],
 )
 def test_a_slip_in_a_plan_is_refused_with_its_line(mount, line, cause):

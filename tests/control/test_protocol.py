@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import select
@@ -311,12 +312,16 @@ def test_priorities_decide_what_stays(volume):
 
 
 def loop_share(mount, names, warm_up=0):
-    """Of one pass. Reading the stats between all passes would be a pause, which the daemon would fetch ahead in."""
-    for name in names * warm_up:
-        (mount / name).read_bytes()
+    """Of one pass. Reading the stats is a pause, which the daemon would fetch ahead in if it recurred in one place."""
+    accesses = itertools.cycle(names)
+
+    def read(count):
+        for name in itertools.islice(accesses, count):
+            (mount / name).read_bytes()
+
+    read(warm_up and warm_up * len(names) + 2)
     before = mount.drive_bytes("read")
-    for name in names:
-        (mount / name).read_bytes()
+    read(len(names))
     return (mount.drive_bytes("read") - before) / (len(names) * 4 * MIB)
 
 

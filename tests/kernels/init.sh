@@ -31,6 +31,8 @@ for drive in drive0 drive1; do
     mount -t ext4 "$device" "/guest/run/$drive"
 done
 
+# As later kernels have it.
+ulimit -l 8192
 chmod 666 /dev/fuse
 ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.control import Control
-from support.system import KIB, MIB, NOBODY, as_user, cached_bytes, needs_root, noise, run
+from support.system import KERNEL, KIB, MIB, NOBODY, as_user, cached_bytes, needs_root, noise, run
 
 DATA = noise(8 * MIB + 777)
 NO_IO_URING = """
@@ -67,7 +67,8 @@ def test_validate_checks_every_byte_and_leaves_no_pages(volume, stores):
 def test_by_default_every_fast_path_is_in_use(mount):
     stats = round_trip(mount)
     modes = [stats["modes"][name] for name in ("engine", "direct_io", "registered_buffers", "memory_locked")]
-    assert (modes, stats["notices"]) == (["io_uring", True, True, True], [])
+    assert modes == ["io_uring", True, True, True]
+    assert ["Linux 6.6" in notice for notice in stats["notices"]] == ([True] if KERNEL < (6, 6) else [])
     assert stats["mount"]["read_bytes"] == stats["mount"]["written_bytes"] == len(DATA)
 
 
@@ -118,6 +119,9 @@ def test_random_reads_fetch_no_more_than_they_need(mount):
     (mount / "file").write_bytes(DATA)
     mount.ctl("evict", "file")
     with open(mount / "file", "rb") as file:
+        # Before Linux 6.6 the kernel would read ahead by itself.
+        if KERNEL < (6, 6):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         for page in range(100):
             os.pread(file.fileno(), 100, page * 977 % 2000 * 4096)
     assert mount.drive_bytes("read") == 100 * 4096

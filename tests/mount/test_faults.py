@@ -163,7 +163,10 @@ def test_a_write_that_the_drive_refuses_later_fails_close(volume, drive):
     descriptor = os.open(mount / "file", os.O_RDWR | os.O_CREAT)
     os.write(descriptor, DATA)
     run("chattr", "+i", mount.stores[0] / "data/files/file")
-    assert errno_of(os.fsync, descriptor) and errno_of(os.pread, descriptor, 1, 0) == errno.EIO
+    assert errno_of(os.fsync, descriptor)
+    # Before Linux 6.6 the kernel still has the bytes that were written.
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    assert errno_of(os.pread, descriptor, 1, 0) == errno.EIO
     assert errno_of(os.close, descriptor) == errno_of(open, mount / "file") == errno.EIO
     assert f'store "{mount.stores[0]}": Operation not permitted' in (mount.home / "log").read_text()
     assert (mount / "other").read_bytes() == b"fine"

@@ -11,7 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.system import LIBC, MIB, NOBODY, STRANGER, Child, as_user, errno_of, needs_root, noise, run, wait_until
+from support.system import (
+    KERNEL,
+    LIBC,
+    MIB,
+    NOBODY,
+    STRANGER,
+    Child,
+    as_user,
+    errno_of,
+    needs_root,
+    noise,
+    run,
+    wait_until,
+)
 
 
 @pytest.fixture(params=[None, pytest.param(NOBODY, marks=needs_root)], ids=["own", "unprivileged"])
@@ -85,6 +98,7 @@ def test_an_unlinked_file_lives_until_it_is_closed(any_mount):
     assert not os.listdir(any_mount.stores[0] / "data/unlinked")
 
 
+@pytest.mark.skipif(KERNEL < (6, 1), reason="FUSE has O_TMPFILE from Linux 6.1 on")
 def test_a_temporary_file_can_be_given_a_name(any_mount):
     descriptor = os.open(any_mount, os.O_TMPFILE | os.O_RDWR, 0o600)
     os.write(descriptor, b"named later")

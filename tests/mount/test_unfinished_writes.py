@@ -1,5 +1,6 @@
 """A file that is half overwritten when the daemon stops gives EIO, whatever others did to it meanwhile."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+import spillfs
 from support.control import Control
 from support.system import LIBC, MIB, Child, errno_of, needs_root, run, wait_until
 
@@ -70,6 +72,32 @@ def test_no_bystander_commits_an_overwrite(volume, stores, flags, way):
         if errno_of(open, mount.start(*flags) / "file") != errno.EIO:
             clean_reads.append(name)
     assert clean_reads == []
+
+
+def write_half(writer):
+    os.write(writer, NEW[:MIB])
+
+
+HALF_DONE = {
+    "a child writes too": lambda writer: (write_half(writer), Child(lambda: os.write(writer, b"n")).result()),
+    "the client writes through it": lambda writer: (write_half(writer), spillfs.write(writer, b"n", MIB)),
+    "the client reads through it": lambda writer: (write_half(writer), spillfs.read(writer, bytearray(1))),
+    "a hole is punched": lambda writer: LIBC.fallocate(writer, 1 | 2, ctypes.c_long(0), ctypes.c_long(MIB)),
+    "it is emptied first": lambda writer: (os.ftruncate(writer, 0), write_half(writer)),
+}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize("way", HALF_DONE)
+def test_a_writer_is_unfinished_however_it_changes_the_file(mount, way, number):
+    (mount / "file").write_bytes(OLD)
+    writer = os.open(mount / "file", os.O_RDWR)
+    HALF_DONE[way](writer)
+    spillfs.disconnect()
+    mount.ctl("sync")
+    mount.kill(number)
+    errno_of(os.close, writer)
+    assert errno_of(open, mount.start() / "file") == errno.EIO
 
 
 @pytest.mark.parametrize("ending", ["close", "fsync", "msync", "unmap"])

@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import random
+import re
 import stat
 import subprocess
 import time
@@ -16,6 +17,7 @@ CACHE = Path(os.environ.get("SPILLFS_TEST_CACHE", Path.home() / ".cache/spillfs-
 KIB, MIB = 1 << 10, 1 << 20
 NOBODY, STRANGER = 65534, 54321
 EMULATED = os.environ.get("SPILLFS_EMULATED") == "1"
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 TIMEOUT_FACTOR = 5 if EMULATED else 1
 LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.mmap.restype = ctypes.c_void_p

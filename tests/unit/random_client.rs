@@ -276,11 +276,8 @@ impl RandomClient {
                 let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                 let result = block_on(handle.allocate(span.start, length(&span), punch));
                 if start < size {
-                    file.begin_write(None, start);
+                    file.begin_write(Some(*number), start);
                     file.contents.write(span.start, &vec![0; size.min(span.end as usize) - start], result.is_ok());
-                    // Where it was a hole already, nothing had to change.
-                    file.or_as(&before);
-                    file.pass_time();
                 }
                 result
             }

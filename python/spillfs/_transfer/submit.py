@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import os
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from .._memory.segment import segment_holding
 from . import files
 from .gpu import GpuTransfer
 from .request import Direction, Request, Tuning
+
+_ACCESS = os.O_ACCMODE | os.O_PATH
 
 
 def read(file: File, into: object, offset: Size = 0) -> Result:
@@ -78,7 +81,7 @@ def submit(
                 target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
                 operation = connection.send(request.command(target, *place), name, request.parse_reply, keep=memory)
             else:
-                open_file = functools.partial(_open_for_transfer, handle, descriptor, is_write)
+                open_file = functools.partial(_open_for_transfer, handle, descriptor, location, is_write)
                 operation = InThread(
                     _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate).run
                 )
@@ -91,9 +94,13 @@ def submit(
             os.close(handle)
 
 
-def _open_for_transfer(handle: int | None, descriptor: int | None, is_write: bool) -> int:
+def _open_for_transfer(handle: int | None, descriptor: int | None, location: Location, is_write: bool) -> int:
     """Never by path, which may lead under the mount by now."""
     if descriptor is not None:
+        # On a mount, closing a duplicate would commit whatever the caller has half written through it.
+        if location.mount is not None:
+            with contextlib.suppress(OSError):
+                return os.open(f"/proc/self/fd/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS)
         return os.dup(descriptor)
     return os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if is_write else os.O_RDONLY)
 
