@@ -9,7 +9,7 @@ use super::measure::Counter;
 
 #[derive(Default)]
 pub struct LineQueue {
-    /// The unread bytes of this feed, and of those that share the counter.
+    /// The unread bytes of this queue, and of those that share the counter.
     total: Arc<Counter>,
     bytes: Mutex<VecDeque<u8>>,
     listener: OnceLock<Box<dyn Fn() + Send + Sync>>,

@@ -1,5 +1,8 @@
 //! Processes, ours and our callers', and the machine that they run on.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use procfs_core::process::{Stat, Status};
 use procfs_core::{FromBufRead, FromRead};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,6 +26,13 @@ impl Caller {
     pub fn process(&self) -> u32 {
         self.status().map_or(self.thread, |status| status.tgid as u32)
     }
+}
+
+/// This program again, even if its file has been replaced since.
+pub fn own_subcommand(name: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("spillfs").arg(name);
+    command
 }
 
 pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {
@@ -61,5 +71,15 @@ pub fn raise_limits() {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;
         _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernel_versions_compare_as_numbers() {
+        assert_eq!(["6.12.3-arch1", "5.15.0", "6.6-rc1"].map(version_of), [[6, 12], [5, 15], [6, 6]]);
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::base::ranges::{Span, overlap};
 
 #[derive(Clone, Default)]
-pub struct RangeLock(Arc<Mutex<BTreeMap<u64, Request>>>);
+pub struct RangeLock(Arc<Mutex<BTreeMap<u64, QueuedClaim>>>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LockMode {
@@ -20,14 +20,14 @@ pub enum LockMode {
     PlainWrite,
 }
 
-struct Request {
+struct QueuedClaim {
     span: Span,
     mode: LockMode,
     granted: bool,
     waker: Option<Waker>,
 }
 
-impl Request {
+impl QueuedClaim {
     fn conflicts_with(&self, other: &Self) -> bool {
         [self.mode, other.mode] != [LockMode::Shared; 2] && !overlap(&self.span, &other.span).is_empty()
     }
@@ -41,7 +41,7 @@ pub struct Claim {
 
 impl RangeLock {
     pub fn claim(&self, span: Span, mode: LockMode) -> Claim {
-        let (mut queue, mut request) = (self.0.lock(), Request { span, mode, granted: false, waker: None });
+        let (mut queue, mut request) = (self.0.lock(), QueuedClaim { span, mode, granted: false, waker: None });
         request.granted = !queue.values().any(|earlier| earlier.conflicts_with(&request));
         let number = queue.last_key_value().map_or(0, |(last, _)| last + 1);
         queue.insert(number, request);
@@ -65,8 +65,9 @@ impl Claim {
     /// Whether nothing but plain writes stands between it and its range.
     pub fn follows_only_writes(&self) -> bool {
         let queue = self.lock.0.lock();
-        let is_harmless =
-            |ours: &Request, earlier: &Request| earlier.mode == LockMode::PlainWrite || !earlier.conflicts_with(ours);
+        let is_harmless = |ours: &QueuedClaim, earlier: &QueuedClaim| {
+            earlier.mode == LockMode::PlainWrite || !earlier.conflicts_with(ours)
+        };
         queue
             .get(&self.number)
             .is_some_and(|ours| queue.range(..self.number).all(|(_, earlier)| is_harmless(ours, earlier)))
@@ -89,7 +90,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let mut queue = self.lock.0.lock();
         let Some(gone) = queue.remove(&self.number) else { return };
-        let is_freed = |number: u64, waiting: &Request| {
+        let is_freed = |number: u64, waiting: &QueuedClaim| {
             !waiting.granted
                 && waiting.conflicts_with(&gone)
                 && !queue.range(..number).any(|(_, earlier)| earlier.conflicts_with(waiting))

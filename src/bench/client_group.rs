@@ -11,6 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::job::{ClientJob, ClientOutcome, Message};
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::process::own_subcommand;
 
 /// Turns the signals that end a program into an error, so that everything is cleaned up on the way out.
 #[derive(Clone)]
@@ -32,8 +33,8 @@ impl Interruption {
 
 /// This program again, out of reach of Ctrl-C, so that the bench decides the order of stopping.
 pub fn own_command(subcommand: &str) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("spillfs").arg(subcommand).env("SPILLFS_LOG", "error").process_group(0);
+    let mut command = own_subcommand(subcommand);
+    command.env("SPILLFS_LOG", "error").process_group(0);
     command
 }
 

@@ -13,14 +13,14 @@ pub trait IoBuffer {
     async fn transfer(&mut self, is_write: bool, offset: u64, len: usize) -> Result<()>;
 }
 
-pub struct IoBuffers<L> {
-    buffers: Vec<L>,
+pub struct IoBuffers<B> {
+    buffers: Vec<B>,
     chunk: u64,
 }
 
-impl<L: IoBuffer> IoBuffers<L> {
+impl<B: IoBuffer> IoBuffers<B> {
     /// Fills every buffer, so that page faults and making up data stay outside the timed part.
-    pub fn prepare(job: &ClientJob, chunk: u64, most: u64, mut make: impl FnMut() -> Result<L>) -> Result<Self> {
+    pub fn prepare(job: &ClientJob, chunk: u64, most: u64, mut make: impl FnMut() -> Result<B>) -> Result<Self> {
         let mut bytes = vec![0; chunk as usize];
         let filled = |index| {
             let mut buffer = make()?;
@@ -34,7 +34,7 @@ impl<L: IoBuffer> IoBuffers<L> {
     pub fn run(&mut self, job: &ClientJob, on_moved: &dyn Fn(u64)) -> Result<u64> {
         let (chunk, next, checked) = (self.chunk, Cell::new(0), Cell::new(0));
         let spare = RefCell::new(vec![0; if job.engine.validate { chunk as usize } else { 0 }]);
-        let keep_busy = async |buffer: &mut L| -> Result<()> {
+        let keep_busy = async |buffer: &mut B| -> Result<()> {
             while next.get() < job.size {
                 let offset = next.replace(next.get() + chunk);
                 let len = chunk.min(job.size - offset) as usize;
@@ -55,7 +55,7 @@ impl<L: IoBuffer> IoBuffers<L> {
             Ok(())
         };
         // After a failure the other buffers finish what is in flight, so that no memory is freed under a transfer.
-        let stop_on_failure = async |buffer: &mut L| keep_busy(buffer).await.inspect_err(|_| next.set(job.size));
+        let stop_on_failure = async |buffer: &mut B| keep_busy(buffer).await.inspect_err(|_| next.set(job.size));
         let outcomes =
             block_on(futures::future::join_all(self.buffers.iter_mut().map(|buffer| stop_on_failure(buffer))));
         outcomes.into_iter().collect::<Result<()>>().map(|()| checked.get())

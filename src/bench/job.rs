@@ -19,8 +19,6 @@ pub enum BenchRoute {
 }
 
 impl BenchRoute {
-    pub const ALL: [Self; 4] = [Self::Engine, Self::Mount, Self::ZeroCopy, Self::Gpu];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Engine => "engine",

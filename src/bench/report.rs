@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use clap::ValueEnum;
 use serde::Serialize;
 
 use super::job::BenchRoute;
@@ -67,12 +68,12 @@ pub fn bench(
     if is_live && engine != (EngineOptions { validate: engine.validate, ..Default::default() }) {
         return Err(Error::invalid("a running mount keeps its own engine options; give them to `spillfs mount`"));
     }
-    if let Some(why) = routes.iter().find_map(|route| runner.obstacle(*route)) {
+    if let Some(why) = routes.iter().find_map(|route| runner.why_unavailable(*route)) {
         return Err(Error::invalid(why));
     }
     let mut results = Vec::new();
-    for route in BenchRoute::ALL {
-        if runner.obstacle(route).is_some() || !(routes.is_empty() || routes.contains(&route)) {
+    for &route in BenchRoute::value_variants() {
+        if runner.why_unavailable(route).is_some() || !(routes.is_empty() || routes.contains(&route)) {
             continue;
         }
         let round = |number| runner.round(route, engine, &format!("{}, loop {number} of {loops}", route.name()));

@@ -68,7 +68,7 @@ impl Runner {
     }
 
     /// Why `route` cannot be measured here.
-    pub fn obstacle(&self, route: BenchRoute) -> Option<&'static str> {
+    pub fn why_unavailable(&self, route: BenchRoute) -> Option<&'static str> {
         match route {
             BenchRoute::Engine if self.live_mount.is_some() => {
                 Some("the engine route needs a directory outside spillfs")

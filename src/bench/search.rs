@@ -2,13 +2,13 @@
 
 use crate::base::error::Result;
 use crate::base::size::{KIB, MIB};
+use crate::cache::FEWEST_BLOCKS;
 use crate::engine::EngineOptions;
 
 const NOISE_PAIRS: usize = 4;
 const CONFIRMING_PAIRS: usize = 4;
 /// A few pairs can agree by luck, so the noise is never taken to be less than this.
 const LEAST_NOISE: f64 = 1.03;
-const FEWEST_CACHE_BLOCKS: u64 = 4;
 
 /// The likeliest to matter come first, since time may run out.
 const CHANGES: [fn(&mut EngineOptions); 10] = [
@@ -81,7 +81,7 @@ pub fn search(trials: &mut impl Trials, defaults: EngineOptions, cache: u64) -> 
         findings.untried -= 1;
         let mut candidate = best;
         change(&mut candidate);
-        if candidate.block_size * FEWEST_CACHE_BLOCKS > cache {
+        if candidate.block_size * FEWEST_BLOCKS > cache {
             continue;
         }
         let gain = trials.speed(candidate)? / trials.speed(defaults)?;

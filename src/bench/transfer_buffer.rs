@@ -11,18 +11,18 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::task::unblock;
 use crate::client::{ControlClient, field};
 use crate::engine::SharedMemory;
-use crate::gpu::Exported;
+use crate::gpu::ExportedAllocation;
 
-enum ClientMemory {
+enum BenchMemory {
     Host(SharedMemory),
-    Gpu(Exported),
+    Gpu(ExportedAllocation),
 }
 
 pub struct TransferBuffer {
     session: Arc<Mutex<ControlClient>>,
     file: RawFd,
     buffer: String,
-    memory: ClientMemory,
+    memory: BenchMemory,
 }
 
 impl TransferBuffer {
@@ -31,14 +31,15 @@ impl TransferBuffer {
         let (memory, reply) = match gpu {
             None => {
                 let (memory, memfd) = SharedMemory::create(len)?;
-                (ClientMemory::Host(memory), session.call(format!("register fd={}", memfd.as_raw_fd()).as_bytes())?)
+                (BenchMemory::Host(memory), session.call(format!("register fd={}", memfd.as_raw_fd()).as_bytes())?)
             }
             Some(ordinal) => {
-                let memory = Exported::allocate(ordinal, len).context(|| format!("cannot use GPU {ordinal}"))?;
+                let memory =
+                    ExportedAllocation::allocate(ordinal, len).context(|| format!("cannot use GPU {ordinal}"))?;
                 let handle = hex::encode(memory.handle);
                 let reply =
                     session.call(format!("register-gpu device={} handle={handle}", memory.device).as_bytes())?;
-                (ClientMemory::Gpu(memory), reply)
+                (BenchMemory::Gpu(memory), reply)
             }
         };
         let buffer = field(&reply, "buffer").ok_or_else(|| Error::io("the daemon named no buffer"))?.into();
@@ -49,16 +50,16 @@ impl TransferBuffer {
 impl IoBuffer for TransferBuffer {
     fn copy_in(&mut self, from: &[u8]) -> Result<()> {
         match &self.memory {
-            ClientMemory::Host(memory) => memory.copy_in(0, from),
-            ClientMemory::Gpu(memory) => memory.copy_in(from)?,
+            BenchMemory::Host(memory) => memory.copy_in(0, from),
+            BenchMemory::Gpu(memory) => memory.copy_in(from)?,
         }
         Ok(())
     }
 
     fn copy_out(&mut self, to: &mut [u8]) -> Result<()> {
         match &self.memory {
-            ClientMemory::Host(memory) => memory.copy_out(0, to),
-            ClientMemory::Gpu(memory) => memory.copy_out(to)?,
+            BenchMemory::Host(memory) => memory.copy_out(0, to),
+            BenchMemory::Gpu(memory) => memory.copy_out(to)?,
         }
         Ok(())
     }

@@ -27,9 +27,17 @@ pub use file::CachedFile;
 pub use read::LONGEST_READ;
 
 use crate::base::measure::Counter;
+use crate::base::process::memory_limit;
+use crate::base::size::{GIB, MIB};
 use crate::engine::Pool;
 use crate::policy::{NextUse, Prediction, Priority};
 use state::CacheState;
+
+pub const FEWEST_BLOCKS: u64 = 4;
+
+pub fn default_cache_size() -> u64 {
+    GIB.min(memory_limit() / 8 / MIB * MIB)
+}
 
 #[derive(Default, Serialize)]
 pub struct CacheStats {
@@ -75,7 +83,7 @@ impl Cache {
     }
 
     /// Retries `attempt` under the lock until it succeeds. When it fails it must leave the waker somewhere.
-    async fn when<T>(&self, mut attempt: impl FnMut(&mut CacheState, &Waker) -> Option<T>) -> T {
+    async fn wait_until<T>(&self, mut attempt: impl FnMut(&mut CacheState, &Waker) -> Option<T>) -> T {
         poll_fn(|context| attempt(&mut self.state.lock(), context.waker()).map_or(Poll::Pending, Poll::Ready)).await
     }
 

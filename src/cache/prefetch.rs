@@ -13,14 +13,14 @@ use crate::policy::NextUse;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Prefetch {
     /// Started, or not needed.
-    On,
+    Accepted,
     /// There is no room now; try again later.
     Declined,
 }
 
 impl Prefetch {
-    pub fn is_on(self) -> bool {
-        self == Self::On
+    pub fn is_accepted(self) -> bool {
+        self == Self::Accepted
     }
 }
 
@@ -43,7 +43,7 @@ impl Cache {
     /// Gets the drives working on all of a range that the caller holds and is about to read.
     pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span) {
         for index in self.indices_of(span) {
-            if !self.fetch(file, index, span, NextUse::Unknown, Reason::Demand).is_on() {
+            if !self.fetch(file, index, span, NextUse::Unknown, Reason::Demand).is_accepted() {
                 break;
             }
         }
@@ -52,8 +52,8 @@ impl Cache {
     /// Waits until a declined prefetch is worth trying again.
     pub async fn until_changed(&self) {
         let mut has_waited = false;
-        self.when(|state, waker| {
-            std::mem::replace(&mut has_waited, true).then_some(()).or_else(|| state.prefetch_waiters.add(waker))
+        self.wait_until(|state, waker| {
+            if std::mem::replace(&mut has_waited, true) { Some(()) } else { state.prefetch_waiters.add(waker) }
         })
         .await;
     }
@@ -73,12 +73,12 @@ impl Cache {
         let claim = is_speculative.then(|| file.ranges.claim(whole.clone(), LockMode::Shared));
         // A block that is being written will be in the cache anyway, or is not worth having.
         if claim.as_ref().is_some_and(|claim| !claim.is_granted()) {
-            return Prefetch::On;
+            return Prefetch::Accepted;
         }
         let size = file.stored.size();
         let wanted = overlap(&overlap(&whole, limit), &(0..size));
         if wanted.is_empty() || file.stored.has_lost_any(&wanted) {
-            return Prefetch::On;
+            return Prefetch::Accepted;
         }
         let (key, pages) = ((file.id, index), widen(&wanted, PAGE));
         let state = &mut *self.state.lock();
@@ -89,7 +89,7 @@ impl Cache {
                 state.eviction_order.place(key, next_use, None);
             }
             if needs_nothing {
-                return Prefetch::On;
+                return Prefetch::Accepted;
             }
         }
         let now = state.eviction_order.now();
@@ -118,6 +118,6 @@ impl Cache {
             cache.put_back(&mut cache.state.lock(), taken, 0..0);
             drop(claim);
         });
-        Prefetch::On
+        Prefetch::Accepted
     }
 }

@@ -42,7 +42,7 @@ impl Cache {
             Some(SharedBlock { cache: self, key, buffer: Some(block.buffer.clone()?) })
         };
         let mut attempts = 0;
-        let found = self.when(|state, waker| {
+        let found = self.wait_until(|state, waker| {
             attempts += 1;
             if let Some(block) = state.block_mut(key).filter(|block| block.wanted) {
                 return block.waiters.add(waker);

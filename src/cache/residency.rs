@@ -10,6 +10,7 @@ use super::{Cache, CachedFile};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::{Ranges, Span, cut, length};
 use crate::base::size::format_size;
+use crate::base::task::run_all;
 use crate::policy::NextUse;
 
 /// Leaves room for other blocks under the cache's limit on their number.
@@ -44,20 +45,21 @@ impl Cache {
             }
             state.eviction_order.place(guard.key, NextUse::Unknown, None);
             if pin {
-                self.pin_block(state, guard.key, slot).then_some(()).ok_or_else(|| self.pin_refusal())?;
+                if !self.pin_block(state, guard.key, slot) {
+                    return Err(self.pin_refusal());
+                }
                 newly_pinned.lock().push(guard.key);
             }
             Ok(())
         };
-        // Every load runs to its end, since one that was dropped would keep its block.
-        let outcomes: Vec<Result<()>> =
-            stream::iter(cut(span, self.block_size())).map(load_piece).buffer_unordered(16).collect().await;
-        outcomes.into_iter().collect::<Result<()>>().inspect_err(|_| {
-            let state = &mut *self.state.lock();
-            for &key in newly_pinned.lock().iter() {
-                _ = self.unpin_block(state, key);
-            }
-        })
+        run_all(stream::iter(cut(span, self.block_size())).map(load_piece).buffer_unordered(16)).await.inspect_err(
+            |_| {
+                let state = &mut *self.state.lock();
+                for &key in newly_pinned.lock().iter() {
+                    _ = self.unpin_block(state, key);
+                }
+            },
+        )
     }
 
     /// Pins count by the slots they lie in, so that scattered small ones cannot keep large buffers from forming.
@@ -97,7 +99,7 @@ impl Cache {
     /// Forgets whole pages, dirty or not. The caller holds them exclusively.
     pub async fn discard(&self, id: u64, pages: &Span) {
         for index in self.resident_blocks(id, pages) {
-            self.when(|state, waker| {
+            self.wait_until(|state, waker| {
                 let Some(block) = state.block_mut((id, index)) else { return Some(()) };
                 if block.writing || block.buffer.is_none() {
                     return block.waiters.add(waker);

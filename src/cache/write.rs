@@ -43,7 +43,7 @@ impl Cache {
             },
         );
         let mut stalled = None;
-        let taking = self.when(|state, waker| {
+        let taking = self.wait_until(|state, waker| {
             let taken = self.try_take(state, file, shape, Purpose::Demand, Some(waker));
             stalled = stalled.or_else(|| taken.is_none().then(Instant::now));
             taken
@@ -120,7 +120,7 @@ impl Cache {
     pub async fn flush(self: &Arc<Self>, file: &CachedFile, span: &Span) {
         // Last first: they finish roughly in order, so this waits once rather than for each.
         for index in self.start_flush(file, span).into_iter().rev() {
-            self.when(|state, waker| {
+            self.wait_until(|state, waker| {
                 self.start_write_back(state, (file.id, index));
                 match state.block_mut((file.id, index)) {
                     Some(block) if block.is_unclean() => block.waiters.add(waker),
@@ -137,7 +137,7 @@ impl Cache {
 
     /// Waits, without writing anything, until nothing of a file is dirty.
     pub async fn until_clean(&self, id: u64) {
-        self.when(|state, waker| match state.files.get_mut(&id) {
+        self.wait_until(|state, waker| match state.files.get_mut(&id) {
             Some(resident) if !resident.unclean.is_empty() => resident.waiting_until_clean.add(waker),
             _ => Some(()),
         })

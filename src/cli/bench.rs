@@ -19,8 +19,8 @@ use crate::bench::{BenchRoute, LatencySpread, Report, Row, Workload, bench};
 pub struct Arguments {
     /// A directory, and after a colon the number of a GPU; several directories are striped as one set.
     /// A directory on a spillfs mount is measured through that mount
-    #[arg(value_name = "DIR[:GPU]", required = true, value_parser = OsStringValueParser::new().map(Target::parse))]
-    targets: Vec<Target>,
+    #[arg(value_name = "DIR[:GPU]", required = true, value_parser = OsStringValueParser::new().map(BenchDirectory::parse))]
+    targets: Vec<BenchDirectory>,
 
     /// What each process writes and reads, rounded up to 4K
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_file_size)]
@@ -55,12 +55,12 @@ pub struct Arguments {
 }
 
 #[derive(Clone)]
-struct Target {
+struct BenchDirectory {
     directory: PathBuf,
     gpu: Option<usize>,
 }
 
-impl Target {
+impl BenchDirectory {
     /// A directory whose own name ends like a GPU's number is taken whole.
     fn parse(text: OsString) -> Self {
         let split = || {

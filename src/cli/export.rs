@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use crate::base::error::Result;
 use crate::base::size::format_size;
 use crate::base::terminal::say;
-use crate::tools::export::{Exported, export};
+use crate::tools::export::{ExportSummary, export};
 use crate::volume::LostRanges;
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let lost = if arguments.salvage { LostRanges::Salvage } else { LostRanges::Skip };
-    let Exported { files, bytes, failures } =
+    let ExportSummary { files, bytes, failures } =
         export(&arguments.stores, &arguments.paths, &arguments.destination, lost)?;
     say(format_args!("{files} files, {}; {failures} not copied whole", format_size(bytes)));
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -7,16 +7,15 @@ use super::options::EngineArguments;
 use crate::base::error::{Error, Result};
 use crate::base::process::memory_limit;
 use crate::base::quota::Users;
-use crate::base::size::{GIB, MIB, format_size, parse_size};
+use crate::base::size::{format_size, parse_size};
 use crate::base::text::{quoted, stable_hash};
+use crate::cache::{FEWEST_BLOCKS, default_cache_size};
 use crate::client::mountpoint::resolved;
 use crate::daemon::{self, DaemonOptions};
 use crate::fuse::{self, MountOptions};
 use crate::gpu::GpuOptions;
 use crate::store::{SetAccess, SetOptions, refuse_if_mistyped};
 use crate::volume::{FlushMode, VolumeOptions};
-
-const FEWEST_BLOCKS: u64 = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -114,7 +113,7 @@ fn default_store(mountpoint: &Path) -> Result<PathBuf> {
 impl Arguments {
     fn cache_size(&self) -> Result<u64> {
         let (memory, least) = (memory_limit(), FEWEST_BLOCKS * self.engine.block_size);
-        let size = self.cache.unwrap_or(GIB.min(memory / 8 / MIB * MIB).max(least));
+        let size = self.cache.unwrap_or(default_cache_size().max(least));
         let why = match size {
             _ if size < least => format!("it must hold {FEWEST_BLOCKS} blocks, {}", format_size(least)),
             _ if size > memory / 10 * 9 => format!("there is only {} of memory", format_size(memory)),

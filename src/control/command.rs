@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use super::typos::doubt_about;
+use super::typos::suspected_typo;
 use super::words::{Words, shown};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::Span;
@@ -23,7 +23,7 @@ const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, regi
 pub struct GivenPath {
     pub path: PathBuf,
     /// Why it is refused unless it exists.
-    pub doubt: Option<String>,
+    pub typo: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -130,9 +130,9 @@ fn command(words: &mut Words) -> Result<Command> {
             let given = words.needs("a name", given)?;
             if !words.is_quoted
                 && given.iter().any(|byte| b"#='".contains(byte))
-                && let Some(doubt) = doubt_about(&given, words.follows_a_number)
+                && let Some(typo) = suspected_typo(&given, words.follows_a_number)
             {
-                return Err(Error::invalid(format!("{doubt} (or put the name in double quotes)")));
+                return Err(Error::invalid(format!("{typo} (or put the name in double quotes)")));
             }
             Ok(Command::Stage(name(&String::from_utf8_lossy(&given)).map_err(Error::invalid)?))
         }
@@ -202,8 +202,8 @@ pub fn path(words: &mut Words) -> Result<GivenPath> {
         path if path.len() >= LONGEST_PATH => Err(Error::new(Errno::NAMETOOLONG, "a path has at most 4095 bytes")),
         path if path.contains(&0) => Err(Error::invalid("a path cannot hold a zero byte")),
         path => {
-            let doubt = if words.is_quoted { None } else { doubt_about(&path, words.follows_a_number) };
-            Ok(GivenPath { path: OsString::from_vec(path).into(), doubt })
+            let typo = if words.is_quoted { None } else { suspected_typo(&path, words.follows_a_number) };
+            Ok(GivenPath { path: OsString::from_vec(path).into(), typo })
         }
     }
 }

@@ -25,12 +25,12 @@ const MOST_ATTEMPTS: usize = 100;
 
 impl Control {
     /// An absolute path is taken if it lies under the mountpoint, and a doubtful one if it exists.
-    pub(super) fn inside<'a>(&self, caller: &Credentials, given: &'a GivenPath) -> Result<&'a Path> {
+    pub(super) fn relative_path<'a>(&self, caller: &Credentials, given: &'a GivenPath) -> Result<&'a Path> {
         let path = given.path.strip_prefix(&self.mountpoint).unwrap_or(&given.path);
-        let Some(doubt) = &given.doubt else { return Ok(path) };
+        let Some(typo) = &given.typo else { return Ok(path) };
         match if_exists(self.volume.resolve(caller, path))? {
             Some(Resolved::Found(_)) => Ok(path),
-            _ => Err(Error::invalid(format!("there is no such file, and {doubt} (or put the path in double quotes)"))),
+            _ => Err(Error::invalid(format!("there is no such file, and {typo} (or put the path in double quotes)"))),
         }
     }
 
@@ -111,12 +111,12 @@ impl Session {
             }
             Command::Label { path, label } => {
                 let canonical =
-                    control.inside(caller, &path).and_then(|inside| volume.canonical(caller, inside, WRITE));
+                    control.relative_path(caller, &path).and_then(|inside| volume.canonical(caller, inside, WRITE));
                 volume.labels.set(self.uid, canonical.context(|| quoted(&path.path))?, label).map(|()| fields)?
             }
             Command::Plan(path) => {
                 let mode = OpenMode { reads: true, ..OpenMode::default() };
-                let opened = control.open(mode, || volume.find(caller, control.inside(caller, &path)?, READ));
+                let opened = control.open(mode, || volume.find(caller, control.relative_path(caller, &path)?, READ));
                 let handle = opened.and_then(plan::check_size).context(|| quoted(&path.path))?;
                 let loading = plan::load(control.clone(), caller.captured(), handle);
                 return later(async move { loading.await.context(|| format!("plan {}", quoted(&path.path))) });
@@ -149,7 +149,7 @@ impl Session {
                 control.file_behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))
             }
             Target::Path(path) => {
-                let entry = volume.find(caller, control.inside(caller, path)?, 0)?;
+                let entry = volume.find(caller, control.relative_path(caller, path)?, 0)?;
                 volume.permit_hint(caller, &entry, hint).map(|()| entry)
             }
         };

@@ -86,7 +86,7 @@ fn add(accesses: &mut Vec<PlannedAccess>, access: PlannedAccess) {
 }
 
 fn resolve(control: &Control, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
-    let (volume, path) = (&control.volume, control.inside(caller, &line.path)?);
+    let (volume, path) = (&control.volume, control.relative_path(caller, &line.path)?);
     if volume.find(caller, path, 0).is_ok_and(|entry| entry.kind == FileType::Directory) {
         return Err(Errno::ISDIR.into());
     }
@@ -108,7 +108,7 @@ fn parse(line: &[u8]) -> Result<Option<Line>> {
     let Some(line) = significant(line) else { return Ok(None) };
     if line.starts_with(b"{") {
         let traced: TraceLine = serde_json::from_slice(line).map_err(|why| Error::invalid(why.to_string()))?;
-        let path = GivenPath { path: unescaped(&traced.path)?.into(), doubt: None };
+        let path = GivenPath { path: unescaped(&traced.path)?.into(), typo: None };
         let line = Line { is_write: traced.op == "write", path, offset: traced.offset, length: traced.size };
         // An unlinked file has no path to find it by.
         return Ok(((line.is_write || traced.op == "read") && line.path.path.is_relative()).then_some(line));

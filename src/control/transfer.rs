@@ -38,7 +38,7 @@ impl Session {
                 control.file_behind(caller, *number, |file| if is_write { file.writes } else { file.reads })
             }),
             Target::Path(path) => control.open(OpenMode { reads: !is_write, ..mode }, || {
-                let inside = control.inside(caller, path)?;
+                let inside = control.relative_path(caller, path)?;
                 if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
             }),
         };

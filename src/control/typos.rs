@@ -21,7 +21,7 @@ fn key_like(word: &str) -> Option<&'static str> {
 }
 
 /// Why `operand` is doubtful. `follows_a_number` if the word before it is a size with no unit.
-pub fn doubt_about(operand: &[u8], follows_a_number: bool) -> Option<String> {
+pub fn suspected_typo(operand: &[u8], follows_a_number: bool) -> Option<String> {
     let text = String::from_utf8_lossy(operand);
     let words: Vec<&str> = text.split_whitespace().collect();
     let (first, last, is_phrase) = (*words.first()?, *words.last()?, words.len() > 1);

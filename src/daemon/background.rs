@@ -24,7 +24,9 @@ pub fn detach() -> Result<ExitCode> {
     let mut daemon =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context(|| "cannot start the daemon")?;
     let mut report = Vec::new();
-    daemon.stdout.take().map(|mut pipe| pipe.read_to_end(&mut report)).transpose()?;
+    if let Some(mut pipe) = daemon.stdout.take() {
+        pipe.read_to_end(&mut report)?;
+    }
     if report == READY {
         return Ok(ExitCode::SUCCESS);
     }

@@ -154,10 +154,15 @@ impl Engine {
                 Box::new(threads::Threads::start(options, &stats)?)
             }
         };
-        Ok(Self::on(backend, options, drives.sector, stats))
+        Ok(Self::with_backend(backend, options, drives.sector, stats))
     }
 
-    pub fn on(backend: Box<dyn Backend>, options: EngineOptions, sector: usize, stats: Arc<EngineStats>) -> Self {
+    pub fn with_backend(
+        backend: Box<dyn Backend>,
+        options: EngineOptions,
+        sector: usize,
+        stats: Arc<EngineStats>,
+    ) -> Self {
         Self { options, stats, sector, backend }
     }
 

@@ -12,7 +12,7 @@ use super::{Buffer, DriveError, Engine, EngineStats, Segment, SharedMemory, vali
 use crate::base::error::{Errno, Error, Result};
 
 /// How many attempts in a row may move nothing before a piece fails.
-const MOST_STALLS: u32 = 1000;
+const MOST_EMPTY_ATTEMPTS: u32 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -68,7 +68,14 @@ impl Job {
                 let required = whole.required.saturating_sub(skip).min(len);
                 let segment =
                     Segment { offset: whole.offset + skip as u64, at: whole.at + skip, len, required, ..whole.clone() };
-                pieces.push(Piece { job: job.clone(), segment, moved: 0, stalls: 0, started: None, settled: false });
+                pieces.push(Piece {
+                    job: job.clone(),
+                    segment,
+                    moved: 0,
+                    empty_attempts: 0,
+                    started: None,
+                    settled: false,
+                });
             }
         }
         (pieces, outcome)
@@ -88,7 +95,7 @@ pub struct Piece {
     job: Arc<Job>,
     segment: Segment,
     moved: usize,
-    stalls: u32,
+    empty_attempts: u32,
     started: Option<Instant>,
     settled: bool,
 }
@@ -178,14 +185,16 @@ impl Piece {
         }
         // Direct I/O can only resume on a sector boundary.
         let resume_at = reached - reached % self.job.sector;
-        self.stalls = if resume_at > self.moved { 0 } else { self.stalls + 1 };
+        self.empty_attempts = if resume_at > self.moved { 0 } else { self.empty_attempts + 1 };
         self.moved = resume_at;
         let end = self.segment.offset + reached as u64;
         match result {
-            Ok(count) if self.operation() == Operation::Read && (count == 0 || self.stalls > MOST_STALLS) => {
+            Ok(count)
+                if self.operation() == Operation::Read && (count == 0 || self.empty_attempts > MOST_EMPTY_ATTEMPTS) =>
+            {
                 Some(Err(Error::io(format!("the backing file ends early, at byte {end}"))))
             }
-            _ if self.stalls > MOST_STALLS => {
+            _ if self.empty_attempts > MOST_EMPTY_ATTEMPTS => {
                 Some(Err(Error::io(format!("the drive makes no progress at byte {end}"))))
             }
             _ => None,

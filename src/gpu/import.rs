@@ -70,7 +70,7 @@ impl Import {
         if files.len() > MAX_FILES {
             return Err(Error::invalid(format!("a GPU transfer may span at most {MAX_FILES} backing files")));
         }
-        self.call(Request::Transfer { import: self.id, direction, spans }, files).await
+        self.call(Request::Transfer { import: self.id, direction, extents: spans }, files).await
     }
 
     /// Waits for a free slot. All the device's imports share them, so never wait for one while idly holding another.

@@ -20,4 +20,4 @@ pub use options::GpuOptions;
 pub use probe::probe;
 pub use route::{CopyDirection, GpuRoute};
 pub use transfer::{FileRange, GpuTransfer};
-pub use worker::{Exported, run_worker};
+pub use worker::{ExportedAllocation, run_worker};

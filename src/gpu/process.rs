@@ -3,11 +3,12 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::{net::UnixStream, process::CommandExt};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::process::own_subcommand;
 
 const CUFILE_LOG_VARIABLE: &str = "CUFILE_LOGFILE_PATH";
 
@@ -24,9 +25,7 @@ impl Process {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
-        let child = Command::new("/proc/self/exe")
-            .arg0("spillfs")
-            .arg("gpu-worker")
+        let child = own_subcommand("gpu-worker")
             .env(DAEMON_PID_VARIABLE, std::process::id().to_string())
             .env(CUFILE_LOG_VARIABLE, std::env::var_os(CUFILE_LOG_VARIABLE).unwrap_or_else(|| "/dev/null".into()))
             // Not even root can leave a cufile.log here.

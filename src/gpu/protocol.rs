@@ -50,7 +50,7 @@ pub enum Request {
     Transfer {
         import: u64,
         direction: CopyDirection,
-        spans: Vec<FileExtent>,
+        extents: Vec<FileExtent>,
     },
 }
 

@@ -2,9 +2,9 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use parking_lot::Mutex;
 
 use crate::base::error::{Context, Result};
 use crate::engine::SharedMemory;
@@ -14,8 +14,8 @@ const SLOTS: usize = 4;
 
 pub(super) struct Slots {
     pub memory: Arc<SharedMemory>,
-    /// One bit a slot. A permit guarantees that one is clear.
-    taken: AtomicU32,
+    /// Offsets. A permit guarantees that there is one.
+    free: Mutex<Vec<usize>>,
     permits: Arc<Semaphore>,
 }
 
@@ -25,30 +25,27 @@ pub struct Staging {
     pub at: usize,
     pub len: usize,
     slots: Arc<Slots>,
-    index: u32,
     _permit: SemaphoreGuardArc,
 }
 
 impl Slots {
     pub fn create() -> Result<(Arc<Self>, OwnedFd)> {
         let (memory, file) = SharedMemory::create(SLOTS * STAGING_SIZE).context(|| "cannot make GPU staging memory")?;
-        let slots = Self { memory: Arc::new(memory), taken: 0.into(), permits: Arc::new(Semaphore::new(SLOTS)) };
+        let free = Mutex::new((0..SLOTS).rev().map(|index| index * STAGING_SIZE).collect());
+        let slots = Self { memory: Arc::new(memory), free, permits: Arc::new(Semaphore::new(SLOTS)) };
         Ok((Arc::new(slots), file))
     }
 
     pub async fn take(self: &Arc<Self>) -> Staging {
         let _permit = self.permits.acquire_arc().await;
-        let take_lowest = |taken: u32| Some(taken | 1 << taken.trailing_ones());
-        let (Ok(before) | Err(before)) = self.taken.fetch_update(Ordering::SeqCst, Ordering::SeqCst, take_lowest);
-        let index = before.trailing_ones();
-        let at = index as usize * STAGING_SIZE;
-        Staging { memory: self.memory.clone(), at, len: STAGING_SIZE, slots: self.clone(), index, _permit }
+        let at = self.free.lock().pop().expect("there is a slot for each permit");
+        Staging { memory: self.memory.clone(), at, len: STAGING_SIZE, slots: self.clone(), _permit }
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        self.slots.taken.fetch_and(!(1 << self.index), Ordering::SeqCst);
+        self.slots.free.lock().push(self.at);
     }
 }
 

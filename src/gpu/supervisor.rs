@@ -32,7 +32,7 @@ struct QueuedRequest {
 }
 
 #[derive(Default)]
-struct Status {
+struct WorkerStatus {
     pid: OnceLock<u32>,
     imports: AtomicU64,
     /// Set once the process has been reaped.
@@ -41,24 +41,24 @@ struct Status {
 
 /// The worker is killed soon after this is dropped.
 pub struct Supervisor {
-    jobs: mpsc::Sender<QueuedRequest>,
-    status: Arc<Status>,
+    requests: mpsc::Sender<QueuedRequest>,
+    status: Arc<WorkerStatus>,
     ended: oneshot::Receiver<()>,
 }
 
 impl Supervisor {
     pub fn start(timeout: Duration, notices: Arc<Notices>, counters: Arc<WorkerCounters>) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel();
+        let (requests, queue) = mpsc::channel();
         let (end, ended) = oneshot::channel();
-        let status = Arc::<Status>::default();
-        let supervision = SupervisorThread { queue, status: status.clone(), notices, counters };
+        let status = Arc::<WorkerStatus>::default();
+        let supervisor = SupervisorThread { queue, status: status.clone(), notices, counters };
         let supervise = move || {
-            supervision.run(timeout);
+            supervisor.run(timeout);
             _ = end.send(());
         };
         let thread = std::thread::Builder::new().name("spillfs-gpu".into());
         thread.spawn(supervise).context(|| "cannot start a thread for the GPU worker")?;
-        Ok(Self { jobs, status, ended })
+        Ok(Self { requests, status, ended })
     }
 
     /// Fails with [`Self::death`] if the worker dies before it has answered.
@@ -71,13 +71,13 @@ impl Supervisor {
 
     pub fn queue(&self, request: Request, files: Vec<Arc<OwnedFd>>) -> oneshot::Receiver<Reply> {
         let (reply, answer) = oneshot::channel();
-        _ = self.jobs.send(QueuedRequest { request, files, reply });
+        _ = self.requests.send(QueuedRequest { request, files, reply });
         answer
     }
 
     /// Returns once the process is gone.
     pub async fn stop(self) {
-        drop(self.jobs);
+        drop(self.requests);
         _ = self.ended.await;
     }
 
@@ -96,13 +96,13 @@ impl Supervisor {
 
 struct SupervisorThread {
     queue: mpsc::Receiver<QueuedRequest>,
-    status: Arc<Status>,
+    status: Arc<WorkerStatus>,
     notices: Arc<Notices>,
     counters: Arc<WorkerCounters>,
 }
 
 impl SupervisorThread {
-    /// Jobs left unanswered are dropped, which their callers notice, only after the death is recorded.
+    /// Requests left unanswered are dropped, which their callers notice, only after the death is recorded.
     fn run(self, timeout: Duration) {
         let mut process = match Process::spawn(timeout) {
             Ok(process) => process,
@@ -112,16 +112,16 @@ impl SupervisorThread {
         _ = self.status.pid.set(process.pid());
         while self.status.death.get().is_none() {
             match self.queue.recv_timeout(IDLE_CHECK) {
-                Ok(job) => self.serve(&mut process, job),
+                Ok(queued) => self.serve(&mut process, queued),
                 Err(RecvTimeoutError::Timeout) => process.check_running().unwrap_or_else(|death| self.record(death)),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    fn serve(&self, process: &mut Process, job: QueuedRequest) {
-        let files: Vec<_> = job.files.iter().map(AsFd::as_fd).collect();
-        match process.exchange(&job.request, &files) {
+    fn serve(&self, process: &mut Process, queued: QueuedRequest) {
+        let files: Vec<_> = queued.files.iter().map(AsFd::as_fd).collect();
+        match process.exchange(&queued.request, &files) {
             Ok(reply) if reply.broken => {
                 process.kill();
                 let cause = reply.outcome.err().map(|error| error.to_string()).unwrap_or_default();
@@ -130,8 +130,8 @@ impl SupervisorThread {
             Ok(mut reply) => {
                 reply.notices.drain(..).for_each(|notice| self.notices.add(notice));
                 self.status.imports.store(reply.imports, Relaxed);
-                drop(job.files);
-                _ = job.reply.send(reply);
+                drop(queued.files);
+                _ = queued.reply.send(reply);
             }
             Err(death) => self.record(death),
         }

@@ -115,7 +115,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn gives_up_the_dead_then_the_low_then_the_idlest() {
+    fn gives_up_the_overwritten_then_the_low_then_the_idlest() {
         let mut eviction_order = EvictionOrder::default();
         eviction_order.place("precious", NextUse::Unknown, Some(Priority::High));
         eviction_order.place("old", NextUse::Unknown, None);

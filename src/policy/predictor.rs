@@ -44,7 +44,7 @@ pub struct Access<'a> {
     pub span: Span,
     pub is_write: bool,
     /// The client can bypass the cache, so a fetch costs it a copy and must hide behind a pause.
-    pub is_direct: bool,
+    pub is_transfer: bool,
     pub time: Duration,
     pub drive_bytes_per_second: f64,
 }
@@ -96,7 +96,7 @@ struct ClientModel {
     ahead: Lookahead,
     window: u64,
     /// Its transfers keep the drives and cores busy, so fetching waits for its pauses.
-    is_direct: bool,
+    is_transfer: bool,
     events_this_step: Option<u64>,
 }
 
@@ -138,7 +138,7 @@ impl Predictor {
         let mut pause = client.idle_timer.begin(access.time).as_secs_f32();
         for piece in cut(&access.span, block_size) {
             let block_id = BlockId { path: access.path_hash, block: piece.start / block_size };
-            let grows = access.is_write && piece.end > access.file_size && !access.is_direct;
+            let grows = access.is_write && piece.end > access.file_size && !access.is_transfer;
             let held = access.file_size.max(piece.end) - round_down(piece.start, block_size);
             let block_bytes = if grows { block_size } else { held.min(block_size) };
             let open = client
@@ -173,16 +173,16 @@ impl Predictor {
             }
         }
         (prediction.now, prediction.is_predicted) = (self.tick, client.source != OrderSource::None);
-        let hidden = self.order_of(access.client).map_or(0, |(history, ahead)| {
+        let fetchable_in_pause = self.order_of(access.client).map_or(0, |(history, ahead)| {
             history.worth_fetching(ahead.cursor, access.drive_bytes_per_second, most_window)
         });
         if let Some(client) = self.clients.peek_mut(&access.client) {
-            client.is_direct = access.is_direct;
-            let is_worth_a_copy = hidden >= 4 * block_size;
-            client.window = if !access.is_direct {
-                hidden.max(least_window)
+            client.is_transfer = access.is_transfer;
+            let is_worth_a_copy = fetchable_in_pause >= 4 * block_size;
+            client.window = if !access.is_transfer {
+                fetchable_in_pause.max(least_window)
             } else if is_worth_a_copy {
-                hidden
+                fetchable_in_pause
             } else {
                 0
             };
@@ -206,7 +206,7 @@ impl Predictor {
     /// The next block to fetch for a client, the same one until `fetch_done` is called.
     pub fn next_fetch(&mut self, client: u32) -> Option<Fetch> {
         let window =
-            self.clients.peek(&client).filter(|client| !client.is_direct || client.idle_timer.is_idle())?.window;
+            self.clients.peek(&client).filter(|client| !client.is_transfer || client.idle_timer.is_idle())?.window;
         loop {
             let (history, ahead) = self.order_of(client)?;
             let (block_id, distance) = history.next_fetch(ahead, window)?;

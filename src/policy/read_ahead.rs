@@ -3,11 +3,11 @@
 use crate::base::ranges::{Span, length};
 use crate::base::size::KIB;
 
-const MOST_STREAMS: usize = 32;
+const MOST_RUNS: usize = 32;
 /// Parallel requests of one reader arrive up to this many out of order.
 const DISORDER: u64 = 4;
 /// A lone read this large at the start of a file is taken for the first of many.
-const TELLING_READ: u64 = 128 * KIB;
+const LARGE_READ: u64 = 128 * KIB;
 
 struct SequentialRun {
     next: u64,
@@ -25,33 +25,33 @@ impl ReadAhead {
     /// Notes a read, and gives what to read ahead, at most `window` bytes past it.
     pub fn observe(&mut self, read: &Span, window: u64) -> Span {
         let len = length(read);
-        let continues = |stream: &SequentialRun| {
-            // Until a stream has proved itself, only reads that touch it count.
-            let slack = if stream.reads > 2 || len >= TELLING_READ { DISORDER * len } else { 0 };
-            stream.next.abs_diff(read.start) <= slack && (read.start > 0 || stream.reads < DISORDER)
+        let continues = |run: &SequentialRun| {
+            // Until a run has proved itself, only reads that touch it count.
+            let slack = if run.reads > 2 || len >= LARGE_READ { DISORDER * len } else { 0 };
+            run.next.abs_diff(read.start) <= slack && (read.start > 0 || run.reads < DISORDER)
         };
-        let mut stream = match self.0.iter().rposition(continues) {
+        let mut run = match self.0.iter().rposition(continues) {
             Some(index) => self.0.remove(index),
             None => SequentialRun { next: 0, bytes: 0, reads: 0, fetched: 0 },
         };
-        stream.next = stream.next.max(read.end);
-        stream.bytes += len;
-        stream.reads += 1;
-        let is_sequential = stream.reads > 2 || (stream.bytes >= stream.next && len >= TELLING_READ);
+        run.next = run.next.max(read.end);
+        run.bytes += len;
+        run.reads += 1;
+        let is_sequential = run.reads > 2 || (run.bytes >= run.next && len >= LARGE_READ);
         let sharers = 1 + self.0.iter().rev().take(7).filter(|other| other.reads > 2).count() as u64;
-        let reach = if is_sequential { (4 * stream.bytes).min(window / sharers.div_ceil(2)) } else { 0 };
-        let ahead = stream.fetched.max(stream.next)..stream.next.saturating_add(reach);
-        if self.0.len() == MOST_STREAMS {
+        let reach = if is_sequential { (4 * run.bytes).min(window / sharers.div_ceil(2)) } else { 0 };
+        let ahead = run.fetched.max(run.next)..run.next.saturating_add(reach);
+        if self.0.len() == MOST_RUNS {
             self.0.remove(0);
         }
-        self.0.push(stream);
+        self.0.push(run);
         ahead
     }
 
     /// Says how far the read-ahead just asked for was started.
     pub fn fetched_to(&mut self, end: u64) {
-        if let Some(stream) = self.0.last_mut() {
-            stream.fetched = stream.fetched.max(end);
+        if let Some(run) = self.0.last_mut() {
+            run.fetched = run.fetched.max(end);
         }
     }
 }
@@ -63,11 +63,11 @@ mod tests {
 
     #[test]
     fn follows_interleaved_readers() {
-        let mut streams = ReadAhead::default();
+        let mut runs = ReadAhead::default();
         for step in 0..10 {
             for base in [GIB, 2 * GIB, 3 * GIB] {
                 let read = base + step * MIB..base + (step + 1) * MIB;
-                let ahead = streams.observe(&read, 16 * MIB);
+                let ahead = runs.observe(&read, 16 * MIB);
                 assert_eq!((ahead.start, ahead.is_empty()), (read.end, step < 2));
             }
         }
@@ -75,8 +75,8 @@ mod tests {
 
     #[test]
     fn leaves_random_reads_alone() {
-        let (mut streams, mut rng) = (ReadAhead::default(), fastrand::Rng::with_seed(3));
+        let (mut runs, mut rng) = (ReadAhead::default(), fastrand::Rng::with_seed(3));
         let reads = (0..5000).map(|_| rng.u64(..100_000) * 4096);
-        assert_eq!(reads.filter(|&at| !streams.observe(&(at..at + 4096), 16 * MIB).is_empty()).count(), 0);
+        assert_eq!(reads.filter(|&at| !runs.observe(&(at..at + 4096), 16 * MIB).is_empty()).count(), 0);
     }
 }

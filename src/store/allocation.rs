@@ -141,7 +141,7 @@ impl StoredFile {
                 self.allocate(backing, span.clone(), Growth::Extend)?;
             }
         }
-        (backing.claimed, backing.length) = (backing.claimed.max(span.end), backing.length.max(span.end));
+        (backing.reserved_end, backing.length) = (backing.reserved_end.max(span.end), backing.length.max(span.end));
         Ok(())
     }
 
@@ -181,7 +181,7 @@ impl StoredFile {
             Err(_) => {
                 // What a failed attempt took goes back, but not a page that a write in flight needs.
                 backing.write_state.resize_begun();
-                _ = self.shrink_to_claim(backing);
+                _ = self.shrink_to_reserved(backing);
             }
         }
         outcome
@@ -200,20 +200,24 @@ impl StoredFile {
         self.for_each_lane(&(0..size), |file, part| lengthen(file, part.end))
     }
 
-    fn shrink_to_claim(&self, backing: &mut Backing) -> Result<()> {
-        self.resize(backing, round_up(backing.claimed, PAGE))?;
+    fn shrink_to_reserved(&self, backing: &mut Backing) -> Result<()> {
+        self.resize(backing, round_up(backing.reserved_end, PAGE))?;
         self.entry.recount_charge()
     }
 
     pub(super) fn preallocated_bytes(&self) -> u64 {
         let backing = self.backing.lock();
-        backing.length.saturating_sub(round_up(backing.claimed, PAGE))
+        backing.length.saturating_sub(round_up(backing.reserved_end, PAGE))
     }
 
     /// Gives back preallocated space. Safe while writes are under way.
     pub fn release_preallocation(&self) -> Result<()> {
         let mut backing = self.backing.lock();
-        if backing.length > round_up(backing.claimed, PAGE) { self.shrink_to_claim(&mut backing) } else { Ok(()) }
+        if backing.length > round_up(backing.reserved_end, PAGE) {
+            self.shrink_to_reserved(&mut backing)
+        } else {
+            Ok(())
+        }
     }
 
     /// `fallocate`.
@@ -251,7 +255,7 @@ impl StoredFile {
         state.lost.remove(&(size..u64::MAX));
         state.touch();
         drop(state);
-        backing.claimed = size;
+        backing.reserved_end = size;
         if size < old {
             self.resize(&mut backing, size).inspect_err(|_| backing.length = size)?;
             self.entry.recount_charge()?;

@@ -184,7 +184,7 @@ impl StoredFile {
         }
         self.save_record(backing, None)?;
         backing.write_state.committed();
-        backing.claimed = self.size();
+        backing.reserved_end = self.size();
         self.state.lock().times = None;
         self.entry.recount_charge()
     }

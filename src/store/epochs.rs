@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use rustix::fs::{self, XattrFlags};
 
 use super::Store;
+use super::boot::BootIdentity;
 use super::manifest::{read_small_file, replace_small_file};
 use super::member::{DATA, open_directory};
 use super::record::Records;
 use super::set::StoreSet;
-use super::uptime::Uptime;
 use crate::base::error::{Context, Errno, Result};
 
 const XATTR: &str = "user.spillfs.epochs";
@@ -27,7 +27,7 @@ struct SavedEpochs {
     oldest_open: u32,
     /// Cut short by a power loss, and perhaps still named by some file.
     lost: Range<u32>,
-    uptime: Uptime,
+    boot_identity: BootIdentity,
 }
 
 impl SavedEpochs {
@@ -43,12 +43,13 @@ impl SavedEpochs {
             }
         }
         let field = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
-        let uptime = Uptime { boot: field(3), filesystems: field(4) };
-        Ok(Self { oldest_open: field(0), lost: field(1)..field(2), uptime })
+        let boot_identity = BootIdentity { boot: field(3), filesystems: field(4) };
+        Ok(Self { oldest_open: field(0), lost: field(1)..field(2), boot_identity })
     }
 
     fn save(&self, store: &Store) -> Result<()> {
-        let fields = [self.oldest_open, self.lost.start, self.lost.end, self.uptime.boot, self.uptime.filesystems];
+        let fields =
+            [self.oldest_open, self.lost.start, self.lost.end, self.boot_identity.boot, self.boot_identity.filesystems];
         let bytes = fields.map(u32::to_le_bytes).concat();
         match &store.set.records {
             Records::InFiles(directory) => replace_small_file(directory, FILE, &bytes),
@@ -79,11 +80,11 @@ impl Epochs {
     pub fn load(set: &StoreSet) -> Result<Self> {
         let mut saved = SavedEpochs::load(set).context(|| format!("{}: cannot read its epochs", set.describe(0)))?;
         let open = saved.oldest_open..saved.oldest_open.wrapping_add(2);
-        if set.was_unclean && set.uptime.was_cut_since(saved.uptime) {
+        if set.was_unclean && set.boot_identity.was_cut_since(saved.boot_identity) {
             saved.lost = if saved.lost.is_empty() { open.clone() } else { saved.lost.start..open.end };
             saved.oldest_open = open.end;
         }
-        saved.uptime = set.uptime;
+        saved.boot_identity = set.boot_identity;
         // A daemon that was killed may have begun the next epoch.
         let current = saved.oldest_open + u32::from(set.was_unclean && saved.oldest_open == open.start);
         Ok(Self {
@@ -113,7 +114,7 @@ impl Epochs {
 
 impl Store {
     /// Must come before any change, so that the next mount can tell a power loss from a crash.
-    pub(super) fn record_uptime(&self) -> Result<()> {
+    pub(super) fn record_boot_identity(&self) -> Result<()> {
         let saved = self.epochs.saved.lock();
         if SavedEpochs::load(&self.set)? == *saved { Ok(()) } else { saved.save(self) }
     }

@@ -13,7 +13,7 @@ const EXTENTS_AT_ONCE: usize = 64;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Extent {
+struct FiemapExtent {
     logical: u64,
     physical: u64,
     length: u64,
@@ -29,7 +29,7 @@ struct Query {
     found: u32,
     room: u32,
     spare: u32,
-    extents: [Extent; EXTENTS_AT_ONCE],
+    extents: [FiemapExtent; EXTENTS_AT_ONCE],
 }
 
 pub fn allocated_in(file: &OwnedFd, span: &Span) -> Result<Ranges> {
@@ -39,7 +39,7 @@ pub fn allocated_in(file: &OwnedFd, span: &Span) -> Result<Ranges> {
 fn by_fiemap(file: &OwnedFd, span: &Span) -> Option<Ranges> {
     let (mut allocated, mut rest) = (Ranges::default(), span.clone());
     while !rest.is_empty() {
-        let (room, extents) = (EXTENTS_AT_ONCE as u32, [Extent::default(); EXTENTS_AT_ONCE]);
+        let (room, extents) = (EXTENTS_AT_ONCE as u32, [FiemapExtent::default(); EXTENTS_AT_ONCE]);
         let mut query = Query { start: rest.start, length: length(&rest), flags: 0, found: 0, room, spare: 0, extents };
         // SAFETY: the query has the kernel's layout, and room for as many extents as it says.
         if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &raw mut query) } != 0 {

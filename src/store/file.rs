@@ -33,8 +33,8 @@ pub(super) struct Backing {
     pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
-    /// The end of the furthest write that was promised space. Beyond it, space is preallocated.
-    pub claimed: u64,
+    /// The end of the furthest write that had space reserved. Beyond it, space is preallocated.
+    pub reserved_end: u64,
     /// Pages that have space on the drive, a superset of those with data. Complete within `extents_known`.
     pub reserved: Ranges,
     pub extents_known: Ranges,
@@ -67,7 +67,7 @@ impl StoredFile {
         let mut lost: Ranges = record.lost.within(&(0..size)).collect();
         lost.insert(record.intent.map_or(0..0, |intent| intent.keep..intent.size));
         let write_state = WriteState::found(record.intent);
-        let backing = Backing { write_state, length: size, claimed: size, ..Backing::default() };
+        let backing = Backing { write_state, length: size, reserved_end: size, ..Backing::default() };
         let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
         let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
         let state = Contents { size, data_end: size, lost, unchecked_page, ..Contents::default() };

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod attributes;
+mod boot;
 mod commit;
 mod deletion;
 mod descriptors;
@@ -10,6 +11,7 @@ mod entry;
 mod epochs;
 mod extents;
 mod file;
+mod io;
 mod layout;
 mod lock;
 mod manifest;
@@ -22,8 +24,6 @@ mod set;
 mod space;
 mod sums;
 mod sync;
-mod transfer;
-mod uptime;
 mod write_state;
 mod xattr;
 
@@ -42,7 +42,7 @@ pub use member::probe_direct_io;
 pub use namespace::NewEntry;
 pub use path::{nearest_existing, read_manifest, refuse_if_mistyped};
 pub use record::Owner;
-pub use scan::Scan;
+pub use scan::{Recovery, Scan};
 pub use set::{SetAccess, SetOptions, StoreSet};
 pub use space::Usage;
 pub use write_state::Writer;
@@ -61,7 +61,7 @@ pub struct Store {
     unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
     descriptors: descriptors::Descriptors,
     /// Transfers in flight, each of which keeps descriptors open outside the cache of them.
-    transfer_slots: async_lock::Semaphore,
+    io_permits: async_lock::Semaphore,
     space: space::Space,
     epochs: epochs::Epochs,
     deletions: deletion::Deletions,
@@ -81,7 +81,7 @@ impl Store {
             entries: Mutex::default(),
             unlinked: Mutex::default(),
             descriptors: descriptors::Descriptors::new(budget),
-            transfer_slots: async_lock::Semaphore::new((budget / (set.members.len() + 1)).max(4)),
+            io_permits: async_lock::Semaphore::new((budget / (set.members.len() + 1)).max(4)),
             space: space::Space::new(set.capacity),
             epochs: epochs::Epochs::load(&set)?,
             deletions: Default::default(),

@@ -59,7 +59,7 @@ impl Entry {
         }
         if set.writable {
             // Neither may keep a full or failing drive from mounting, so that files can be read and deleted.
-            if let Err(error) = store.record_uptime() {
+            if let Err(error) = store.record_boot_identity() {
                 tracing::warn!("{}: a power loss may go unnoticed: cannot save its epochs: {error}", set.describe(0));
             }
             // What a killed daemon removed must stay removed once its stripes are swept.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, XattrFlags};
 
+use super::boot::BootIdentity;
 use super::drive_notes;
 use super::layout::Layout;
 use super::lock::{self, LockHolder, STATE_FILE};
 use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
 use super::member::{DATA, Member, open_area, open_directory};
 use super::record::{RECORD_XATTR, Records};
-use super::uptime::Uptime;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::notices::Notices;
 use crate::base::size::MIB;
@@ -70,7 +70,7 @@ pub struct StoreSet {
     /// This very open made the set.
     pub is_new: bool,
     pub was_unclean: bool,
-    pub uptime: Uptime,
+    pub boot_identity: BootIdentity,
     pub(super) layout: Layout,
     pub(super) manifest: Manifest,
     pub(super) files: Arc<OwnedFd>,
@@ -137,7 +137,7 @@ impl StoreSet {
             writable: options.access != SetAccess::ReadOnly,
             is_new: false,
             was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
-            uptime: Uptime::now(&members),
+            boot_identity: BootIdentity::now(&members),
             layout: Layout { stores: members.len() as u64, stripe_size: manifest.stripe_size },
             files: open_area(first, "files")?.into(),
             unlinked: open_area(first, "unlinked")?,

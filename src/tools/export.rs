@@ -19,7 +19,7 @@ use crate::volume::{LostRanges, Volume};
 
 const SALVAGED_SUFFIX: &str = ".salvaged";
 
-pub struct Exported {
+pub struct ExportSummary {
     pub files: u64,
     pub bytes: u64,
     /// Each was reported as it happened.
@@ -38,7 +38,7 @@ struct Export<'a> {
 }
 
 /// With no `paths`, all of the volume.
-pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: LostRanges) -> Result<Exported> {
+pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: LostRanges) -> Result<ExportSummary> {
     let volume = offline::open(stores, SetAccess::ReadOnly, "being exported")?;
     let destination = resolved(destination)?;
     if volume.store.set.members.iter().any(|member| destination.starts_with(&member.path)) {
@@ -63,7 +63,7 @@ pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: L
         File::open(path).map_err(Error::from).and_then(|made| restore(&made, attributes)).context(|| quoted(path))?;
     }
     rustix::fs::syncfs(File::open(&destination)?).context(|| quoted(&destination))?;
-    Ok(Exported { files: export.tally.files, bytes: export.tally.bytes, failures: export.failures })
+    Ok(ExportSummary { files: export.tally.files, bytes: export.tally.bytes, failures: export.failures })
 }
 
 /// Set-id bits are kept only together with the owner they were meant for.

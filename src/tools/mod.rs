@@ -1,7 +1,9 @@
 //! The work behind `check`, `export`, `doctor` and `timeline`.
 
+pub mod check;
+pub mod doctor;
 pub mod export;
-pub mod offline;
+mod offline;
 pub mod probe;
-pub mod store_probe;
+mod store_probe;
 pub mod timeline;

@@ -3,7 +3,7 @@
 //! A thread would not do: one that is stuck on a frozen drive keeps its whole process from exiting.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::store_probe;
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::process::own_subcommand;
 use crate::base::terminal::say;
 use crate::base::text::escaped;
 use crate::client::{mountpoint, read_stats};
@@ -46,8 +47,8 @@ pub struct Probe {
 
 impl Probe {
     pub fn start(subject: Subject, path: &Path) -> Result<Self> {
-        let mut command = Command::new("/proc/self/exe");
-        command.arg("probe").args(subject.to_possible_value().map(|value| value.get_name().to_owned()));
+        let mut command = own_subcommand("probe");
+        command.args(subject.to_possible_value().map(|value| value.get_name().to_owned()));
         // A child that hangs must not hold our own output open.
         command.arg("--").arg(path).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
         let (sender, output) = mpsc::channel();

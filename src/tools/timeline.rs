@@ -17,14 +17,14 @@ const LONGEST_LINE: u64 = 1 << 20;
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
 enum Line {
-    Read(Record),
-    Write(Record),
-    Mark(Record),
+    Read(TraceEvent),
+    Write(TraceEvent),
+    Mark(TraceEvent),
     Dropped { lines: u64 },
 }
 
 #[derive(Deserialize)]
-struct Record {
+struct TraceEvent {
     time: f64,
     pid: u32,
     step: Option<u64>,
@@ -35,7 +35,7 @@ struct Record {
     details: serde_json::Map<String, Value>,
 }
 
-impl Record {
+impl TraceEvent {
     /// In whole microseconds, so that rounding cannot make neighbours overlap.
     fn start(&self) -> u64 {
         (self.time * 1e6).round() as u64
@@ -47,11 +47,11 @@ impl Record {
 }
 
 /// A record with its operation, which a mark lacks.
-type Event = (Option<&'static str>, Record);
+type Operation = (Option<&'static str>, TraceEvent);
 
 #[derive(Default)]
 pub struct Timeline {
-    processes: BTreeMap<u32, Vec<Event>>,
+    processes: BTreeMap<u32, Vec<Operation>>,
     /// Lines that the daemon left out.
     pub dropped: u64,
 }
@@ -103,7 +103,7 @@ impl Timeline {
 }
 
 /// The stretches over which `label` stays the same. Each lasts until the next, and the last until the last event ends.
-fn stretches<L: PartialEq>(events: &[Event], label: impl Fn(&Record) -> L) -> Vec<(L, u64, u64)> {
+fn stretches<L: PartialEq>(events: &[Operation], label: impl Fn(&TraceEvent) -> L) -> Vec<(L, u64, u64)> {
     let end = events.iter().map(|(_, record)| record.end()).max().unwrap_or(0);
     let mut stretches: Vec<(L, u64, u64)> = Vec::new();
     let mut has_marked = false;
@@ -122,7 +122,7 @@ fn stretches<L: PartialEq>(events: &[Event], label: impl Fn(&Record) -> L) -> Ve
     stretches
 }
 
-fn tracks(pid: u32, events: &[Event]) -> Vec<Value> {
+fn tracks(pid: u32, events: &[Operation]) -> Vec<Value> {
     let slice = |track: usize, name: &str, start: u64, end: u64| {
         let duration = end - start;
         json!({"ph": "X", "pid": pid, "tid": track, "name": name, "ts": start, "dur": duration})

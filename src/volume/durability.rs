@@ -61,7 +61,8 @@ impl Handle {
 
     /// A write transfer has the standing of a write that was closed.
     pub(super) async fn finish_transfer(&self, span: &Span) -> Result<()> {
-        let (started, waits_for) = (Instant::now(), if self.volume.defers(&self.file) { span } else { &EVERYTHING });
+        let (started, waits_for) =
+            (Instant::now(), if self.volume.defers_write_back(&self.file) { span } else { &EVERYTHING });
         let _no_writes = self.file.ranges.shared(waits_for.clone()).await;
         task::leave_io_thread().await;
         self.file.stored.finish_writer(None);
@@ -85,7 +86,8 @@ impl Handle {
     /// Does what the flush mode promises of a close, and reports any loss in `span`.
     async fn store_closed_data(&self, closer: Closer, span: &Span, started: Instant) -> Result<()> {
         let (volume, stored) = (&self.volume, &self.file.stored);
-        let committed = if volume.defers(&self.file) { Ok(()) } else { volume.commit_claimed(&self.file).await };
+        let committed =
+            if volume.defers_write_back(&self.file) { Ok(()) } else { volume.commit_claimed(&self.file).await };
         let recorded = if closer == Closer::Writer || !stored.has_unfinished_writers() {
             stored.record_closed_size()
         } else {
@@ -132,7 +134,7 @@ impl Handle {
 
 impl Volume {
     /// An unlinked file cannot outlive the daemon, so closing it need not write.
-    fn defers(&self, file: &CachedFile) -> bool {
+    fn defers_write_back(&self, file: &CachedFile) -> bool {
         self.options.flush == FlushMode::Lazy || file.stored.entry.is_unlinked()
     }
 
@@ -173,7 +175,7 @@ impl Volume {
             // They commit it when they are done.
             return if has_finished { stored.record_closed_size() } else { Ok(()) };
         }
-        if !self.defers(file) {
+        if !self.defers_write_back(file) {
             return self.commit_claimed(file).await;
         }
         stored.record_closed_size()?;
@@ -215,9 +217,7 @@ impl Volume {
             let committed = self.commit_claimed(&file).await.inspect_err(|_| self.store.scan_at_next_mount());
             committed.and_then(|()| stored.check_intact(&EVERYTHING)).context(|| stored.entry.describe())
         };
-        let outcomes: Vec<Result<()>> =
-            stream::iter(self.cache.all_files()).map(flush).buffer_unordered(64).collect().await;
-        outcomes.into_iter().collect()
+        task::run_all(stream::iter(self.cache.all_files()).map(flush).buffer_unordered(64)).await
     }
 
     /// Makes the whole volume durable.

@@ -32,7 +32,7 @@ impl Hint {
 }
 
 /// With the path that the caller knows it by, which for a hard link may not be the entry's.
-type FileRange = (Arc<Entry>, PathBuf, Span);
+type HintTarget = (Arc<Entry>, PathBuf, Span);
 
 #[derive(Default)]
 pub struct Covered {
@@ -100,7 +100,7 @@ impl Volume {
     pub async fn hint_tree(self: Arc<Self>, caller: Credentials, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
         let volume = self.clone();
         let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
-        let apply = async |(entry, path, span): FileRange| {
+        let apply = async |(entry, path, span): HintTarget| {
             let applied = async { self.open_file(&entry, OpenMode::default())?.hint(hint, &span).await };
             match applied.await {
                 Err(error) if error.errno == Errno::STALE => Ok(0),
@@ -115,7 +115,7 @@ impl Volume {
         Ok(covered)
     }
 
-    fn files_below(&self, caller: &Credentials, top: Arc<Entry>, hint: Hint) -> Result<(Vec<FileRange>, Covered)> {
+    fn files_below(&self, caller: &Credentials, top: Arc<Entry>, hint: Hint) -> Result<(Vec<HintTarget>, Covered)> {
         let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
         let mut room = self.cache.holding_limit();
         while let Some(directory) = directories.pop() {

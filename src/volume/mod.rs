@@ -109,10 +109,10 @@ impl Volume {
         let set = StoreSet::open(set, &notices)?;
         let pool = Pool::new(options.cache_size, engine.block_size, &notices)?;
         let engine = Engine::start(engine, &pool, &set.drives(), &notices)?;
-        Self::on(set, engine, pool, options, notices)
+        Self::from_parts(set, engine, pool, options, notices)
     }
 
-    pub fn on(
+    pub fn from_parts(
         set: StoreSet,
         engine: Engine,
         pool: Arc<Pool>,

@@ -28,7 +28,7 @@ pub(super) struct Prefetcher {
 struct PrefetcherState {
     predictor: Predictor,
     /// The clients that have a task fetching for them.
-    served: HashSet<u32>,
+    fetching: HashSet<u32>,
 }
 
 impl Prefetcher {
@@ -38,7 +38,7 @@ impl Prefetcher {
         // Whatever is fetched early displaces a block that could have been a hit.
         let least_window = enough_for_the_drives.min(size / 32).max(block_size);
         let limits = PredictorLimits { block_size, least_window, most_window: size / 2, learns };
-        let state = Mutex::new(PrefetcherState { predictor: Predictor::new(limits), served: HashSet::new() });
+        let state = Mutex::new(PrefetcherState { predictor: Predictor::new(limits), fetching: HashSet::new() });
         Self { read_ahead: enough_for_the_drives.min(size / 4), state }
     }
 
@@ -73,13 +73,13 @@ impl Handle {
             file_size: size_before,
             span: span.clone(),
             is_write: direction.is_write(),
-            is_direct: origin == Origin::Transfer,
+            is_transfer: origin == Origin::Transfer,
             time: (volume.options.clock)(&volume.started),
             drive_bytes_per_second: volume.cache.drive_bytes_per_second(),
         };
         let mut state = volume.prefetcher.state.lock();
         let prediction = state.predictor.observe(&access);
-        volume.serve(&mut state, client);
+        volume.start_fetching(&mut state, client);
         drop(state);
         let access = FileAccess {
             client,
@@ -106,7 +106,7 @@ impl Drop for AccessGuard {
         volume.cache.apply_prediction(&self.prediction, self.file, label.priority());
         let mut state = volume.prefetcher.state.lock();
         state.predictor.finish(access.client, (volume.options.clock)(&volume.started));
-        volume.serve(&mut state, access.client);
+        volume.start_fetching(&mut state, access.client);
         drop(state);
         volume.trace.record(access, &label, wait, volume.started.elapsed());
         volume.counters.count(access, wait);
@@ -114,9 +114,9 @@ impl Drop for AccessGuard {
 }
 
 impl Volume {
-    fn serve(self: &Arc<Self>, state: &mut PrefetcherState, client: u32) {
-        if !state.served.contains(&client) && state.predictor.next_fetch(client).is_some() {
-            state.served.insert(client);
+    fn start_fetching(self: &Arc<Self>, state: &mut PrefetcherState, client: u32) {
+        if !state.fetching.contains(&client) && state.predictor.next_fetch(client).is_some() {
+            state.fetching.insert(client);
             task::spawn(self.clone().fetch_for(client));
         }
     }
@@ -128,7 +128,7 @@ impl Volume {
             let fetch = {
                 let state = &mut *self.prefetcher.state.lock();
                 let Some(fetch) = state.predictor.next_fetch(client).filter(|_| !self.closing.load(SeqCst)) else {
-                    state.served.remove(&client);
+                    state.fetching.remove(&client);
                     return;
                 };
                 fetch
@@ -137,10 +137,9 @@ impl Volume {
                 Some(same) => last.insert(same),
                 None => last.insert((fetch.path.clone(), self.file_at(&fetch.path))),
             };
-            if file
-                .as_ref()
-                .is_none_or(|file| self.cache.prefetch(file, fetch.block, NextUse::ReadIn(fetch.distance)).is_on())
-            {
+            if file.as_ref().is_none_or(|file| {
+                self.cache.prefetch(file, fetch.block, NextUse::ReadIn(fetch.distance)).is_accepted()
+            }) {
                 self.prefetcher.state.lock().predictor.fetch_done(client);
             } else {
                 last = None;
@@ -169,7 +168,7 @@ impl Volume {
         let allowance = |others| self.options.users.allowance(MOST_PLANNED_BLOCKS, others);
         let is_loaded = self.prefetcher.state.lock().predictor.load_plan(owner, name, accesses, allowance);
         let refusal = || Error::invalid(format!("plans may cover at most {MOST_PLANNED_BLOCKS} blocks in all"));
-        is_loaded.then_some(()).ok_or_else(refusal)
+        if is_loaded { Ok(()) } else { Err(refusal()) }
     }
 
     /// Without an owner, everyone's.

@@ -45,7 +45,7 @@ impl Handle {
         let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead), &(0..self.size()));
         let blocks = cut(&ahead, cache.block_size()).map(|piece| widen(&piece, cache.block_size()));
         for block in blocks {
-            if !cache.prefetch(&self.file, block.start / cache.block_size(), NextUse::Unknown).is_on() {
+            if !cache.prefetch(&self.file, block.start / cache.block_size(), NextUse::Unknown).is_accepted() {
                 return;
             }
             read_ahead.fetched_to(block.end);

@@ -175,7 +175,7 @@ impl State {
 
     pub fn lose_power(&mut self) -> TempDir {
         let home = tempfile::tempdir_in("/dev/shm").unwrap();
-        self.media.as_mut().expect("the fixture may lose power").lose_power(home.path(), &mut self.rng);
+        self.media.as_mut().expect("this drive was set up to lose power").lose_power(home.path(), &mut self.rng);
         home
     }
 }

@@ -21,6 +21,12 @@ struct Access {
     is_write: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Learning {
+    On,
+    Off,
+}
+
 fn read(name: impl ToString, block: u64) -> Access {
     Access { client: 1, name: name.to_string(), span: block * BLOCK..(block + 1) * BLOCK, is_write: false }
 }
@@ -30,7 +36,8 @@ fn pages(access: &Access) -> impl Iterator<Item = (&str, u64)> {
 }
 
 /// A cold volume that holds the trace's files, with a cache of half their size.
-fn prepared(trace: &[Access], learns: bool) -> TestVolume {
+fn prepared(trace: &[Access], learning: Learning) -> TestVolume {
+    let learns = learning == Learning::On;
     let mut sizes = HashMap::new();
     trace.iter().for_each(|access| {
         _ = sizes.entry(&access.name).and_modify(|size| *size = access.span.end.max(*size)).or_insert(access.span.end)
@@ -104,8 +111,10 @@ fn loop_over(files: u64, blocks: u64) -> Vec<Access> {
 fn a_read_loop_takes_about_half_from_the_drive() {
     check(|| {
         for pass in [loop_over(1, 256), loop_over(32, 4), loop_over(64, 1)] {
-            let (learned, lru) =
-                (after_three_passes(&prepared(&pass, true), &pass), after_three_passes(&prepared(&pass, false), &pass));
+            let (learned, lru) = (
+                after_three_passes(&prepared(&pass, Learning::On), &pass),
+                after_three_passes(&prepared(&pass, Learning::Off), &pass),
+            );
             println!(
                 "read loop over {} files: {learned:.3} of all, {lru:.3} without learning",
                 pass.iter().filter(|access| access.span.start == 0).count()
@@ -124,7 +133,7 @@ fn clients_that_interleave_freely_are_learned_apart() {
             let either = || [rng.usize(..2), 0, 1].into_iter().find_map(|rank| ranks[rank].next());
             std::iter::from_fn(either).collect::<Vec<_>>()
         };
-        let fixture = prepared(&pass(), true);
+        let fixture = prepared(&pass(), Learning::On);
         (0..3).for_each(|_| _ = replay(&fixture, &pass()));
         assert!(share_from_drive(&fixture, &pass()) <= 0.62);
     });
@@ -139,7 +148,7 @@ fn requests_that_arrive_slightly_out_of_order_are_learned() {
             pass.chunks_mut(4).for_each(|parallel| rng.shuffle(parallel));
             pass
         };
-        let fixture = prepared(&pass(), true);
+        let fixture = prepared(&pass(), Learning::On);
         (0..3).for_each(|_| _ = replay(&fixture, &pass()));
         assert!(share_from_drive(&fixture, &pass()) <= 0.6);
     });
@@ -148,7 +157,7 @@ fn requests_that_arrive_slightly_out_of_order_are_learned() {
 #[test]
 fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
     check(|| {
-        let fixture = prepared(&loop_over(1, 256), true);
+        let fixture = prepared(&loop_over(1, 256), Learning::On);
         let file = fixture.open_as("0", OpenMode::default()).unwrap();
         let memory = Arc::new(SharedMemory::create(BLOCK as usize).unwrap().0);
         let begin_read = async |offset| {
@@ -175,7 +184,7 @@ fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
 fn a_new_order_is_learned_and_no_order_stops_the_prefetching() {
     check(|| {
         let (mut pass, mut rng) = (loop_over(128, 1), fastrand::Rng::with_seed(7));
-        let fixture = prepared(&pass, true);
+        let fixture = prepared(&pass, Learning::On);
         after_three_passes(&fixture, &pass);
         rng.shuffle(&mut pass);
         assert!(after_three_passes(&fixture, &pass) <= 0.6);
@@ -193,7 +202,7 @@ fn files_made_anew_each_step_are_recognised() {
     check(|| {
         let reads: Vec<_> = loop_over(64, 2);
         let writes: Vec<_> = reads.iter().map(|access| Access { is_write: true, ..access.clone() }).collect();
-        let fixture = prepared(&reads, true);
+        let fixture = prepared(&reads, Learning::On);
         let step = |_| {
             (0..64).for_each(|file| fixture.remove(&file.to_string()));
             replay(&fixture, &writes);
@@ -208,7 +217,7 @@ fn files_made_anew_each_step_are_recognised() {
 fn a_plan_needs_no_learning() {
     check(|| {
         let pass = loop_over(32, 4);
-        let fixture = prepared(&pass, false);
+        let fixture = prepared(&pass, Learning::Off);
         let planned = |access: &Access| PlannedAccess {
             path: access.name.clone().into(),
             span: access.span.clone(),
@@ -227,8 +236,8 @@ fn random_and_skewed_reads_do_no_worse_than_lru() {
             let mut rng = fastrand::Rng::with_seed(skew as u64);
             let mut trace = loop_over(128, 1);
             trace.extend((0..6000).map(|_| read((rng.f64().powi(skew) * 128.0) as u64, 0)));
-            let ratio =
-                replay(&prepared(&trace, true), &trace) as f64 / replay(&prepared(&trace, false), &trace) as f64;
+            let ratio = replay(&prepared(&trace, Learning::On), &trace) as f64
+                / replay(&prepared(&trace, Learning::Off), &trace) as f64;
             println!("random reads, skewed by power {skew}: {ratio:.3} of what LRU reads");
             assert!(ratio <= 1.05);
         }
@@ -243,7 +252,7 @@ fn the_learners_memory_is_bounded() {
     let (path, time) = (&std::path::Path::new("file").into(), std::time::Duration::ZERO);
     for index in 0..600_000 {
         let (client, span) = (if index % 2 == 0 { 0 } else { index as u32 / 1000 }, index * BLOCK..(index + 1) * BLOCK);
-        let (is_write, is_direct) = (false, false);
+        let (is_write, is_transfer) = (false, false);
         predictor.observe(&Access {
             client,
             path,
@@ -252,7 +261,7 @@ fn the_learners_memory_is_bounded() {
             file_size: u64::MAX,
             span,
             is_write,
-            is_direct,
+            is_transfer,
             time,
             drive_bytes_per_second: 1e9,
         });
@@ -284,8 +293,8 @@ fn zero3_traces_come_close_to_the_optimum() {
             // Three steps warm up. The last is left out, since the optimum knows that nothing follows it.
             let steps = recorded(text);
             let (trace, warm_up, measured) = (steps.concat(), steps[..3].concat(), steps[3..steps.len() - 1].concat());
-            let [learned, lru] = [true, false].map(|learns| {
-                let fixture = prepared(&trace, learns);
+            let [learned, lru] = [Learning::On, Learning::Off].map(|learning| {
+                let fixture = prepared(&trace, learning);
                 replay(&fixture, &warm_up);
                 let best = optimum(&trace, fixture.setup.cache_size, warm_up.len()..warm_up.len() + measured.len());
                 replay(&fixture, &measured) as f64 / best as f64

@@ -41,9 +41,9 @@ fn takes_lines_as_people_type_them() {
     assert_eq!(hinted(b"evict lr=0.1/x").0, PathBuf::from("lr=0.1/x"));
 }
 
-fn doubt(operand: &str) -> Option<String> {
+fn typo(operand: &str) -> Option<String> {
     match parse(format!("pin {operand}").as_bytes()).1 {
-        Ok(Command::Hint { target: Target::Path(given), .. }) => given.doubt,
+        Ok(Command::Hint { target: Target::Path(given), .. }) => given.typo,
         other => panic!("{operand}: {other:?}"),
     }
 }
@@ -70,12 +70,12 @@ fn a_bare_path_that_swallowed_something_is_doubted() {
         ("w # the weights", "comment"),
         ("w #weights", "comment"),
     ] {
-        assert!(doubt(operand).is_some_and(|doubt| doubt.contains(cause)), "{operand}: {:?}", doubt(operand));
+        assert!(typo(operand).is_some_and(|typo| typo.contains(cause)), "{operand}: {:?}", typo(operand));
     }
     for operand in
         ["w", "layer 0", "block 3", "my run/lr=0.1/x", "step=100.pt", "12:30 log", "a#b", "length=4 k", r#""w high""#]
     {
-        assert_eq!(doubt(operand), None, "{operand}");
+        assert_eq!(typo(operand), None, "{operand}");
     }
 }
 

@@ -97,6 +97,12 @@ pub type Allowed = BTreeMap<String, Vec<Option<Outcome>>>;
 /// The file that each name has had since the directory was last known to be synced, the present one last.
 pub type Names = BTreeMap<String, Vec<Option<usize>>>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Crash,
+    PowerLoss,
+}
+
 pub struct RandomClient {
     pub mover: Mover,
     pub files: Vec<File>,
@@ -110,18 +116,20 @@ pub struct RandomClient {
 }
 
 impl RandomClient {
-    pub fn new(fixture: &TestVolume, index: u64, is_alone: bool) -> Self {
+    pub fn new(fixture: &TestVolume, index: u64, clients: u64) -> Self {
+        let is_alone = clients == 1;
         let names = ["file", "draft"].map(|name| (format!("{name}{index}"), vec![None])).into();
         let (mover, files, log, handles) =
             (Mover::new(fixture, fixture.setup.seed * 7 + index), vec![], vec![], vec![]);
         Self { mover, files, names, log, handles, next_handle: 0, is_alone }
     }
 
-    pub fn allowed(&self, loses_power: bool) -> Allowed {
-        self.allowed_under(&self.names, loses_power)
+    pub fn allowed(&self, ending: Ending) -> Allowed {
+        self.allowed_under(&self.names, ending)
     }
 
-    pub fn allowed_under(&self, names: &Names, loses_power: bool) -> Allowed {
+    pub fn allowed_under(&self, names: &Names, ending: Ending) -> Allowed {
+        let loses_power = ending == Ending::PowerLoss;
         let outcomes = |file: &Option<usize>| match file.map(|file| &self.files[file]) {
             None => vec![None],
             Some(file) if loses_power => file.after_power_loss().into_iter().map(Some).collect(),

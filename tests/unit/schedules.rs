@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::drive::Behaviour;
 use super::model::Contents;
-use super::random_client::{Allowed, Mover, RandomClient, pattern, some_span};
+use super::random_client::{Allowed, Ending, Mover, RandomClient, pattern, some_span};
 use super::test_volume::{Setup, TestVolume, within};
 use crate::base::error::Errno;
 use crate::volume::FlushMode;
@@ -43,10 +43,12 @@ fn run_seeds(count: u64, drive: fn(&mut Rng) -> Option<Behaviour>) {
                 if rng.bool() { vec![call_alone(&fixture, loses_power)] } else { call_together(&fixture) };
             fixture.drive.freeze().behaviour.errors = 0;
             if setup.drive.is_some() {
-                let after = if loses_power { fixture.after_power_loss() } else { fixture.crashed() };
-                clients
-                    .iter()
-                    .for_each(|client| check_outcomes(&fixture, &after, client, &client.allowed(loses_power)));
+                let (after, ending) = if loses_power {
+                    (fixture.after_power_loss(), Ending::PowerLoss)
+                } else {
+                    (fixture.crashed(), Ending::Crash)
+                };
+                clients.iter().for_each(|client| check_outcomes(&fixture, &after, client, &client.allowed(ending)));
             }
             clients.iter_mut().for_each(|client| check_at_rest(&fixture, client));
         });
@@ -55,21 +57,21 @@ fn run_seeds(count: u64, drive: fn(&mut Rng) -> Option<Behaviour>) {
 
 /// One client may sync the whole volume, and can have the power cut in the middle of any operation.
 fn call_alone(fixture: &TestVolume, loses_power: bool) -> RandomClient {
-    let mut client = RandomClient::new(fixture, 0, true);
+    let mut client = RandomClient::new(fixture, 0, 1);
     for _ in 0..client.mover.rng.usize(1..60) {
         let is_cut = loses_power && client.mover.rng.u8(..6) == 0;
-        let mut allowed = if is_cut { client.allowed(true) } else { Allowed::new() };
+        let mut allowed = if is_cut { client.allowed(Ending::PowerLoss) } else { Allowed::new() };
         fixture.drive.freeze().cut_power_after(is_cut.then(|| client.mover.rng.u32(..8)));
         let names_before = client.names.clone();
         client.step(fixture);
         if let Some(after) = fixture.after_planned_power_cut() {
             // A file is synced before its directory.
-            for later in [client.allowed_under(&names_before, true), client.allowed(true)] {
+            for later in [client.allowed_under(&names_before, Ending::PowerLoss), client.allowed(Ending::PowerLoss)] {
                 allowed.iter_mut().zip(later).for_each(|((_, before), (_, later))| before.extend(later));
             }
             check_outcomes(fixture, &after, &client, &allowed);
         } else if is_cut || (loses_power && client.log.last().is_some_and(|last| last.starts_with("replace"))) {
-            check_outcomes(fixture, &fixture.after_power_loss(), &client, &client.allowed(true));
+            check_outcomes(fixture, &fixture.after_power_loss(), &client, &client.allowed(Ending::PowerLoss));
         }
     }
     client
@@ -80,7 +82,7 @@ fn call_together(fixture: &TestVolume) -> Vec<RandomClient> {
     let shared_files: Vec<_> = (0..CLIENTS).map(|index| (index, fixture.writer("shared"))).collect();
     let call = |(index, file)| {
         let (mut client, mut sharer) =
-            (RandomClient::new(fixture, index, false), Mover::new(fixture, fixture.setup.seed * 99 + index));
+            (RandomClient::new(fixture, index, CLIENTS), Mover::new(fixture, fixture.setup.seed * 99 + index));
         let (share, mut shared) = (index * SHARE..(index + 1) * SHARE, Contents::zeros((CLIENTS * SHARE) as usize));
         for _ in 0..sharer.rng.usize(1..40) {
             client.step(fixture);

@@ -77,12 +77,12 @@ impl TestVolume {
         let notices = Arc::new(Notices::default());
         let set = SetOptions { checksum, stripe_size, ..SetOptions::new(paths, SetAccess::Create, "under test") };
         let mut set = StoreSet::open(&set, &notices).unwrap();
-        set.uptime.boot = setup.boot;
+        set.boot_identity.boot = setup.boot;
         let pool = Pool::new(setup.cache_size, setup.block_size, &notices).unwrap();
         let options = EngineOptions { block_size: setup.block_size, queue_depth: 4, ..EngineOptions::default() };
         let (drive, connector) = Drive::start(setup.drive.unwrap_or_default(), setup.seed);
         let engine = match setup.drive {
-            Some(_) => Engine::on(Box::new(connector), options, 512, EngineStats::new(setup.stores)),
+            Some(_) => Engine::with_backend(Box::new(connector), options, 512, EngineStats::new(setup.stores)),
             None => Engine::start(options, &pool, &set.drives(), &notices).unwrap(),
         };
         let options = VolumeOptions {
@@ -93,7 +93,7 @@ impl TestVolume {
             users: Users::One,
             clock: |_| Duration::ZERO,
         };
-        let volume = Volume::on(set, engine, pool, options, notices).unwrap();
+        let volume = Volume::from_parts(set, engine, pool, options, notices).unwrap();
         volume.root.recover(Scan::IfNeeded, |_| ()).unwrap();
         Self { volume, drive, setup, home }
     }

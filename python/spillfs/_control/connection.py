@@ -26,6 +26,7 @@ T = TypeVar("T")
 Fields = dict[bytes, bytes]
 
 _MOST_PENDING = 2048
+_WAKE, _STOP = True, False
 _NEEDS_ESCAPE = re.compile(rb'[\x00-\x1f"\\]')
 #: What the daemon answers when it cannot reach this process's descriptors.
 CANNOT_SEE_US = (errno.ESRCH, errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ENOBUFS, errno.ENOMEM)
@@ -178,12 +179,12 @@ class Connection:
             if self._watcher is None:
                 self._watcher = queue.SimpleQueue()
                 threading.Thread(target=self._watch, args=(self._watcher,), name="spillfs-replies", daemon=True).start()
-            self._watcher.put(True)
+            self._watcher.put(_WAKE)
             self._progress.notify_all()
         self._report()
 
     def _watch(self, calls: queue.SimpleQueue[bool]) -> None:
-        while calls.get():
+        while calls.get() is _WAKE:
             self.read_until(lambda: all(ticket.outcome is not None for ticket, _ in self._watched[:]))
             self._report()
 
@@ -224,7 +225,7 @@ class Connection:
         self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
         self._report()
         if self._watcher is not None:
-            self._watcher.put(False)
+            self._watcher.put(_STOP)
         self.abandon()
 
     def abandon(self) -> None:

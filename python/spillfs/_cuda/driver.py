@@ -111,7 +111,7 @@ def copy(kind: str, to: int, source: int, size: int) -> None:
     call("cuStreamSynchronize", None)
 
 
-class Event:
+class CudaEvent:
     """The point that a stream's queue has reached now."""
 
     def __init__(self, context: int, stream: int) -> None:

@@ -52,7 +52,7 @@ class _Block:
     length: int
     #: The (context, stream) pairs that may use it.
     streams: set[tuple[int, int]] = dataclasses.field(default_factory=set)
-    events: list[driver.Event] = dataclasses.field(default_factory=list)
+    events: list[driver.CudaEvent] = dataclasses.field(default_factory=list)
 
 
 class BufferPool:
@@ -137,7 +137,7 @@ class BufferPool:
         while self._dropped:
             block = self._dropped.popleft()
             del self._blocks[block.segment.address + block.offset]
-            block.events = [driver.Event(context, stream) for context, stream in block.streams]
+            block.events = [driver.CudaEvent(context, stream) for context, stream in block.streams]
             self._awaiting_streams.append(block)
         waiting, self._awaiting_streams = self._awaiting_streams, []
         for block in waiting:

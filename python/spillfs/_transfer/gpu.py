@@ -63,7 +63,7 @@ class GpuTransfer:
         self.request, self.memory = request, memory
         self.device = driver.device_of(memory.address)
         self.context = driver.primary_context(self.device)
-        self.earlier_work = driver.Event(self.context, memory.stream or 0)
+        self.earlier_work = driver.CudaEvent(self.context, memory.stream or 0)
 
     def run(self, connection: Connection | None, descriptor: int, on_host: HostMove) -> Result:
         self.earlier_work.wait()

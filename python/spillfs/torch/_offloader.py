@@ -129,7 +129,7 @@ class Offloader:
         self._learn_from(step)
 
     def _learn_from(self, step: Step) -> None:
-        profile, swapper = step.recorder.conclude(), self._swapper
+        profile, swapper = step.recorder.finish(), self._swapper
         # A step that saved nothing, such as an evaluation, says nothing about the next.
         if not profile.ticks:
             return

@@ -16,15 +16,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 class RetryOperators(TorchDispatchMode):
-    def __init__(self, spill_after_out_of_memory: Callable[[BaseException], int]) -> None:
+    def __init__(self, spill: Callable[[BaseException], int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._relieve = spill_after_out_of_memory
+        self._spill = spill
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return func(*args, **(kwargs or {}))
         except (RuntimeError, MemoryError) as error:
             # An operator that writes to its arguments may have done half its work.
-            if not is_out_of_memory(error) or func._schema.is_mutable or not self._relieve(error):
+            if not is_out_of_memory(error) or func._schema.is_mutable or not self._spill(error):
                 raise
         return func(*args, **(kwargs or {}))

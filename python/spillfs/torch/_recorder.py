@@ -72,7 +72,7 @@ class Recorder:
         if until - since > entry.idle_until - entry.idle_from:
             entry.idle_from, entry.idle_until = since, until
 
-    def conclude(self) -> Profile:
+    def finish(self) -> Profile:
         for record in list(self._idle_since):
             self._end_idleness(record, self.tick + 1)
         return self.profile

@@ -6,7 +6,7 @@ use crate::engine::SharedMemory;
 use crate::gpu::route::CopyDirection;
 
 /// An allocation that a daemon can import. Use it on the thread that made it.
-pub struct Exported {
+pub struct ExportedAllocation {
     /// The device's UUID, as `nvidia-smi -L` prints it.
     pub device: String,
     pub handle: [u8; 64],
@@ -16,7 +16,7 @@ pub struct Exported {
     staging: &'static SharedMemory,
 }
 
-impl Exported {
+impl ExportedAllocation {
     pub fn allocate(ordinal: usize, len: usize) -> Result<Self> {
         let device = cuda::device_at(ordinal)?;
         let context = CudaContext::open(device)?;

@@ -24,7 +24,7 @@ use serde_json::{Value, json};
 use super::probe::GpuSupport;
 use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
 use crate::base::error::{Error, Result};
-pub use exported::Exported;
+pub use exported::ExportedAllocation;
 use state::WorkerState;
 
 /// Answers the daemon on the socket that is standard input, until it closes.
@@ -95,8 +95,8 @@ fn answer(
             state.copy(import, direction, staging_offset as u64, gpu_offset, len as u64)?;
             Value::Null
         }
-        (Request::Transfer { import, direction, spans }, Some(state), files) => {
-            json!(state.transfer(import, direction, files, &spans, notices)?)
+        (Request::Transfer { import, direction, extents }, Some(state), files) => {
+            json!(state.transfer(import, direction, files, &extents, notices)?)
         }
         _ => return Err(Error::io("the GPU worker got a request out of turn")),
     })

@@ -56,8 +56,8 @@ impl Pipeline {
         Ok(())
     }
 
-    pub fn run(&self, transfer: &CufileTransfer, spans: &[FileExtent]) -> Result<()> {
-        let pieces: Vec<FileExtent> = spans.iter().copied().flat_map(cut).collect();
+    pub fn run(&self, transfer: &CufileTransfer, extents: &[FileExtent]) -> Result<()> {
+        let pieces: Vec<FileExtent> = extents.iter().copied().flat_map(cut).collect();
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
         let work = |channel: &Channel| {
             let mut remaining = std::iter::from_fn(|| pieces.get(next.fetch_add(1, Relaxed)));
@@ -79,12 +79,12 @@ impl Pipeline {
     }
 }
 
-fn cut(span: FileExtent) -> impl Iterator<Item = FileExtent> {
-    (0..span.len).step_by(REQUEST_SIZE as usize).map(move |skip| FileExtent {
-        file: span.file,
-        file_offset: span.file_offset + skip,
-        gpu_offset: span.gpu_offset + skip,
-        len: REQUEST_SIZE.min(span.len - skip),
+fn cut(extent: FileExtent) -> impl Iterator<Item = FileExtent> {
+    (0..extent.len).step_by(REQUEST_SIZE as usize).map(move |skip| FileExtent {
+        file: extent.file,
+        file_offset: extent.file_offset + skip,
+        gpu_offset: extent.gpu_offset + skip,
+        len: REQUEST_SIZE.min(extent.len - skip),
     })
 }
 

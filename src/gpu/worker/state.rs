@@ -131,7 +131,7 @@ impl WorkerState {
         import: u64,
         direction: CopyDirection,
         files: &[OwnedFd],
-        spans: &[FileExtent],
+        extents: &[FileExtent],
         notices: &mut Vec<String>,
     ) -> Result<Option<GpuRoute>> {
         let allocation = self.allocation(import)?;
@@ -147,11 +147,11 @@ impl WorkerState {
         };
         // cuFile cannot go straight to an unaligned address: it stages the bytes itself, or fails.
         let (base, _) = allocation.memory.extent();
-        let aligned = spans.iter().all(|span| base.wrapping_add(span.gpu_offset).is_multiple_of(DMA_ALIGNMENT));
+        let aligned = extents.iter().all(|extent| base.wrapping_add(extent.gpu_offset).is_multiple_of(DMA_ALIGNMENT));
         let direct = allocation.registered.as_ref().filter(|_| aligned);
         let target = direct.map_or(ClientMemory::Staged(&allocation.memory), ClientMemory::Direct);
         let transfer = CufileTransfer { direction, files: &files, target, begun: false.into() };
-        match route.pipeline.run(&transfer, spans) {
+        match route.pipeline.run(&transfer, extents) {
             Ok(()) => Ok(Some(route.route(direct.is_some()))),
             Err(error) if error.errno != REFUSED => Err(error),
             Err(error) if transfer.begun.into_inner() => Err(Error::io(error.to_string())),

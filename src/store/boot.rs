@@ -9,13 +9,13 @@ use crate::base::text::stable_hash;
 
 /// What must stay the same for unsynced writes to have survived. Zero stands for unknown.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Uptime {
+pub struct BootIdentity {
     pub boot: u32,
     /// Changes when a store's filesystem is mounted anew, as after its drive alone lost power.
     pub filesystems: u32,
 }
 
-impl Uptime {
+impl BootIdentity {
     pub fn now(members: &[Member]) -> Self {
         let hash = |text: Option<String>| text.map_or(0, |text| (stable_hash(text) as u32).max(1));
         let instances: Option<Vec<u64>> = members.iter().map(|member| filesystem_instance(member.device)).collect();

@@ -83,7 +83,7 @@ impl StoredFile {
 
     /// Gives the pages that do not match their sums.
     async fn read_and_verify(&self, mut buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<Ranges>) {
-        let _slot = self.store().transfer_slots.acquire().await;
+        let _slot = self.store().io_permits.acquire().await;
         let data_end = self.data_end();
         let mut segments = Vec::new();
         for span in pages.iter() {
@@ -118,7 +118,7 @@ impl StoredFile {
 
     /// Writes whole pages from a buffer that starts at file offset `base`. A failure is recorded as loss.
     pub async fn write(&self, buffer: Arc<Buffer>, base: u64, pages: &Ranges) -> Result<()> {
-        let _slot = self.store().transfer_slots.acquire().await;
+        let _slot = self.store().io_permits.acquire().await;
         let steps = async {
             let mut segments = Vec::new();
             for span in pages.iter() {
@@ -150,7 +150,7 @@ impl StoredFile {
     /// Reads whole pages below `data_end` into a client's memory. False if they fail their
     /// checksums, which proves nothing about the drive, since the client may have written there.
     pub async fn read_shared(&self, memory: &Arc<SharedMemory>, at: usize, pages: &Span) -> Result<bool> {
-        let _slot = self.store().transfer_slots.acquire().await;
+        let _slot = self.store().io_permits.acquire().await;
         let result = self.store().engine.read_shared(memory.clone(), self.segments(pages, at)?).await;
         let result = result.map_err(|failure| self.store().drive_error(failure));
         result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()))?;
@@ -159,7 +159,7 @@ impl StoredFile {
 
     /// Writes whole pages from a client's memory. The caller reports the result to `note_written`.
     pub async fn write_shared(&self, memory: &Arc<SharedMemory>, at: usize, pages: &Span) -> Result<()> {
-        let _slot = self.store().transfer_slots.acquire().await;
+        let _slot = self.store().io_permits.acquire().await;
         self.save_sums(pages, shared_sums(memory, at, pages.start))?;
         let result = self.store().engine.write_shared(memory.clone(), self.segments(pages, at)?).await;
         result.map_err(|failure| self.store().drive_error(failure))
