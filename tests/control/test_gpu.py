@@ -203,12 +203,14 @@ def python_side(mount, double, on_gpu, ctypes, DeviceBytes):
     source, late = pool.allocate(len(data)), on_gpu(bytes(len(data)))
     source.data[:] = data
     assert pool.stats().cuda_locked == pool.stats().reserved
+    (double / "fault").write_text("busy")
     copy_later(late, source)
     late.__cuda_array_interface__["stream"] = stream.value
     pool.record_stream(source, stream.value)
     source.release()
     writing = spillfs.write_async(mount / "late", late)
     assert pool.allocate(len(data)).address != source.address and not writing.done()
+    (double / "fault").write_text("")
     driver.call("cuStreamSynchronize", stream)
     writing.result()
     assert (mount / "late").read_bytes() == data and pool.stats().allocated == 0

@@ -18,6 +18,8 @@
  *     in a worker, when it transfers or copies:
  *       hang            never return            stall           wait until the word is removed
  *       crash           die by SIGSEGV          device-fault    this and all later calls fail with 700
+ *     in any process, at cuEventQuery:
+ *       busy            an event behind queued work stays "not ready"
  *     in a worker, at cuInit:
  *       hang-init       never return            no-device       fail with 100
  *     in cuFileDriverOpen:

@@ -114,10 +114,12 @@ int cuEventSynchronize(struct event *event) {
     return cuStreamSynchronize(event->stream);
 }
 
-/* Behind queued work, the first query says "not ready" and the second lets the work land. */
+/* Behind queued work, the first query says "not ready" and the second lets the work land, unless the GPU is busy. */
 int cuEventQuery(struct event *event) {
-    if (!event->pending) return cuEventSynchronize(event);
-    event->pending = false;
+    struct stream *stream;
+    TRY(find(event->stream, &stream));
+    if (!event->pending || !stream->first) return cuEventSynchronize(event);
+    event->pending = double_fault("busy");
     return NOT_READY;
 }
 
