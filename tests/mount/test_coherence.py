@@ -1,5 +1,6 @@
 """Every route to a file sees the same bytes. These tests also run on older kernels."""
 
+import contextlib
 import errno
 import mmap
 import os
@@ -61,7 +62,8 @@ def test_a_mapped_store_does_not_undo_a_neighbours_write(volume, flags, way):
 
     storer, undone = Child(keep_storing), 0
     writer = os.open(mount / "file", os.O_WRONLY if way == "write-only" else os.O_RDWR)
-    with Control(mount) as control, open(mount / "file", "rb", buffering=0) as reader:
+    with Control(mount) as control, open(mount / "file", "rb", buffering=0) as reader, contextlib.ExitStack() as end:
+        end.callback(is_over.write_byte, 1)
         buffer, memory = control.register(8)
         wait_until(lambda: os.pread(reader.fileno(), 1, 0) != b"\0")
         for number in range(1, 200 if os.environ.get("SPILLFS_EMULATED") else 3000):
@@ -70,7 +72,6 @@ def test_a_mapped_store_does_not_undo_a_neighbours_write(volume, flags, way):
                 writer, data, 2048
             )
             undone += any(os.pread(reader.fileno(), 8, 2048) != data for _ in range(2))
-    is_over[0] = 1
     last_store = storer.result()
     os.close(writer)
     stored = (mount.restart() / "file").read_bytes()

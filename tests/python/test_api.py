@@ -157,9 +157,11 @@ def test_waiting_yields_to_ctrl_c_and_to_other_threads(mount):
     spillfs.step(mount)
     os.kill(mount.pid, signal.SIGSTOP)
     threading.Timer(0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        spillfs.read(descriptor, into)
-    os.kill(mount.pid, signal.SIGCONT)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            spillfs.read(descriptor, into)
+    finally:
+        os.kill(mount.pid, signal.SIGCONT)
     wait_until(lambda: into == DATA[:10])
     assert spillfs.read(descriptor, pool.allocate(10)).nbytes == 10
     os.close(descriptor)

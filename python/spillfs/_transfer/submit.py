@@ -98,9 +98,10 @@ def _open_for_transfer(handle: int | None, descriptor: int | None, location: Loc
     """Never by path, which may lead under the mount by now."""
     if descriptor is not None:
         # On a mount, closing a duplicate would commit whatever the caller has half written through it.
-        if location.mount is not None:
+        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS
+        if location.mount is not None and access != os.O_RDONLY:
             with contextlib.suppress(OSError):
-                return os.open(f"/proc/self/fd/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS)
+                return os.open(f"/proc/self/fd/{descriptor}", access)
         return os.dup(descriptor)
     return os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if is_write else os.O_RDONLY)
 
