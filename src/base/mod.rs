@@ -1,7 +1,9 @@
 //! Small pieces that every layer uses.
 
+pub mod blocking_limit;
 pub mod credentials;
 pub mod error;
+pub mod global_lock;
 pub mod line_queue;
 pub mod measure;
 pub mod mounts;

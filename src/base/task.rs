@@ -6,8 +6,10 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 
+use async_lock::Semaphore;
 use async_task::Runnable;
 use futures::{Stream, StreamExt};
 
@@ -87,6 +89,39 @@ pub async fn in_parallel<T: Send + 'static>(future: impl Future<Output = T> + Se
     let (sender, result) = futures::channel::oneshot::channel();
     in_background(|| spawn(async { _ = sender.send(future.await) }));
     result.await.expect("tasks are never cancelled")
+}
+
+/// Bounds how many spare threads a kind of task keeps busy. One that waits does not count.
+pub struct Workers(Arc<Semaphore>);
+
+impl Workers {
+    pub fn new(most: usize) -> Self {
+        Self(Arc::new(Semaphore::new(most)))
+    }
+
+    /// As [`in_parallel`].
+    pub async fn run<T: Send + 'static>(&self, future: impl Future<Output = T> + Send + 'static) -> T {
+        let mut permit = Some(self.0.acquire_arc().await);
+        in_parallel(async move {
+            let mut future = std::pin::pin!(future);
+            poll_fn(|context| {
+                let _until_it_first_waits = permit.take();
+                future.as_mut().poll(context)
+            })
+            .await
+        })
+        .await
+    }
+}
+
+/// Also says whether `future` had to wait.
+pub async fn noting_waits<T>(future: impl Future<Output = T>) -> (T, bool) {
+    let (mut future, mut polls) = (std::pin::pin!(future), 0);
+    let output = poll_fn(|context| {
+        polls += 1;
+        future.as_mut().poll(context)
+    });
+    (output.await, polls > 1)
 }
 
 /// Gives the first failure only once every part has ended, since one that was dropped could leave I/O behind.

@@ -22,7 +22,7 @@ use crate::base::process::raise_limits;
 use crate::base::size::MIB;
 use crate::base::terminal::say;
 use crate::base::text::{quoted, unescaped};
-use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool};
+use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool, node_of_device};
 
 const LARGEST_POOL: u64 = 256 * MIB;
 /// Calls of 1 MiB, eight at a time, as DeepSpeed makes them.
@@ -96,11 +96,13 @@ fn through_engine(
     notices: &Arc<Notices>,
 ) -> Result<ClientOutcome> {
     let block = options.block_size;
-    let buffers = ((options.queue_depth * options.io_threads) as u64).min(LARGEST_POOL.min(job.size).div_ceil(block));
+    let buffers = ((options.queue_depth * options.io_threads.max(files.len())) as u64)
+        .min(LARGEST_POOL.min(job.size).div_ceil(block));
     let pool = Pool::new(buffers * block, block, notices)?;
     // The rings keep these open past our exit, so the bench's own files would keep a mount busy.
     let placeholder = File::open("/dev/null")?;
-    let drives = Drives { locks: vec![placeholder.as_fd(); files.len()], sector: PAGE as usize };
+    let numa_nodes = files.iter().map(|file| node_of_device(rustix::fs::fstat(file).ok()?.st_dev)).collect();
+    let drives = Drives { locks: vec![placeholder.as_fd(); files.len()], numa_nodes, sector: PAGE as usize };
     let engine = Engine::start(options, &pool, &drives, notices)?;
     // The daemon reserves space too, because ext4 serialises direct writes that extend a file.
     let reserved = (job.route == BenchRoute::Engine).then(|| job.size.div_ceil(block * files.len() as u64) * block);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::io_buffer::IoBuffer;
 use crate::base::error::{Errno, Error, Result};
-use crate::engine::{Buffer, Engine, Pool, Segment};
+use crate::engine::{Buffer, Engine, Pool, Requester, Segment};
 
 pub struct FileBuffer<'a> {
     engine: &'a Engine,
@@ -43,10 +43,10 @@ impl IoBuffer for FileBuffer<'_> {
         let outcome;
         (self.buffer, outcome) = if is_write {
             let buffer = Arc::new(buffer);
-            let outcome = self.engine.write(buffer.clone(), segments).await;
+            let outcome = self.engine.write(buffer.clone(), segments, Requester::Client(0)).await;
             (Arc::into_inner(buffer), outcome)
         } else {
-            let (buffer, outcome) = self.engine.read(buffer, segments).await;
+            let (buffer, outcome) = self.engine.read(buffer, segments, Requester::Client(0)).await;
             (Some(buffer), outcome)
         };
         outcome.map_err(|failure| failure.error)

@@ -3,35 +3,32 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use crate::base::ranges::Ranges;
-use crate::engine::Buffer;
+use super::CachedFile;
+use crate::base::ranges::{Ranges, Span};
+use crate::engine::{Buffer, Requester};
+use crate::policy::{Class, Forecast, NextUse, Priority};
 
 /// File id and block index.
 pub type Key = (u64, u64);
 
-#[derive(Default)]
-pub struct Waiters(Vec<Waker>);
-
-impl Waiters {
-    /// Gives `None`, as an attempt that must wait does.
-    pub fn add<T>(&mut self, waker: &Waker) -> Option<T> {
-        if !self.0.last().is_some_and(|last| last.will_wake(waker)) {
-            self.0.push(waker.clone());
-        }
-        None
-    }
-
-    pub fn wake(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
+/// Which eviction order a block is in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Clean,
+    Dirty,
+    /// Dirty, and likely to be overwritten where it is, so only a lack of room writes it.
+    Rewritten,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Rank {
+    pub order: Order,
+    pub class: Class,
+    pub tick: u64,
+}
+
 pub struct Block {
+    pub file: Arc<CachedFile>,
     /// `None` while taken.
     pub buffer: Option<Arc<Buffer>>,
     pub size: u64,
@@ -39,12 +36,28 @@ pub struct Block {
     pub valid: Ranges,
     pub dirty: Ranges,
     pub writing: bool,
+    /// Its fetch or write-back yields to all other I/O.
+    pub is_in_background: bool,
+    /// Who made it dirty.
+    pub writer: Requester,
+    /// Covers all that was written since it came into the cache.
+    pub written: Span,
+    /// Some of that was written twice.
+    pub is_rewritten: bool,
     /// Someone waits to take it, so new readers hold back.
     pub wanted: bool,
+    /// A client is expected to read it soon, and it will not be fetched again.
+    pub is_awaited: bool,
+    pub unread_bytes: u64,
     pub pin: Option<Pin>,
-    /// The serial number of the prediction that ranked it last.
-    pub prediction_serial: u64,
-    pub waiters: Waiters,
+    pub forecast: Forecast,
+    pub priority: Priority,
+    /// When the access began that gave it its forecast.
+    pub ranked_at: u64,
+    /// How its shard has it on record.
+    pub listed_rank: Option<Rank>,
+    pub is_listed_unclean: bool,
+    pub waiters: Vec<Waker>,
 }
 
 /// What a pinned block was counted as.
@@ -54,6 +67,32 @@ pub struct Pin {
 }
 
 impl Block {
+    /// One that is taken, by the caller.
+    pub fn new(file: Arc<CachedFile>, now: u64) -> Self {
+        Self {
+            file,
+            buffer: None,
+            size: 0,
+            valid: Ranges::default(),
+            dirty: Ranges::default(),
+            writing: false,
+            is_in_background: false,
+            writer: Requester::Background,
+            written: 0..0,
+            is_rewritten: false,
+            wanted: false,
+            is_awaited: false,
+            unread_bytes: 0,
+            pin: None,
+            forecast: Forecast::unknown(now),
+            priority: Priority::default(),
+            ranked_at: 0,
+            listed_rank: None,
+            is_listed_unclean: false,
+            waiters: Vec::new(),
+        }
+    }
+
     pub fn is_unclean(&self) -> bool {
         self.writing || !self.dirty.is_empty()
     }
@@ -64,5 +103,17 @@ impl Block {
 
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         self.buffer.take().and_then(Arc::into_inner)
+    }
+
+    /// Only a block that could be evicted or written right now has one, so no search passes over any.
+    pub fn rank(&self) -> Option<Rank> {
+        let Forecast { next_use, tick } = self.forecast;
+        let order = match self.dirty.is_empty() {
+            true => Order::Clean,
+            false if self.is_rewritten && next_use != NextUse::Unknown => Order::Rewritten,
+            false => Order::Dirty,
+        };
+        let class = Class::of(next_use, self.priority, order != Order::Clean);
+        (self.is_idle() && self.pin.is_none()).then_some(Rank { order, class, tick })
     }
 }

@@ -1,8 +1,10 @@
 //! One object for each file that is open or has blocks in the cache.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
+use event_listener::Event;
 use parking_lot::Mutex;
 
 use super::Cache;
@@ -16,6 +18,10 @@ pub struct CachedFile {
     pub id: u64,
     pub stored: StoredFile,
     pub ranges: RangeLock,
+    /// How many of its blocks are in the cache.
+    pub(super) blocks: AtomicU64,
+    unclean_blocks: AtomicU64,
+    became_clean: Event,
     registry: Arc<Registry>,
 }
 
@@ -42,14 +48,45 @@ impl Cache {
             return Ok(file);
         }
         let stored = StoredFile::open(entry.clone())?;
-        let file =
-            Arc::new(CachedFile { id: entry.id, stored, ranges: RangeLock::default(), registry: self.files.clone() });
+        let file = Arc::new(CachedFile {
+            id: entry.id,
+            stored,
+            ranges: RangeLock::default(),
+            blocks: 0.into(),
+            unclean_blocks: 0.into(),
+            became_clean: Event::new(),
+            registry: self.files.clone(),
+        });
         self.files.files.lock().insert(entry.id, Arc::downgrade(&file));
         Ok(file)
     }
 
     pub fn all_files(&self) -> Vec<Arc<CachedFile>> {
         self.files.files.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl CachedFile {
+    /// One of its blocks has become unclean, or clean.
+    pub(super) fn count_unclean(&self, is_unclean: bool) {
+        if is_unclean {
+            self.unclean_blocks.fetch_add(1, SeqCst);
+        } else if self.unclean_blocks.fetch_sub(1, SeqCst) == 1 {
+            self.became_clean.notify(usize::MAX);
+        }
+    }
+
+    /// Nothing of it is dirty or being written.
+    pub fn is_clean(&self) -> bool {
+        self.unclean_blocks.load(SeqCst) == 0
+    }
+
+    /// Waits, without writing anything, until it has been clean for a moment.
+    pub async fn until_clean(&self) {
+        let change = self.became_clean.listen();
+        if !self.is_clean() {
+            change.await;
+        }
     }
 }
 

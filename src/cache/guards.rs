@@ -1,16 +1,27 @@
 //! The two ways to hold a block's buffer.
 
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::Poll;
 
-use super::block::{Block, Key, Waiters};
+use super::block::{Block, Key};
 use super::reclaim::Purpose;
-use super::state::{CacheState, ResidentFile};
+use super::shard::Slot;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
-use crate::base::ranges::{Ranges, Span};
-use crate::engine::Buffer;
-use crate::policy::NextUse;
+use crate::base::ranges::{Ranges, Span, length};
+use crate::base::size::KIB;
+use crate::base::task;
+use crate::engine::{Buffer, Requester};
+
+/// An I/O thread copies this much in less time than it takes to hand the task over.
+const SMALL_COPY: u64 = 32 * KIB;
+
+pub async fn leave_io_thread_to_copy(piece: &Span) {
+    if length(piece) > SMALL_COPY {
+        task::leave_io_thread().await;
+    }
+}
 
 /// A block's buffer, shared for reading.
 pub struct SharedBlock<'a> {
@@ -28,13 +39,10 @@ impl SharedBlock<'_> {
 
 impl Drop for SharedBlock<'_> {
     fn drop(&mut self) {
-        let mut state = self.cache.state.lock();
+        let mut slot = self.cache.slot(self.key);
         self.buffer = None;
-        if state.block(self.key).is_none_or(Block::is_idle) {
-            if let Some(block) = state.block_mut(self.key) {
-                block.wanted = false;
-            }
-            state.changed(self.key);
+        if let Some(block) = slot.block().filter(|block| block.is_idle()) {
+            block.wanted = false;
         }
     }
 }
@@ -63,52 +71,84 @@ impl ExclusiveBlock {
     }
 }
 
+/// Why a block cannot be had now.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Obstacle {
+    Busy,
+    NoBuffer,
+}
+
+/// A block that someone asks for.
+pub struct Request<'a> {
+    pub file: &'a Arc<CachedFile>,
+    pub index: u64,
+    /// The least that its buffer must hold.
+    pub size: u64,
+    /// A buffer for it, which is got with no shard locked.
+    pub spare: Option<Buffer>,
+}
+
 impl Cache {
-    /// Takes a block, with a buffer of at least `size` bytes. Otherwise leaves `waker`, if given, to be woken.
-    pub(super) fn try_take(
-        self: &Arc<Self>,
-        state: &mut CacheState,
-        file: &Arc<CachedFile>,
-        (index, size): (u64, u64),
-        purpose: Purpose,
-        waker: Option<&Waker>,
-    ) -> Option<ExclusiveBlock> {
-        let (key, base) = ((file.id, index), index * self.block_size());
-        let (mut old, mut valid) = (None, Ranges::default());
-        if let Some(block) = state.block_mut(key) {
-            if !block.is_idle() {
-                let waker = waker?;
-                block.wanted |= block.buffer.is_some() && !block.writing;
-                return block.waiters.add(waker);
-            }
-            block.wanted = false;
-            (old, valid) = (block.take_buffer(), block.valid.clone());
+    /// The buffer is sized by the file, so that a small file takes little room.
+    pub(super) fn request<'a>(&self, file: &'a Arc<CachedFile>, index: u64, file_size: u64) -> Request<'a> {
+        let size = file_size.saturating_sub(index * self.block_size()).min(self.block_size());
+        Request { file, index, size, spare: None }
+    }
+
+    pub(super) fn try_take(&self, slot: &mut Slot, request: &mut Request) -> Result<ExclusiveBlock, Obstacle> {
+        let key = slot.key;
+        if slot.block().is_none() && request.spare.is_some() {
+            slot.insert(Block::new(request.file.clone(), self.now()));
+        } else if slot.block().is_some_and(|block| !block.is_idle()) {
+            return Err(Obstacle::Busy);
         }
-        if let Some(buffer) = old.take_if(|buffer| buffer.len() as u64 >= size) {
-            return Some(ExclusiveBlock { key, base, buffer, valid, smaller_buffer: None });
-        }
-        let Some(buffer) = self.allocate(state, size, purpose) else {
-            if let Some(block) = state.block_mut(key) {
-                block.buffer = old.map(Arc::new);
-            }
-            return state.demand_waiters.add(waker?);
+        let block = slot.block().ok_or(Obstacle::NoBuffer)?;
+        block.wanted = false;
+        let (buffer, smaller_buffer) = if block.size >= request.size.max(1) {
+            (block.take_buffer().ok_or(Obstacle::Busy)?, None)
+        } else {
+            (request.spare.take().ok_or(Obstacle::NoBuffer)?, block.take_buffer())
         };
-        let resident = state.files.entry(file.id).or_insert_with(|| ResidentFile {
-            file: file.clone(),
-            blocks: Default::default(),
-            unclean: Default::default(),
-            waiting_until_clean: Waiters::default(),
-        });
-        let block = resident.blocks.entry(index).or_default();
         self.stats.used_bytes.add(buffer.len() as u64 - block.size);
         block.size = buffer.len() as u64;
-        if old.is_none() {
-            state.block_count += 1;
-            state.eviction_order.place(key, NextUse::Unknown, None);
-        } else if self.unpin_block(state, key) {
-            self.pin_block(state, key, buffer.slot());
+        if smaller_buffer.is_some() && self.unpin_block(block) {
+            self.pin_block(block, buffer.slot());
         }
-        Some(ExclusiveBlock { key, base, buffer, valid, smaller_buffer: old })
+        Ok(ExclusiveBlock { key, base: key.1 * self.block_size(), buffer, valid: block.valid.clone(), smaller_buffer })
+    }
+
+    pub(super) fn return_spare(&self, request: &mut Request) {
+        if request.spare.take().is_some() {
+            self.announce_room();
+        }
+    }
+
+    /// Retries `attempt` until the block is free and has a buffer. `None` if `purpose` does not wait for room.
+    pub(super) async fn acquire<T>(
+        self: &Arc<Self>,
+        mut request: Request<'_>,
+        purpose: Purpose,
+        mut attempt: impl FnMut(&mut Slot, &mut Request) -> Result<T, Obstacle>,
+    ) -> Option<T> {
+        loop {
+            let outcome = poll_fn(|context| {
+                let mut slot = self.slot((request.file.id, request.index));
+                let outcome = attempt(&mut slot, &mut request);
+                let is_busy = outcome.as_ref().is_err_and(|obstacle| *obstacle == Obstacle::Busy);
+                if let Some(block) = slot.block().filter(|_| is_busy) {
+                    block.wanted |= block.buffer.is_some() && !block.writing;
+                    slot.wait(context.waker());
+                }
+                drop(slot);
+                // Whoever has the block may need a buffer to finish.
+                self.return_spare(&mut request);
+                if is_busy { Poll::Pending } else { Poll::Ready(outcome.ok()) }
+            });
+            match outcome.await {
+                None => request.spare = Some(self.allocate(request.size, purpose).await?),
+                acquired => return acquired,
+            }
+        }
     }
 
     /// Reads `pages` from the drive into a taken block.
@@ -117,33 +157,26 @@ impl Cache {
         file: &CachedFile,
         mut taken: ExclusiveBlock,
         pages: &Ranges,
+        requester: Requester,
     ) -> (ExclusiveBlock, Result<()>) {
         taken.carry_over();
         if pages.is_empty() {
             return (taken, Ok(()));
         }
-        self.state.lock().bandwidth.begin();
         let result;
-        (taken.buffer, result) = file.stored.read(taken.buffer, taken.base, pages).await;
-        self.state.lock().bandwidth.end(pages.total());
+        (taken.buffer, result) = file.stored.read(taken.buffer, taken.base, pages, requester).await;
         if result.is_ok() {
             taken.valid.extend(pages.iter());
         }
         (taken, result)
     }
 
-    /// Ends a change, which made `dirtied` dirty.
-    pub(super) fn put_back(&self, state: &mut CacheState, taken: ExclusiveBlock, dirtied: Span) {
-        let key = taken.key;
-        let Some(block) = state.block_mut(key) else { return };
-        let dirty_before = block.dirty.total();
-        block.dirty.insert(dirtied);
-        self.stats.dirty_bytes.add(block.dirty.total() - dirty_before);
-        (block.buffer, block.valid) = (Some(Arc::new(taken.buffer)), taken.valid);
-        if block.valid.is_empty() {
-            self.remove_block(state, key);
-        } else {
-            state.changed(key);
+    /// Ends a change.
+    pub(super) fn put_back(&self, taken: ExclusiveBlock) -> Slot<'_> {
+        let (buffer, mut slot) = (Arc::new(taken.buffer), self.slot(taken.key));
+        if let Some(block) = slot.block() {
+            (block.buffer, block.valid, block.is_in_background) = (Some(buffer), taken.valid, false);
         }
+        slot
     }
 }

@@ -1,10 +1,9 @@
 //! Blocks of files in the pinned pool, with write-behind and prefetching.
 //!
-//! One lock guards the bookkeeping and is never held across a copy or I/O. A block's buffer is
-//! either shared, by readers and write-back, or taken out by the one task that changes it.
+//! The bookkeeping is cut into shards, whose locks are taken one at a time and never held across a copy or I/O. A
+//! block's buffer is either shared, by readers and write-back, or taken out by the one task that changes it.
 //! Callers hold the file's range lock, which keeps reads and writes of the same bytes apart.
 
-mod bandwidth;
 mod block;
 mod file;
 mod guards;
@@ -12,28 +11,31 @@ mod prefetch;
 mod read;
 mod reclaim;
 mod residency;
-mod state;
-mod unread;
+mod shard;
 mod write;
+mod write_back;
 
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use event_listener::Event;
 use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use file::CachedFile;
+pub use prefetch::Prefetch;
 pub use read::LONGEST_READ;
+pub use write::Room;
 
 use crate::base::measure::Counter;
 use crate::base::process::memory_limit;
 use crate::base::size::{GIB, MIB};
 use crate::engine::Pool;
-use crate::policy::{NextUse, Prediction, Priority};
-use state::CacheState;
+use crate::policy::{Prediction, Priority};
+use crate::store::Store;
 
 pub const FEWEST_BLOCKS: u64 = 4;
+const MOST_SHARDS: u64 = 16;
 
 pub fn default_cache_size() -> u64 {
     GIB.min(memory_limit() / 8 / MIB * MIB)
@@ -63,50 +65,75 @@ pub struct CacheStats {
 pub struct Cache {
     pub pool: Arc<Pool>,
     pub stats: CacheStats,
+    store: Arc<Store>,
     /// Whether a block is written as soon as a writer reaches its end.
     writes_behind: bool,
-    state: Mutex<CacheState>,
+    shards: Vec<shard::Shard>,
     files: Arc<file::Registry>,
+    pins: Mutex<residency::Pins>,
+    /// The policy's tick.
+    now: AtomicU64,
+    block_count: Counter,
+    writing_bytes: Counter,
+    /// Being fetched or written for nobody who waits.
+    background_bytes: Counter,
+    /// How much the cache has lately been too small by. That much is worth writing before its room is needed.
+    shortage: AtomicU64,
+    room_for_readers: Event,
+    room_for_writers: Event,
+    /// Something has changed that a declined prefetch may have been waiting for.
+    progress: Event,
     /// Readers that hold several blocks at once are limited, or they could hold them all and starve.
     wide_reads: async_lock::Semaphore,
 }
 
 impl Cache {
-    pub fn new(pool: Arc<Pool>, writes_behind: bool) -> Arc<Self> {
-        let wide_reads = async_lock::Semaphore::new(read::most_wide_reads(&pool).max(1));
-        let (stats, state, files) = Default::default();
-        Arc::new(Self { pool, stats, writes_behind, state, files, wide_reads })
+    pub fn new(pool: Arc<Pool>, store: Arc<Store>, writes_behind: bool) -> Arc<Self> {
+        Arc::new(Self {
+            stats: CacheStats::default(),
+            store,
+            writes_behind,
+            shards: (0..MOST_SHARDS.min(pool.blocks())).map(|_| shard::Shard::default()).collect(),
+            files: Arc::default(),
+            pins: Mutex::default(),
+            now: AtomicU64::new(0),
+            block_count: Counter::default(),
+            writing_bytes: Counter::default(),
+            background_bytes: Counter::default(),
+            shortage: AtomicU64::new(0),
+            room_for_readers: Event::new(),
+            room_for_writers: Event::new(),
+            progress: Event::new(),
+            wide_reads: async_lock::Semaphore::new(read::most_wide_reads(&pool).max(1)),
+            pool,
+        })
     }
 
     pub fn block_size(&self) -> u64 {
         self.pool.block_size
     }
 
-    /// Retries `attempt` under the lock until it succeeds. When it fails it must leave the waker somewhere.
-    async fn wait_until<T>(&self, mut attempt: impl FnMut(&mut CacheState, &Waker) -> Option<T>) -> T {
-        poll_fn(|context| attempt(&mut self.state.lock(), context.waker()).map_or(Poll::Pending, Poll::Ready)).await
+    pub fn now(&self) -> u64 {
+        self.now.load(Relaxed)
+    }
+
+    pub fn advance_to(&self, tick: u64) {
+        self.now.fetch_max(tick, Relaxed);
     }
 
     /// Ranks the blocks of a finished access to `file`.
-    pub fn apply_prediction(&self, prediction: &Prediction, file: u64, priority: Priority) {
-        let state = &mut *self.state.lock();
-        state.eviction_order.advance_to(prediction.now);
-        state.prefetch_waiters.wake();
-        for &(id, index, next_use) in &prediction.next_uses {
-            let block = state.block_mut((id, index));
-            let Some(block) = block.filter(|block| block.pin.is_none() && block.prediction_serial <= prediction.serial)
-            else {
-                continue;
-            };
-            block.prediction_serial = prediction.serial;
-            // Giving up a dirty block costs a write, which its overwrite or deletion may yet save.
-            let next_use =
-                if next_use == NextUse::Overwritten && !block.dirty.is_empty() { NextUse::Unknown } else { next_use };
-            state.eviction_order.place((id, index), next_use, (id == file).then_some(priority));
+    pub fn apply_prediction(self: &Arc<Self>, file: &CachedFile, prediction: &Prediction, priority: Priority) {
+        for (indices, forecast) in &prediction.runs {
+            for index in self.candidates(file, indices) {
+                let mut slot = self.slot((file.id, index));
+                // Accesses end in any order, and the one that began last knows best.
+                if let Some(block) = slot.block().filter(|block| block.ranked_at <= prediction.tick) {
+                    block.forecast = forecast.later_by((index - indices.start) * self.block_size());
+                    (block.ranked_at, block.priority) = (prediction.tick, priority);
+                }
+            }
         }
-    }
-
-    pub fn drive_bytes_per_second(&self) -> f64 {
-        self.state.lock().bandwidth.bytes_per_second()
+        self.wake_prefetchers();
+        self.clean_in_background();
     }
 }

@@ -2,122 +2,115 @@
 
 use std::sync::Arc;
 
+use event_listener::EventListener;
+
+use super::guards::{ExclusiveBlock, Obstacle, Request};
 use super::reclaim::Purpose;
 use super::{Cache, CachedFile};
 use crate::base::range_lock::LockMode;
-use crate::base::ranges::{EVERYTHING, Ranges, Span, overlap, widen};
+use crate::base::ranges::{Ranges, Span, cut, overlap, widen};
 use crate::base::task;
-use crate::engine::PAGE;
-use crate::policy::NextUse;
+use crate::engine::{PAGE, Requester};
+use crate::policy::{Forecast, NextUse};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Prefetch {
-    /// Started, or not needed.
-    Accepted,
-    /// There is no room now; try again later.
-    Declined,
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    pub requester: Requester,
+    /// The ticks until the block is read, if that is known.
+    pub distance: Option<u64>,
 }
 
-impl Prefetch {
-    pub fn is_accepted(self) -> bool {
-        self == Self::Accepted
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Reason {
-    Speculation,
-    /// The caller holds the range, and is about to read it.
-    Demand,
-}
+/// It cannot be started now; try again after the next change.
+pub struct Declined;
 
 impl Cache {
-    pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, next_use: NextUse) -> Prefetch {
-        self.fetch(file, index, &EVERYTHING, next_use, Reason::Speculation)
-    }
-
-    pub fn wake_prefetchers(&self) {
-        self.state.lock().prefetch_waiters.wake();
+    pub fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, how: Prefetch) -> Result<(), Declined> {
+        let base = index.saturating_mul(self.block_size());
+        let whole = base..base.saturating_add(self.block_size());
+        let claim = file.ranges.try_claim(whole.clone(), LockMode::Shared).ok_or(Declined)?;
+        self.fetch(file, &whole, how.requester, Some(how), claim)
     }
 
     /// Gets the drives working on all of a range that the caller holds and is about to read.
-    pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span) {
-        for index in self.indices_of(span) {
-            if !self.fetch(file, index, span, NextUse::Unknown, Reason::Demand).is_accepted() {
-                break;
-            }
-        }
+    pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span, requester: Requester) {
+        let mut pieces = cut(span, self.block_size());
+        _ = pieces.try_for_each(|piece| self.fetch(file, &piece, requester, None, ()));
     }
 
-    /// Waits until a declined prefetch is worth trying again.
-    pub async fn until_changed(&self) {
-        let mut has_waited = false;
-        self.wait_until(|state, waker| {
-            if std::mem::replace(&mut has_waited, true) { Some(()) } else { state.prefetch_waiters.add(waker) }
-        })
-        .await;
+    pub fn wake_prefetchers(&self) {
+        self.progress.notify(usize::MAX);
     }
 
-    /// Starts to read the part of a block inside `limit`.
+    /// Ends once a prefetch that is declined after this call is worth trying again.
+    pub fn next_change(&self) -> EventListener {
+        self.progress.listen()
+    }
+
+    /// Starts to read `piece` of a block, and keeps `claim` until that is done.
     fn fetch(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
-        index: u64,
-        limit: &Span,
-        next_use: NextUse,
-        reason: Reason,
-    ) -> Prefetch {
-        let is_speculative = reason == Reason::Speculation;
-        let base = index.saturating_mul(self.block_size());
-        let whole = base..base.saturating_add(self.block_size());
-        let claim = is_speculative.then(|| file.ranges.claim(whole.clone(), LockMode::Shared));
-        // A block that is being written will be in the cache anyway, or is not worth having.
-        if claim.as_ref().is_some_and(|claim| !claim.is_granted()) {
-            return Prefetch::Accepted;
-        }
+        piece: &Span,
+        requester: Requester,
+        speculation: Option<Prefetch>,
+        claim: impl Send + 'static,
+    ) -> Result<(), Declined> {
         let size = file.stored.size();
-        let wanted = overlap(&overlap(&whole, limit), &(0..size));
+        let wanted = overlap(piece, &(0..size));
         if wanted.is_empty() || file.stored.has_lost_any(&wanted) {
-            return Prefetch::Accepted;
+            return Ok(());
         }
-        let (key, pages) = ((file.id, index), widen(&wanted, PAGE));
-        let state = &mut *self.state.lock();
-        if let Some(block) = state.block(key) {
-            let is_movable = block.pin.is_none();
-            let needs_nothing = block.buffer.is_none() || block.valid.covers(&pages);
-            if is_movable && next_use != NextUse::Unknown {
-                state.eviction_order.place(key, next_use, None);
-            }
-            if needs_nothing {
-                return Prefetch::Accepted;
-            }
+        let mut request = self.request(file, wanted.start / self.block_size(), size);
+        let (pages, distance) = (widen(&wanted, PAGE), speculation.and_then(|how| how.distance));
+        let mut taken = self.take_missing(&mut request, &pages, requester, speculation);
+        if taken.as_ref().is_err_and(|obstacle| *obstacle == Obstacle::NoBuffer) && self.may_start_fetch(requester) {
+            request.spare =
+                Some(self.try_allocate(request.size, Purpose::Prefetch(distance.unwrap_or(0))).ok_or(Declined)?);
+            taken = self.take_missing(&mut request, &pages, requester, speculation);
+            self.return_spare(&mut request);
         }
-        let now = state.eviction_order.now();
-        self.stats
-            .prefetch_wasted_bytes
-            .add(state.unread.remove_older_than(now.saturating_sub(4 * self.pool.blocks())));
-        if !state.demand_waiters.is_empty() || (is_speculative && state.unread.bytes >= self.pool.size() / 2) {
-            return Prefetch::Declined;
-        }
-        let purpose = Purpose::Prefetch(if let NextUse::ReadIn(distance) = next_use { distance } else { 0 });
-        let Some(taken) = self.try_take(state, file, self.size_for(index, size), purpose, None) else {
-            return Prefetch::Declined;
-        };
-        let missing: Ranges = taken.valid.gaps(&pages).into_iter().collect();
-        if state.block(key).is_some_and(|block| block.pin.is_none()) {
-            state.eviction_order.place(key, next_use, None);
-        }
-        if is_speculative {
-            state.unread.add(key, missing.total(), now);
-            self.stats.prefetched_bytes.add(missing.total());
-        }
+        let Some((taken, missing)) = taken.map_err(|_| Declined)? else { return Ok(()) };
+        let background_bytes = if requester == Requester::Background { self.block_size() } else { 0 };
+        self.background_bytes.add(background_bytes);
         let (cache, file) = (self.clone(), file.clone());
         task::spawn(async move {
             // A failure shows when the block is asked for.
-            let (taken, _) = cache.fill(&file, taken, &missing).await;
-            cache.put_back(&mut cache.state.lock(), taken, 0..0);
-            drop(claim);
+            let (taken, _) = cache.fill(&file, taken, &missing, requester).await;
+            drop((cache.put_back(taken), claim));
+            cache.end_background_work(background_bytes);
         });
-        Prefetch::Accepted
+        Ok(())
+    }
+
+    fn may_start_fetch(&self, requester: Requester) -> bool {
+        self.room_for_readers.total_listeners() == 0
+            && self.room_for_writers.total_listeners() == 0
+            && (requester != Requester::Background || self.background_bytes.get() < self.background_limit())
+    }
+
+    /// Takes the block, and gives what it lacks of `pages`. `None` if that is nothing, or is on its way.
+    fn take_missing(
+        &self,
+        request: &mut Request,
+        pages: &Span,
+        requester: Requester,
+        speculation: Option<Prefetch>,
+    ) -> Result<Option<(ExclusiveBlock, Ranges)>, Obstacle> {
+        let mut slot = self.slot((request.file.id, request.index));
+        let needs_nothing = slot.block().is_some_and(|block| block.buffer.is_none() || block.valid.covers(pages));
+        let taken = if needs_nothing { None } else { Some(self.try_take(&mut slot, request)?) };
+        let taken = taken.map(|taken| (taken.valid.gaps(pages).into_iter().collect::<Ranges>(), taken));
+        let block = slot.block().ok_or(Obstacle::NoBuffer)?;
+        if let Some(distance) = speculation.and_then(|how| how.distance) {
+            (block.forecast, block.is_awaited) =
+                (Forecast { next_use: NextUse::Read, tick: self.now() + distance }, true);
+        }
+        let Some((missing, taken)) = taken else { return Ok(None) };
+        (block.is_in_background, block.is_awaited) = (requester == Requester::Background, true);
+        if speculation.is_some() {
+            block.unread_bytes += missing.total();
+            self.stats.prefetched_bytes.add(missing.total());
+        }
+        Ok(Some((taken, missing)))
     }
 }

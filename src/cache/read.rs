@@ -3,14 +3,16 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
-use super::guards::{ExclusiveBlock, SharedBlock};
+use super::block::Block;
+use super::guards::{ExclusiveBlock, Obstacle, SharedBlock, leave_io_thread_to_copy};
 use super::reclaim::Purpose;
-use super::state::CacheState;
+use super::shard::Slot;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
-use crate::engine::{PAGE, Pool};
+use crate::base::task;
+use crate::engine::{PAGE, Pool, Requester};
 
 /// The longest read that is answered straight from the cache's buffers.
 pub const LONGEST_READ: u64 = MIB;
@@ -25,61 +27,60 @@ enum Found<'a> {
 }
 
 impl Cache {
-    /// The buffer size for a block, so that a small file takes little room.
-    pub(super) fn size_for(&self, index: u64, file_size: u64) -> (u64, u64) {
-        (index, file_size.saturating_sub(index * self.block_size()).min(self.block_size()))
-    }
-
     /// Makes `piece`, inside one block and the file, valid and holds it. Says whether that took no wait.
+    /// `on_share` sees the block as it is handed over.
     pub(super) async fn share(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         piece: &Span,
+        requester: Requester,
+        mut on_share: impl FnMut(&mut Block),
     ) -> Result<(SharedBlock<'_>, bool)> {
-        let (key, pages) = ((file.id, piece.start / self.block_size()), widen(piece, PAGE));
-        let share = |state: &CacheState| {
-            let block = state.block(key).filter(|block| block.valid.covers(&pages))?;
-            Some(SharedBlock { cache: self, key, buffer: Some(block.buffer.clone()?) })
+        let (index, pages) = (piece.start / self.block_size(), widen(piece, PAGE));
+        let mut share = |slot: &mut Slot| {
+            let block = slot.block().filter(|block| block.valid.covers(&pages))?;
+            let buffer = Some(block.buffer.clone()?);
+            on_share(block);
+            Some(SharedBlock { cache: self, key: slot.key, buffer })
         };
-        let mut attempts = 0;
-        let found = self.wait_until(|state, waker| {
-            attempts += 1;
-            if let Some(block) = state.block_mut(key).filter(|block| block.wanted) {
-                return block.waiters.add(waker);
+        let finding = self.acquire(self.request(file, index, file.stored.size()), Purpose::Read, |slot, request| {
+            if slot.block().is_some_and(|block| block.wanted) {
+                return Err(Obstacle::Busy);
             }
-            if let Some(guard) = share(state) {
-                return Some(Found::Ready(guard));
-            }
-            let shape = self.size_for(key.1, file.stored.size());
-            self.try_take(state, file, shape, Purpose::Demand, Some(waker)).map(Found::Missing)
+            share(slot).map(Found::Ready).map_or_else(|| self.try_take(slot, request).map(Found::Missing), Ok)
         });
-        let taken = match found.await {
-            Found::Ready(guard) => return Ok((guard, attempts == 1)),
-            Found::Missing(taken) => taken,
+        let taken = match task::noting_waits(finding).await {
+            (Some(Found::Ready(guard)), has_waited) => return Ok((guard, !has_waited)),
+            (Some(Found::Missing(taken)), _) => taken,
+            (None, _) => unreachable!("a read waits for room"),
         };
         let missing: Ranges = taken.valid.gaps(&pages).into_iter().collect();
-        let (taken, result) = self.fill(file, taken, &missing).await;
-        let mut state = self.state.lock();
-        self.put_back(&mut state, taken, 0..0);
+        let (taken, result) = self.fill(file, taken, &missing, requester).await;
+        let mut slot = self.put_back(taken);
         result?;
-        Ok((share(&state).expect("the pages were just made valid"), false))
+        Ok((share(&mut slot).expect("the pages were just made valid"), false))
     }
 
     async fn share_for_client(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         piece: &Span,
+        requester: Requester,
         waited: &mut bool,
     ) -> Result<SharedBlock<'_>> {
-        let (guard, was_ready) = self.share(file, piece).await?;
-        *waited |= !was_ready;
         let stats = &self.stats;
+        let count_use = |block: &mut Block| {
+            stats.prefetch_used_bytes.add(std::mem::take(&mut block.unread_bytes));
+            block.is_awaited = false;
+        };
+        let (guard, was_ready) = self.share(file, piece, requester, count_use).await?;
+        *waited |= !was_ready;
         let (count, bytes) = if *waited { (&stats.misses, &stats.miss_bytes) } else { (&stats.hits, &stats.hit_bytes) };
         count.add(1);
         bytes.add(length(piece));
-        stats.prefetch_used_bytes.add(self.state.lock().unread.remove(guard.key));
         // Only now is it certain that no failed write-back left stale bytes to be read.
         file.stored.check_intact(piece)?;
+        leave_io_thread_to_copy(piece).await;
         Ok(guard)
     }
 
@@ -94,11 +95,12 @@ impl Cache {
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         span: &Span,
+        requester: Requester,
         mut take: impl FnMut(u64, &[u8]),
     ) -> Result<bool> {
         let mut waited = false;
         for piece in cut(span, self.block_size()) {
-            take(piece.start, self.share_for_client(file, &piece, &mut waited).await?.bytes(&piece));
+            take(piece.start, self.share_for_client(file, &piece, requester, &mut waited).await?.bytes(&piece));
         }
         Ok(!waited)
     }
@@ -108,22 +110,23 @@ impl Cache {
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         span: &Span,
+        requester: Requester,
         take: impl FnOnce(&[IoSlice]),
     ) -> Result<bool> {
         let is_wide = length(&self.indices_of(span)) > 1;
         let _permit = if is_wide { Some(self.wide_reads.acquire().await) } else { None };
         if is_wide {
-            self.start_reading(file, span);
+            self.start_reading(file, span, requester);
         }
         if is_wide && (most_wide_reads(&self.pool) == 0 || length(span) > LONGEST_READ) {
             let mut copy = Vec::with_capacity(length(span) as usize);
-            let hit = self.read_each(file, span, |_, bytes| copy.extend_from_slice(bytes)).await?;
+            let hit = self.read_each(file, span, requester, |_, bytes| copy.extend_from_slice(bytes)).await?;
             take(&[IoSlice::new(&copy)]);
             return Ok(hit);
         }
         let (mut guards, mut waited) = (Vec::new(), false);
         for piece in cut(span, self.block_size()) {
-            guards.push((self.share_for_client(file, &piece, &mut waited).await?, piece));
+            guards.push((self.share_for_client(file, &piece, requester, &mut waited).await?, piece));
         }
         take(&guards.iter().map(|(guard, piece)| IoSlice::new(guard.bytes(piece))).collect::<Vec<_>>());
         Ok(!waited)

@@ -67,6 +67,23 @@ impl Interval<'_> {
         format!("{}  {name}", columns.concat())
     }
 
+    fn learner(&self) -> String {
+        const REASONS: [(&str, &str); 3] = [
+            ("nothing_repeated", "repeated nothing yet"),
+            ("order_varies", "in an order that varies"),
+            ("step_too_long", "with a step too long to remember"),
+        ];
+        let learner = &self.now["learner"];
+        if learner["enabled"] == false && learner["plans"] == 0 {
+            return "off".into();
+        }
+        let count = |(field, text): &(&str, &str)| {
+            Some(format!(", {} {text}", learner["unlearned"][field].as_u64().filter(|&count| count > 0)?))
+        };
+        let reasons: String = REASONS.iter().filter_map(count).collect();
+        format!("{} of {} processes foreseen{reasons}", learner["predictable_clients"], learner["clients"])
+    }
+
     fn routes(&self) -> String {
         let names = self.now["route_bytes"].as_object().into_iter().flat_map(|routes| routes.keys());
         let used = names.map(|name| (name, self.growth(&format!("/route_bytes/{name}")) as u64));
@@ -122,6 +139,7 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.amount("/cache/prefetch_used_bytes"),
             it.amount("/cache/prefetch_wasted_bytes"),
         ),
+        format!("learner   {}", it.learner()),
         format!(
             "stalls    {:.3} s reading, {:.3} s writing, {:.3} s flushing",
             it.growth("/stall/read_seconds"),

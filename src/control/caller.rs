@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
+use rustix::fs::{self, AtFlags, MemfdFlags, Mode, OFlags, Statx, StatxFlags};
 
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::Caller;
@@ -55,10 +55,16 @@ impl Descriptor {
 
 pub fn map_memory(caller: &Caller, number: u32) -> Result<SharedMemory> {
     let descriptor = inspect(caller, number)?;
-    // All memfds share one device. Opening anything else could block, or have effects.
-    let memfds = fs::fstat(fs::memfd_create("probe", fs::MemfdFlags::CLOEXEC)?)?.st_dev;
-    if fs::makedev(descriptor.status.stx_dev_major, descriptor.status.stx_dev_minor) != memfds {
-        return Err(Error::invalid(format!("descriptor {number} is not a memfd of ordinary pages")));
+    // The memfds of each page size share one device. Opening anything else could block, or have effects.
+    let device = fs::makedev(descriptor.status.stx_dev_major, descriptor.status.stx_dev_minor);
+    let huge_page =
+        MemfdFlags::from_bits_retain(descriptor.status.stx_blksize.trailing_zeros() << libc::MFD_HUGE_SHIFT);
+    let is_of_kind = |kind| {
+        let probe = fs::memfd_create("probe", MemfdFlags::CLOEXEC | kind).and_then(fs::fstat);
+        probe.map(|status| status.st_dev == device)
+    };
+    if !is_of_kind(MemfdFlags::empty())? && is_of_kind(MemfdFlags::HUGETLB | huge_page) != Ok(true) {
+        return Err(Error::invalid(format!("descriptor {number} is not a memfd")));
     }
     // Its owner could reopen it for writing anyway, so the flags need not be verified.
     if descriptor.status.stx_uid != caller.uid || !descriptor.allows(OFlags::RDWR) {

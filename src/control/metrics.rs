@@ -6,7 +6,7 @@ use std::fmt::Write;
 use serde_json::Value;
 
 /// Fields, or whole sections, that can go down. Every other number counts up.
-const GAUGES: [&str; 18] = [
+const GAUGES: [&str; 20] = [
     "uptime_seconds",
     "space",
     "modes",
@@ -19,6 +19,8 @@ const GAUGES: [&str; 18] = [
     "learner.predictable_clients",
     "learner.plans",
     "learner.remembered_accesses",
+    "learner.memory_bytes",
+    "learner.unlearned",
     "engine.peak_in_flight",
     "stores.direct_io",
     "control.sessions",
@@ -73,7 +75,10 @@ impl Families {
             }
             (_, Value::Object(fields)) => fields.iter().for_each(|(key, value)| self.walk(&inner(key), labels, value)),
             _ => {
-                let is_gauge = GAUGES.iter().any(|gauge| *gauge == field || field.split('.').next() == Some(gauge));
+                let is_gauge = GAUGES
+                    .iter()
+                    .filter_map(|gauge| field.strip_prefix(gauge))
+                    .any(|rest| rest.is_empty() || rest.starts_with('.'));
                 let (suffix, kind) = if is_gauge { ("", "gauge") } else { ("_total", "counter") };
                 if let Some(value) = number(value) {
                     self.add(field, suffix, kind, &[("", labels, value)]);

@@ -50,8 +50,7 @@ pub struct Control {
     tickets: Arc<Quota>,
     buffers: Arc<Quota>,
     registered_bytes: Arc<Quota>,
-    /// Transfers under way, apart for each kind so that a stuck GPU cannot hold up the host's.
-    host_permits: async_lock::Semaphore,
+    /// Transfers under way on GPUs.
     gpu_permits: async_lock::Semaphore,
     /// Plans and whole directories take memory and a thread each.
     bulk_permits: Arc<async_lock::Semaphore>,
@@ -81,7 +80,6 @@ impl Control {
                 "bytes of host memory may be registered on the mount",
                 Errno::NOMEM,
             ),
-            host_permits: async_lock::Semaphore::new(128),
             gpu_permits: async_lock::Semaphore::new(16),
             bulk_permits: Arc::new(async_lock::Semaphore::new(2)),
             unread_bytes: Arc::default(),

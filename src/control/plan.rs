@@ -1,5 +1,7 @@
 //! Plan files: one `read` or `write` a line, in the order of a step. Lines of the trace work too.
 
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::sync::Arc;
 
 use rustix::fs::FileType;
@@ -14,10 +16,12 @@ use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::size::{MIB, format_size};
 use crate::base::task;
 use crate::base::text::{quoted, unescaped};
-use crate::policy::{MOST_PLANNED_BLOCKS, PlannedAccess};
+use crate::policy::PlannedAccess;
 use crate::volume::{Destination, Handle, READ, WRITE};
 
-const LARGEST_PLAN: u64 = 16 * MIB;
+const LARGEST_PLAN: u64 = 256 * MIB;
+/// How many requests may overtake one that belongs to the same call.
+const DISORDER: usize = 8;
 
 #[derive(Debug, PartialEq)]
 struct Line {
@@ -44,45 +48,74 @@ pub fn check_size(handle: Arc<Handle>) -> Result<Arc<Handle>> {
 
 pub async fn load(control: Arc<Control>, caller: Credentials, handle: Arc<Handle>) -> Result<Fields> {
     let _permit = control.bulk_permits.acquire_arc().await;
-    let mut text = Vec::new();
-    handle
-        .read(0..LARGEST_PLAN, Destination::Client, |parts| parts.iter().for_each(|part| text.extend_from_slice(part)))
-        .await?;
     task::unblock(move || {
-        let accesses = resolve_all(&control, &caller, &text)?;
-        control.volume.load_plan(caller.caller.uid, &handle.entry().path().unwrap_or_default(), &accesses)?;
-        Ok(Fields::default().with("accesses", accesses.len()))
+        let name = handle.entry().path().unwrap_or_default();
+        let accesses = lines(&handle)?.filter_map(|(number, line)| {
+            let resolve = |line: Line| resolve(&control, &caller, &line).context(|| quoted(&line.path.path));
+            let resolved = line.and_then(|line| parse(&line)?.map(resolve).transpose());
+            resolved
+                .map(|access| access.filter(|access| !access.span.is_empty()))
+                .context(|| format!("line {number}"))
+                .transpose()
+        });
+        Ok(Fields::default().with("accesses", control.volume.load_plan(caller.caller.uid, &name, joined(accesses))?))
     })
     .await
 }
 
-fn resolve_all(control: &Control, caller: &Credentials, text: &[u8]) -> Result<Vec<PlannedAccess>> {
-    if text.contains(&0) {
+/// Blocks.
+struct FileReader<'a> {
+    handle: &'a Handle,
+    offset: u64,
+}
+
+impl Read for FileReader<'_> {
+    fn read(&mut self, mut room: &mut [u8]) -> std::io::Result<usize> {
+        let (wanted, mut taken) = (self.offset..LARGEST_PLAN.min(self.offset + room.len() as u64), Ok(0));
+        let reading = self.handle.read(wanted, Destination::Client, |parts| taken = room.write_vectored(parts));
+        task::block_on(reading).map_err(|error| std::io::Error::other(error.to_string()))?;
+        taken.inspect(|&count| self.offset += count as u64)
+    }
+}
+
+/// With their numbers. The file is never in memory whole.
+fn lines(handle: &Handle) -> Result<impl Iterator<Item = (u64, Result<Vec<u8>>)>> {
+    let mut file = BufReader::with_capacity(MIB as usize, FileReader { handle, offset: 0 });
+    let start = file.fill_buf()?;
+    if start.contains(&0) {
         return Err(Error::invalid("it is not UTF-8 text; if it is UTF-16, save it again as UTF-8"));
     }
-    let separator = if text.contains(&b'\n') { b'\n' } else { b'\r' };
-    let mut accesses = Vec::new();
-    for (number, line) in (1..).zip(text.split(|&byte| byte == separator)) {
-        let resolve = |line: Line| resolve(control, caller, &line).context(|| quoted(&line.path.path));
-        let resolved = parse(line).and_then(|line| line.map(resolve).transpose());
-        if let Some(access) = resolved.context(|| format!("line {number}"))?.filter(|access| !access.span.is_empty()) {
-            add(&mut accesses, access);
+    let separator = if start.contains(&b'\n') { b'\n' } else { b'\r' };
+    let next_line = move || {
+        let mut line = Vec::new();
+        match file.by_ref().take(MIB).read_until(separator, &mut line) {
+            Ok(0) => None,
+            Ok(count) if count as u64 == MIB => Some(Err(Error::invalid("it is longer than 1 MiB"))),
+            read => Some(read.map(|_| line).map_err(Error::from)),
         }
-        if accesses.len() as u64 > MOST_PLANNED_BLOCKS {
-            break;
-        }
-    }
-    if accesses.is_empty() { Err(Error::invalid("it has no accesses")) } else { Ok(accesses) }
+    };
+    Ok((1..).zip(std::iter::from_fn(next_line)))
 }
 
 /// A trace shows one call as several requests, which may cut a block in two.
-fn add(accesses: &mut Vec<PlannedAccess>, access: PlannedAccess) {
-    let same_run = |earlier: &&mut PlannedAccess| earlier.path == access.path && earlier.is_write == access.is_write;
-    let mut run = accesses.iter_mut().rev().take(8).take_while(same_run);
-    match run.find(|earlier| earlier.span.end == access.span.start) {
-        Some(earlier) => earlier.span.end = access.span.end,
-        None => accesses.push(access),
-    }
+fn joined(mut requests: impl Iterator<Item = Result<PlannedAccess>>) -> impl Iterator<Item = Result<PlannedAccess>> {
+    let mut recent = VecDeque::<PlannedAccess>::new();
+    std::iter::from_fn(move || {
+        while recent.len() <= DISORDER {
+            let access = match requests.next() {
+                None => break,
+                Some(Ok(access)) => access,
+                failure => return failure,
+            };
+            let same_run =
+                |earlier: &&mut PlannedAccess| earlier.path == access.path && earlier.is_write == access.is_write;
+            match recent.iter_mut().rev().take_while(same_run).find(|earlier| earlier.span.end == access.span.start) {
+                Some(earlier) => earlier.span.end = access.span.end,
+                None => recent.push_back(access),
+            }
+        }
+        recent.pop_front().map(Ok)
+    })
 }
 
 fn resolve(control: &Control, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {

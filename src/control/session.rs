@@ -11,6 +11,7 @@ use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
+use crate::volume::AssuredTurns;
 
 pub const MOST_TICKETS: u64 = 4096;
 
@@ -23,6 +24,7 @@ pub struct Session {
     pub(super) uid: u32,
     pub(super) input: Mutex<Input>,
     pub(super) tickets: Arc<Quota>,
+    pub(super) turns: Arc<AssuredTurns>,
     _share: Share,
 }
 
@@ -44,6 +46,7 @@ impl Session {
             replies: is_readable.then(|| Arc::new(LineQueue::counted_in(control.unread_bytes.clone()))),
             uid: caller.uid,
             input: Mutex::default(),
+            turns: Arc::default(),
             tickets: Quota::new(
                 MOST_TICKETS,
                 Users::One,

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rustix::thread::CapabilitySet;
 
+use super::Session;
 use super::buffers::{Registered, RegisteredMemory};
 use super::command::{Target, Transfer};
 use super::reply::{Fields, Started, later};
-use super::{Control, Session};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
 use crate::base::ranges::{Span, length};
@@ -22,10 +22,10 @@ pub fn route_names() -> impl Iterator<Item = &'static str> {
 }
 
 impl Session {
-    pub(super) fn start_transfer(&self, caller: &Credentials, transfer: Transfer) -> Result<Started> {
+    pub(super) fn start_transfer(self: &Arc<Self>, caller: &Credentials, transfer: Transfer) -> Result<Started> {
         let is_write = transfer.direction.is_write();
         let Transfer { direction, target, buffer: number, at, offset, length, chunking } = transfer;
-        let (control, (buffer, using)) = (self.control.clone(), self.buffers.lock().get(number)?);
+        let (control, (buffer, using)) = (&self.control, self.buffers.lock().get(number)?);
         let size = buffer.size();
         let len = length.unwrap_or(size.saturating_sub(at));
         if at + len > size {
@@ -47,15 +47,14 @@ impl Session {
             volume.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
         let order = handle.queue_command(offset..offset + len, direction.lock_mode());
+        let session = self.clone();
         later(async move {
             let (_order, _using) = (order.granted().await, using);
-            let moved = control.transfer(&handle, buffer, at, offset..offset + len, direction, chunking).await;
+            let moved = session.transfer(&handle, buffer, at, offset..offset + len, direction, chunking).await;
             moved.context(|| format!("cannot {} {}", direction.name(), target.describe()))
         })
     }
-}
 
-impl Control {
     async fn transfer(
         &self,
         handle: &Arc<Handle>,
@@ -65,10 +64,9 @@ impl Control {
         direction: Direction,
         chunking: Chunking,
     ) -> Result<Fields> {
-        let permits =
-            if matches!(buffer.memory, RegisteredMemory::Host(_)) { &self.host_permits } else { &self.gpu_permits };
-        let _permit = permits.acquire().await;
-        let lease = handle.lease(span.start, length(&span), direction).await?;
+        let is_on_gpu = matches!(buffer.memory, RegisteredMemory::Gpu(_));
+        let _permit = if is_on_gpu { Some(self.control.gpu_permits.acquire().await) } else { None };
+        let lease = handle.lease(span.start, length(&span), direction, self.turns.clone()).await?;
         let (bytes, mut tally) = (length(&lease.span), Vec::new());
         let outcome = match &buffer.memory {
             RegisteredMemory::Host(memory) => lease.move_host(memory, at as usize, &lease.span, chunking).await,
@@ -82,7 +80,7 @@ impl Control {
         if tally.is_empty() {
             tally = vec![(CACHE, moved.through_cache), (ZERO_COPY, moved.direct)];
         }
-        let mut totals = self.route_bytes.lock();
+        let mut totals = self.control.route_bytes.lock();
         tally.iter().for_each(|(route, bytes)| *totals.entry(route).or_default() += bytes);
         let route = tally.iter().max_by_key(|(_, bytes)| bytes).map_or(CACHE, |(route, _)| route);
         Ok(Fields::default().with("bytes", bytes).with("route", route).with("cached", moved.through_cache))

@@ -1,22 +1,28 @@
 //! Memory mappings: the pool's own, and those shared with other processes.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MlockFlags, ProtFlags};
 
-use super::copy::copy_raw;
-use crate::base::error::{Context, Error, Result};
+use super::numa;
+use crate::base::error::Result;
+use crate::base::task;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// What a thread faults in at a time.
+const FAULT_SHARE: usize = 64 << 20;
+const MOST_FAULTING_THREADS: usize = 32;
+const MOST_NODES: usize = 1024;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Readable, writable memory that starts on a huge page boundary.
 pub(super) struct Mapping {
     reservation: *mut u8,
     len: usize,
+    alignment: usize,
 }
 
 // SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
@@ -25,14 +31,14 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn reserve(len: usize, access: ProtFlags) -> Result<Self> {
+    fn reserve(len: usize, alignment: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, access, MapFlags::PRIVATE) }?;
-        Ok(Self { reservation: start.cast(), len })
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len + alignment, access, MapFlags::PRIVATE) }?;
+        Ok(Self { reservation: start.cast(), len, alignment })
     }
 
     pub fn private(len: usize) -> Result<Self> {
-        let mapping = Self::reserve(len, READ_WRITE)?;
+        let mapping = Self::reserve(len, HUGE_PAGE, READ_WRITE)?;
         for advice in [Advice::LinuxHugepage, Advice::LinuxDontDump, Advice::LinuxDontFork] {
             // SAFETY: the range is ours, and none of this advice changes its contents.
             _ = unsafe { mm::madvise(mapping.pointer(0, len).cast(), len, advice) };
@@ -40,17 +46,48 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn shared(file: impl AsFd, len: usize) -> Result<Self> {
-        let mapping = Self::reserve(len, ProtFlags::empty())?;
+    pub fn shared(file: impl AsFd, len: usize, page_size: usize) -> Result<Self> {
+        let mapping = Self::reserve(len, page_size.max(HUGE_PAGE), ProtFlags::empty())?;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces only the reservation just made.
         unsafe { mm::mmap(mapping.pointer(0, len).cast(), len, READ_WRITE, flags, file, 0) }?;
         Ok(mapping)
     }
 
-    pub fn lock(&self) -> Result<()> {
+    /// Takes pages from all NUMA nodes in turn, unless the process was started with a policy of its own.
+    pub fn interleave(&self) {
+        let (nodes, mut mask, mut policy) = (numa::nodes_with_memory(), [0u64; MOST_NODES / 64], 0);
+        nodes.iter().filter(|&&node| node < MOST_NODES).for_each(|node| mask[node / 64] |= 1 << (node % 64));
+        // SAFETY: the first call writes one integer, and the second reads the mask and leaves our range's contents.
+        unsafe {
+            if nodes.len() > 1 && libc::syscall(libc::SYS_get_mempolicy, &mut policy, 0, 0, 0, 0) == 0 && policy == 0 {
+                let start = self.pointer(0, self.len);
+                libc::syscall(libc::SYS_mbind, start, self.len, libc::MPOL_INTERLEAVE, &mask, MOST_NODES, 0);
+            }
+        }
+    }
+
+    /// Locks a mapping that is still all zeros, and faults it in from several threads.
+    pub fn lock(&mut self) -> Result<()> {
         // SAFETY: the range is ours, and locking leaves its contents alone.
-        Ok(unsafe { mm::mlock(self.pointer(0, self.len).cast(), self.len) }?)
+        unsafe { mm::mlock_with(self.pointer(0, self.len).cast(), self.len, MlockFlags::ONFAULT) }?;
+        let next = AtomicUsize::new(0);
+        let fault_in = || {
+            let starts = std::iter::repeat_with(|| next.fetch_add(FAULT_SHARE, Relaxed));
+            for start in starts.take_while(|&start| start < self.len) {
+                for at in (start..self.len.min(start + FAULT_SHARE)).step_by(rustix::param::page_size()) {
+                    // SAFETY: nothing else uses the mapping, and each share goes to one thread.
+                    unsafe { self.pointer(at, 1).write_volatile(0) };
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..task::cores().min(MOST_FAULTING_THREADS).min(self.len / FAULT_SHARE) {
+                _ = std::thread::Builder::new().name("fault-in".into()).spawn_scoped(scope, fault_in);
+            }
+            fault_in();
+        });
+        Ok(())
     }
 
     pub fn len(&self) -> usize {
@@ -60,56 +97,13 @@ impl Mapping {
     /// The address of `len` bytes at `at`, which must lie inside the mapping.
     pub fn pointer(&self, at: usize, len: usize) -> *mut u8 {
         assert!(at <= self.len && len <= self.len - at, "access outside a mapping");
-        self.reservation.map_addr(|address| address.next_multiple_of(HUGE_PAGE) + at)
+        self.reservation.map_addr(|address| address.next_multiple_of(self.alignment) + at)
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: whoever uses a pointer into the mapping also keeps the mapping alive.
-        _ = unsafe { mm::munmap(self.reservation.cast(), self.len + HUGE_PAGE) };
-    }
-}
-
-/// A memfd that another process may change at any time, so it is copied and never borrowed.
-pub struct SharedMemory(Mapping);
-
-impl SharedMemory {
-    /// Makes a sealed memfd for another process to map.
-    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
-        let file = fs::memfd_create("spillfs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, len as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
-        Ok((Self::map(&file)?, file))
-    }
-
-    /// Maps a whole memfd. Anything that could make an access fault later is refused.
-    pub fn map(file: impl AsFd) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || fs::fstatfs(&file)?.f_type != libc::TMPFS_MAGIC {
-            return Err(Error::invalid("the memory must be a memfd sealed with F_SEAL_SHRINK, without MFD_HUGETLB"));
-        }
-        match fs::fstat(&file)?.st_size {
-            0 => Err(Error::invalid("the memfd is empty")),
-            len => Mapping::shared(file, len as usize).map(Self).context(|| "cannot map the memfd for writing"),
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn pointer(&self, at: usize, len: usize) -> *mut u8 {
-        self.0.pointer(at, len)
-    }
-
-    pub fn copy_in(&self, at: usize, from: &[u8]) {
-        // SAFETY: the range is checked, and no slice ever points into shared memory.
-        unsafe { copy_raw(self.pointer(at, from.len()), from.as_ptr(), from.len()) }
-    }
-
-    pub fn copy_out(&self, at: usize, to: &mut [u8]) {
-        // SAFETY: as in `copy_in`. Whatever bytes another process leaves there are valid.
-        unsafe { copy_raw(to.as_mut_ptr(), self.pointer(at, to.len()), to.len()) }
+        _ = unsafe { mm::munmap(self.reservation.cast(), self.len + self.alignment) };
     }
 }

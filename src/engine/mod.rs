@@ -2,8 +2,11 @@
 
 mod copy;
 mod mapping;
+mod numa;
 mod piece;
 mod pool;
+mod queue;
+mod shared_memory;
 mod threads;
 mod uring;
 mod validate;
@@ -11,13 +14,16 @@ mod validate;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 pub use copy::copy_bulk;
-pub use mapping::SharedMemory;
-pub use piece::{Operation, Piece, write_out_cached_pages};
+pub use numa::node_of_device;
+pub use piece::{Operation, Piece, Queues, write_out_cached_pages};
 pub use pool::{Buffer, PAGE, Pool};
+pub use queue::{BACKGROUND_BYTES_IN_FLIGHT, Clock, Requester};
+pub use shared_memory::SharedMemory;
 pub use uring::probe as probe_io_uring;
 
 use crate::base::error::{Error, Result};
@@ -36,6 +42,7 @@ pub struct EngineOptions {
     pub block_size: u64,
     /// Blocks in flight on each thread's ring.
     pub queue_depth: usize,
+    /// Rings, of which each drive gets at least one.
     pub io_threads: usize,
     pub single_submit: bool,
     pub sequential: bool,
@@ -47,11 +54,23 @@ impl Default for EngineOptions {
         Self {
             block_size: MIB,
             queue_depth: 32,
-            io_threads: (crate::base::task::cores() / 4).clamp(2, 8),
+            io_threads: (crate::base::task::cores() / 4).clamp(2, 32),
             single_submit: false,
             sequential: false,
             validate: false,
         }
+    }
+}
+
+impl EngineOptions {
+    /// How many rings serve each of so many drives.
+    fn rings_by_drive(self, drives: usize) -> impl Iterator<Item = usize> {
+        (0..drives).map(move |drive| (self.io_threads.saturating_sub(drive).div_ceil(drives)).max(1))
+    }
+
+    pub fn queues(self, drives: usize, clock: Clock) -> Arc<Queues> {
+        let depths = self.rings_by_drive(drives).map(|rings| rings * self.queue_depth);
+        Arc::new(Queues::new(depths, self.queue_depth as u64 * self.block_size, clock))
     }
 }
 
@@ -74,9 +93,10 @@ pub struct DriveError {
     pub error: Error,
 }
 
-/// Carries pieces out and reports each attempt to [`Piece::attempted`].
+/// Takes pieces from the drives' queues, carries them out, and reports each attempt to [`Piece::attempted`].
 pub trait Backend: Send + Sync {
-    fn submit(&self, pieces: Vec<Piece>);
+    /// Up to `pieces` more are ready in a drive's queue. After a piece has ended, it must look there unasked.
+    fn wake(&self, drive: usize, pieces: usize);
     fn name(&self) -> &'static str;
     fn has_registered_buffers(&self) -> bool {
         false
@@ -131,6 +151,7 @@ impl EngineStats {
 pub struct Engine {
     pub options: EngineOptions,
     pub stats: Arc<EngineStats>,
+    pub queues: Arc<Queues>,
     /// What file offsets and lengths must be multiples of.
     sector: usize,
     backend: Box<dyn Backend>,
@@ -141,63 +162,99 @@ pub struct Drives<'a> {
     /// One descriptor a drive, which the rings keep open until their last write has landed, even
     /// after SIGKILL. A lock on it so keeps a successor waiting.
     pub locks: Vec<BorrowedFd<'a>>,
+    pub numa_nodes: Vec<Option<usize>>,
     pub sector: usize,
 }
 
 impl Engine {
     pub fn start(options: EngineOptions, pool: &Arc<Pool>, drives: &Drives, notices: &Arc<Notices>) -> Result<Self> {
-        let stats = EngineStats::new(drives.locks.len());
-        let backend: Box<dyn Backend> = match uring::Rings::start(options, pool, &drives.locks, &stats, notices) {
+        let (stats, queues) =
+            (EngineStats::new(drives.locks.len()), options.queues(drives.locks.len(), Instant::elapsed));
+        let backend: Box<dyn Backend> = match uring::Rings::start(options, pool, drives, &queues, &stats, notices) {
             Ok(rings) => Box::new(rings),
             Err(error) => {
                 notices.add(format!("io_uring is unavailable ({error}), so threads do the I/O; {IO_URING_FIX}"));
-                Box::new(threads::Threads::start(options, &stats)?)
+                Box::new(threads::Threads::start(options, drives, &queues, &stats)?)
             }
         };
-        Ok(Self::with_backend(backend, options, drives.sector, stats))
+        Ok(Self::with_backend(backend, queues, options, drives.sector, stats))
     }
 
     pub fn with_backend(
         backend: Box<dyn Backend>,
+        queues: Arc<Queues>,
         options: EngineOptions,
         sector: usize,
         stats: Arc<EngineStats>,
     ) -> Self {
-        Self { options, stats, sector, backend }
+        Self { options, stats, queues, sector, backend }
     }
 
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
     }
 
-    pub async fn read(&self, buffer: Buffer, segments: Vec<Segment>) -> (Buffer, Result<(), DriveError>) {
-        match self.run(Operation::Read, JobMemory::Exclusive(buffer), segments).await {
+    pub async fn read(
+        &self,
+        buffer: Buffer,
+        segments: Vec<Segment>,
+        requester: Requester,
+    ) -> (Buffer, Result<(), DriveError>) {
+        match self.run(Operation::Read, JobMemory::Exclusive(buffer), segments, requester).await {
             (JobMemory::Exclusive(buffer), result) => (buffer, result),
             _ => unreachable!("a job returns the memory it was given"),
         }
     }
 
-    pub async fn write(&self, buffer: Arc<Buffer>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Write, JobMemory::ReadOnly(buffer), segments).await.1
+    pub async fn write(
+        &self,
+        buffer: Arc<Buffer>,
+        segments: Vec<Segment>,
+        requester: Requester,
+    ) -> Result<(), DriveError> {
+        self.run(Operation::Write, JobMemory::ReadOnly(buffer), segments, requester).await.1
     }
 
-    pub async fn read_shared(&self, memory: Arc<SharedMemory>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Read, JobMemory::Shared(memory), segments).await.1
-    }
-
-    pub async fn write_shared(&self, memory: Arc<SharedMemory>, segments: Vec<Segment>) -> Result<(), DriveError> {
-        self.run(Operation::Write, JobMemory::Shared(memory), segments).await.1
+    pub async fn move_shared(
+        &self,
+        operation: Operation,
+        memory: Arc<SharedMemory>,
+        segments: Vec<Segment>,
+        requester: Requester,
+    ) -> Result<(), DriveError> {
+        self.run(operation, JobMemory::Shared(memory), segments, requester).await.1
     }
 
     /// Syncs files and directories, given with their drives, all at once.
     pub async fn sync(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<(), DriveError> {
         let whole = |(drive, file)| Segment { file, drive, offset: 0, at: 0, len: 0, required: 0 };
-        self.run(Operation::Sync, JobMemory::None, files.into_iter().map(whole).collect()).await.1
+        self.run(Operation::Sync, JobMemory::None, files.into_iter().map(whole).collect(), Requester::DAEMON).await.1
     }
 
-    async fn run(&self, operation: Operation, memory: JobMemory, segments: Vec<Segment>) -> piece::Outcome {
-        let (pieces, outcome) = Job::cut(self, operation, memory, segments);
-        self.backend.submit(pieces);
+    /// For when a client has to wait for background work.
+    pub fn promote_background(&self) {
+        if self.queues.promote_background() {
+            (0..self.queues.drives()).for_each(|drive| self.backend.wake(drive, 1));
+        }
+    }
+
+    async fn run(
+        &self,
+        operation: Operation,
+        memory: JobMemory,
+        mut segments: Vec<Segment>,
+        requester: Requester,
+    ) -> piece::Outcome {
+        let (job, outcome) = Job::new(self, operation, memory);
+        segments.sort_by_key(|segment| segment.drive);
+        for on_drive in segments.chunk_by(|a, b| a.drive == b.drive) {
+            let pieces: Vec<_> =
+                on_drive.iter().flat_map(|segment| job.cut(segment, self.options.block_size)).collect();
+            let (drive, count) = (on_drive[0].drive, pieces.len());
+            self.queues.push(drive, requester, pieces.into_iter());
+            self.backend.wake(drive, count);
+        }
+        drop(job);
         outcome.await.expect("a job always reports its outcome")
     }
 }

@@ -8,6 +8,7 @@ use std::time::Instant;
 use futures::channel::oneshot;
 use parking_lot::Mutex;
 
+use super::queue::{DriveQueues, Request};
 use super::{Buffer, DriveError, Engine, EngineStats, Segment, SharedMemory, validate};
 use crate::base::error::{Errno, Error, Result};
 
@@ -39,46 +40,36 @@ pub(super) struct Job {
     sector: usize,
     validate: bool,
     stats: Arc<EngineStats>,
+    queues: Arc<Queues>,
     failure: Mutex<Option<DriveError>>,
     report: Option<oneshot::Sender<Outcome>>,
 }
 
 impl Job {
-    pub fn cut(
-        engine: &Engine,
-        operation: Operation,
-        memory: JobMemory,
-        segments: Vec<Segment>,
-    ) -> (Vec<Piece>, oneshot::Receiver<Outcome>) {
+    pub fn new(engine: &Engine, operation: Operation, memory: JobMemory) -> (Arc<Self>, oneshot::Receiver<Outcome>) {
         let (report, outcome) = oneshot::channel();
-        let job = Arc::new(Self {
+        let job = Self {
             operation,
             memory,
             sector: engine.sector,
             validate: engine.options.validate,
             stats: engine.stats.clone(),
+            queues: engine.queues.clone(),
             failure: Mutex::new(None),
             report: Some(report),
-        });
-        let block = engine.options.block_size as usize;
-        let mut pieces = Vec::new();
-        for whole in segments {
-            for skip in (0..whole.len.max(1)).step_by(block) {
-                let len = block.min(whole.len - skip);
-                let required = whole.required.saturating_sub(skip).min(len);
-                let segment =
-                    Segment { offset: whole.offset + skip as u64, at: whole.at + skip, len, required, ..whole.clone() };
-                pieces.push(Piece {
-                    job: job.clone(),
-                    segment,
-                    moved: 0,
-                    empty_attempts: 0,
-                    started: None,
-                    settled: false,
-                });
-            }
-        }
-        (pieces, outcome)
+        };
+        (Arc::new(job), outcome)
+    }
+
+    pub fn cut(self: &Arc<Self>, whole: &Segment, block_size: u64) -> impl Iterator<Item = Piece> {
+        let block = block_size as usize;
+        (0..whole.len.max(1)).step_by(block).map(move |skip| {
+            let len = block.min(whole.len - skip);
+            let required = whole.required.saturating_sub(skip).min(len);
+            let segment =
+                Segment { offset: whole.offset + skip as u64, at: whole.at + skip, len, required, ..whole.clone() };
+            Piece { job: self.clone(), segment, moved: 0, empty_attempts: 0, started: None, settled: false }
+        })
     }
 }
 
@@ -98,6 +89,18 @@ pub struct Piece {
     empty_attempts: u32,
     started: Option<Instant>,
     settled: bool,
+}
+
+pub type Queues = DriveQueues<Piece>;
+
+impl Request for Piece {
+    fn bytes(&self) -> u64 {
+        self.segment.len as u64
+    }
+
+    fn is_read(&self) -> bool {
+        self.operation() == Operation::Read
+    }
 }
 
 impl Piece {
@@ -178,7 +181,8 @@ impl Piece {
         if result.is_ok() && reached >= self.segment.required {
             let past_the_end = self.segment.len.saturating_sub(reached);
             if past_the_end > 0 && self.operation() == Operation::Read {
-                // SAFETY: the rest of this piece, which a read is entitled to overwrite.
+                // SAFETY: the rest of this piece, which a read is entitled to overwrite. Shared memory, which may
+                // lack a page, is only given ranges that the file holds whole.
                 unsafe { self.pointer(reached).write_bytes(0, past_the_end) };
             }
             return Some(Ok(()));
@@ -206,14 +210,18 @@ impl Piece {
             return Ok(());
         }
         let mut moved = vec![0; self.segment.required];
-        // SAFETY: the transfer is over, and `required` is within the piece.
-        unsafe { self.pointer(0).copy_to_nonoverlapping(moved.as_mut_ptr(), moved.len()) };
+        match &self.job.memory {
+            JobMemory::Shared(memory) => memory.copy_out(self.segment.at, &mut moved),
+            // SAFETY: the transfer is over, and `required` is within the piece.
+            _ => unsafe { self.pointer(0).copy_to_nonoverlapping(moved.as_mut_ptr(), moved.len()) },
+        }
         self.job.stats.validated_bytes.add(moved.len() as u64);
         validate::compare(&self.segment.file, self.segment.offset, &moved)
     }
 
     fn settle(&mut self, outcome: Result<()>) {
         self.settled = true;
+        self.job.queues.finish(self.segment.drive, self.bytes());
         let drive = &self.job.stats.drives[self.segment.drive];
         let (calls, bytes) = match (outcome, self.operation()) {
             (Err(error), _) => {

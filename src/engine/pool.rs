@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::MEMLOCK_FIX;
 use super::mapping::Mapping;
 use crate::base::error::{Context, Result};
+use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::notices::Notices;
 use crate::base::size::format_size;
 
@@ -21,21 +20,23 @@ pub struct Pool {
     pub block_size: u64,
     pub locked: bool,
     /// Offsets of the free buffers of `PAGE << index` bytes.
-    free: Mutex<Vec<BTreeSet<usize>>>,
+    free: GlobalLock<Vec<BTreeSet<usize>>>,
 }
 
 impl Pool {
     /// `block_size` is a power of two, and at least a page.
     pub fn new(size: u64, block_size: u64, notices: &Notices) -> Result<Arc<Self>> {
         let len = (size - size % block_size) as usize;
-        let mapping = Mapping::private(len).context(|| format!("cannot allocate a cache of {}", format_size(size)))?;
+        let mut mapping =
+            Mapping::private(len).context(|| format!("cannot allocate a cache of {}", format_size(size)))?;
+        mapping.interleave();
         let locked = mapping.lock().inspect_err(|error| {
             notices
                 .add(format!("the cache cannot be locked in memory ({error}) and may be swapped out; {MEMLOCK_FIX}"));
         });
         let mut free = vec![BTreeSet::new(); class_of(block_size as usize)];
         free.push((0..len).step_by(block_size as usize).collect());
-        Ok(Arc::new(Self { mapping, block_size, locked: locked.is_ok(), free: Mutex::new(free) }))
+        Ok(Arc::new(Self { mapping, block_size, locked: locked.is_ok(), free: GlobalLock::new(Subject::Pool, free) }))
     }
 
     pub fn size(&self) -> u64 {

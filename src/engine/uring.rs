@@ -1,17 +1,17 @@
-//! io_uring: one ring a thread.
+//! io_uring: one ring a thread, and each ring for one drive.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use io_uring::{IoUring, opcode, squeue, types::Fd, types::Timespec};
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Backend, EngineOptions, EngineStats, MEMLOCK_FIX, Operation, Piece, Pool};
+use super::{Backend, Drives, EngineOptions, EngineStats, MEMLOCK_FIX, Operation, Piece, Pool, Queues, numa};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::notices::Notices;
 use crate::base::process::{kernel_release, version_of};
@@ -19,6 +19,8 @@ use crate::base::task;
 
 /// The kernel's limit on one registered buffer.
 const REGISTERED_CHUNK: usize = 1 << 30;
+/// Waking another ring costs more than submitting fewer pieces than this.
+const PIECES_WORTH_A_RING: usize = 4;
 const DOORBELL_TAG: u64 = u64::MAX;
 const TIMER_TAG: u64 = u64::MAX - 1;
 const CANCEL_TAG: u64 = u64::MAX - 2;
@@ -29,33 +31,23 @@ const THREADS_NOTICE: &str = "io_uring cannot start its worker threads, so some 
                               raise `ulimit -u`, or the container's limit on pids";
 
 pub struct Rings {
-    queues: Vec<Arc<RingQueue>>,
-    next: AtomicUsize,
+    /// By drive.
+    doorbells: Vec<Vec<Arc<Doorbell>>>,
     registered_bytes: usize,
     descriptors: Vec<OwnedFd>,
 }
 
-struct RingQueue {
-    pending: Mutex<Pending>,
-    doorbell: OwnedFd,
-}
-
-#[derive(Default)]
-struct Pending {
-    pieces: VecDeque<Piece>,
+struct Doorbell {
+    event: OwnedFd,
     /// The thread sleeps, and has room for more.
-    wants_doorbell: bool,
-    closed: bool,
+    is_wanted: AtomicBool,
+    is_closed: AtomicBool,
 }
 
-impl RingQueue {
-    fn update(&self, change: impl FnOnce(&mut Pending)) {
-        let mut pending = self.pending.lock();
-        change(&mut pending);
-        if std::mem::take(&mut pending.wants_doorbell) {
-            drop(pending);
-            _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
-        }
+impl Doorbell {
+    /// False if the thread will look at its queue anyway.
+    fn ring(&self) -> bool {
+        self.is_wanted.swap(false, SeqCst) && rustix::io::write(&self.event, &1u64.to_ne_bytes()).is_ok()
     }
 }
 
@@ -96,11 +88,14 @@ impl Rings {
     pub fn start(
         options: EngineOptions,
         pool: &Pool,
-        locks: &[BorrowedFd],
+        drives: &Drives,
+        queues: &Arc<Queues>,
         stats: &Arc<EngineStats>,
         notices: &Arc<Notices>,
     ) -> Result<Self> {
-        let rings = (0..options.io_threads).map(|_| new_ring(options.queue_depth)).collect::<Result<Vec<_>>>()?;
+        let shares = options.rings_by_drive(queues.drives()).enumerate();
+        let places: Vec<_> = shares.flat_map(|(drive, rings)| std::iter::repeat_n((drive, rings), rings)).collect();
+        let rings = places.iter().map(|_| new_ring(options.queue_depth)).collect::<Result<Vec<_>>>()?;
         let mut registered_bytes = worth_registering(pool);
         if let Err(error) = rings.iter().try_for_each(|ring| register_pool(ring, pool, registered_bytes)) {
             registered_bytes = 0;
@@ -109,44 +104,49 @@ impl Rings {
             }
             notices.add(format!("io_uring runs without registered buffers ({error}), which costs CPU; {MEMLOCK_FIX}"));
         }
-        let mut all = Self { queues: Vec::new(), next: AtomicUsize::new(0), registered_bytes, descriptors: Vec::new() };
+        let mut all = Self { doorbells: vec![Vec::new(); queues.drives()], registered_bytes, descriptors: Vec::new() };
         // The first place is for `keep_open`.
-        let locks: Vec<_> = [-1].into_iter().chain(locks.iter().map(AsRawFd::as_raw_fd)).collect();
-        for (index, ring) in rings.into_iter().enumerate() {
+        let locks: Vec<_> = [-1].into_iter().chain(drives.locks.iter().map(AsRawFd::as_raw_fd)).collect();
+        for (index, (ring, (drive, sharers))) in rings.into_iter().zip(places).enumerate() {
             ring.submitter().register_files(&locks)?;
             // SAFETY: the ring is open for as long as this borrow.
             all.descriptors.push(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?);
-            let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let queue = Arc::new(RingQueue { pending: Mutex::default(), doorbell });
+            let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let doorbell = Arc::new(Doorbell { event, is_wanted: false.into(), is_closed: false.into() });
             let ring_thread = RingThread {
                 ring,
                 options,
                 registered_bytes,
                 notices: notices.clone(),
-                queue: queue.clone(),
+                queues: queues.clone(),
+                drive,
+                sharers,
+                doorbell: doorbell.clone(),
                 stats: stats.clone(),
                 slots: (0..options.queue_depth).map(|_| None).collect(),
                 free_slots: (0..options.queue_depth).collect(),
-                finished: VecDeque::new(),
+                finished: Vec::new(),
+                retries: VecDeque::new(),
                 doorbell_armed: false,
                 timer_armed: false,
                 has_progressed: false,
                 lacks_threads: false,
             };
-            std::thread::Builder::new().name(format!("ring-{index}")).spawn(move || ring_thread.run())?;
-            all.queues.push(queue);
+            let node = drives.numa_nodes[drive];
+            std::thread::Builder::new().name(format!("ring-{index}")).spawn(move || ring_thread.run(node))?;
+            all.doorbells[drive].push(doorbell);
         }
         Ok(all)
     }
 }
 
 impl Backend for Rings {
-    fn submit(&self, mut pieces: Vec<Piece>) {
-        let share = pieces.len().div_ceil(self.queues.len());
-        while !pieces.is_empty() {
-            let queue = &self.queues[self.next.fetch_add(1, Relaxed) % self.queues.len()];
-            queue.update(|pending| pending.pieces.extend(pieces.drain(..share.min(pieces.len()))));
-        }
+    fn wake(&self, drive: usize, pieces: usize) {
+        self.doorbells[drive]
+            .iter()
+            .filter(|doorbell| doorbell.ring())
+            .take(pieces.div_ceil(PIECES_WORTH_A_RING))
+            .for_each(drop);
     }
 
     fn name(&self) -> &'static str {
@@ -177,7 +177,10 @@ impl Backend for Rings {
 
 impl Drop for Rings {
     fn drop(&mut self) {
-        self.queues.iter().for_each(|queue| queue.update(|pending| pending.closed = true));
+        for doorbell in self.doorbells.iter().flatten() {
+            doorbell.is_closed.store(true, SeqCst);
+            doorbell.ring();
+        }
     }
 }
 
@@ -186,12 +189,17 @@ struct RingThread {
     options: EngineOptions,
     registered_bytes: usize,
     notices: Arc<Notices>,
-    queue: Arc<RingQueue>,
+    queues: Arc<Queues>,
+    drive: usize,
+    /// How many rings serve that drive.
+    sharers: usize,
+    doorbell: Arc<Doorbell>,
     stats: Arc<EngineStats>,
     /// Pieces the kernel holds, by tag.
     slots: Vec<Option<Piece>>,
     free_slots: Vec<usize>,
-    finished: VecDeque<(Piece, Result<usize, Errno>)>,
+    finished: Vec<(Piece, Result<usize, Errno>)>,
+    retries: VecDeque<Piece>,
     doorbell_armed: bool,
     timer_armed: bool,
     /// A piece has completed since the timer was armed.
@@ -201,23 +209,33 @@ struct RingThread {
 }
 
 impl RingThread {
-    fn run(mut self) {
+    fn run(mut self, numa_node: Option<usize>) {
         task::this_thread_drives_io();
+        if let Some(node) = numa_node {
+            numa::run_on(node);
+        }
+        // The kernel's default follows the cores, and a drive needs as many workers as it has requests that block.
+        _ = self.ring.submitter().register_iowq_max_workers(&mut [self.options.queue_depth as u32, 0]);
         loop {
-            self.reap();
-            // The drive gets new work before each completion's task runs, since that may copy a block.
-            self.submit_waiting();
-            if let Some((mut piece, mut result)) = self.finished.pop_front() {
-                if result == Err(Errno::CANCELED) {
-                    self.fall_back();
-                    result = piece.attempt_blocking(usize::MAX);
-                }
-                if let Some(again) = task::scope(|| piece.attempted(result)) {
-                    self.queue.pending.lock().pieces.push_back(again);
-                }
-            } else if !self.sleep() {
+            // The drive gets new work before the tasks that completions wake.
+            task::scope(|| {
+                self.reap();
+                self.report_finished();
+                self.submit_waiting();
+            });
+            if self.finished.is_empty() && !self.sleep() {
                 return;
             }
+        }
+    }
+
+    fn report_finished(&mut self) {
+        for (mut piece, mut result) in std::mem::take(&mut self.finished) {
+            if result == Err(Errno::CANCELED) {
+                self.fall_back();
+                result = piece.attempt_blocking(usize::MAX);
+            }
+            self.retries.extend(piece.attempted(result));
         }
     }
 
@@ -254,11 +272,15 @@ impl RingThread {
     }
 
     fn submit_waiting(&mut self) {
-        let batch: Vec<Piece> = {
-            let mut pending = self.queue.pending.lock();
-            let count = self.room().min(pending.pieces.len());
-            pending.pieces.drain(..count).collect()
+        // Submitting takes time, so a ring leaves some of a long queue to the others.
+        let most = if self.sharers > 1 && !self.options.sequential {
+            self.room().min(PIECES_WORTH_A_RING)
+        } else {
+            self.room()
         };
+        let batch: Vec<Piece> = std::iter::from_fn(|| self.retries.pop_front().or_else(|| self.queues.pop(self.drive)))
+            .take(most)
+            .collect();
         if self.lacks_threads {
             return self.finished.extend(batch.into_iter().map(|piece| (piece, Err(Errno::CANCELED))));
         }
@@ -323,7 +345,7 @@ impl RingThread {
             match completion.user_data() {
                 DOORBELL_TAG => {
                     self.doorbell_armed = false;
-                    _ = rustix::io::read(&self.queue.doorbell, &mut [0; 8]);
+                    _ = rustix::io::read(&self.doorbell.event, &mut [0; 8]);
                 }
                 TIMER_TAG => (self.timer_armed, has_timed_out) = (false, true),
                 CANCEL_TAG => {}
@@ -343,25 +365,24 @@ impl RingThread {
 
     /// Waits for a completion or for more pieces. False once there will be neither.
     fn sleep(&mut self) -> bool {
-        {
-            let mut pending = self.queue.pending.lock();
-            if !pending.pieces.is_empty() && self.room() > 0 {
-                return true;
-            }
-            if pending.closed && self.in_flight() == 0 {
-                return false;
-            }
-            pending.wants_doorbell = self.room() > 0;
+        // Said before the queue is looked at, so that no piece slips in between.
+        self.doorbell.is_wanted.store(self.room() > 0, SeqCst);
+        if self.room() > 0 && (!self.retries.is_empty() || self.queues.is_ready(self.drive)) {
+            self.doorbell.is_wanted.store(false, SeqCst);
+            return true;
+        }
+        if self.doorbell.is_closed.load(SeqCst) && self.in_flight() == 0 {
+            return false;
         }
         if !std::mem::replace(&mut self.doorbell_armed, true) {
-            let doorbell = Fd(self.queue.doorbell.as_raw_fd());
+            let doorbell = Fd(self.doorbell.event.as_raw_fd());
             self.push(&opcode::PollAdd::new(doorbell, libc::POLLIN as u32).build().user_data(DOORBELL_TAG));
         }
         if (self.in_flight() > 0 || self.lacks_threads) && !std::mem::replace(&mut self.timer_armed, true) {
             self.push(&opcode::Timeout::new(&STALL_CHECK).build().user_data(TIMER_TAG));
         }
         self.enter(1);
-        self.queue.pending.lock().wants_doorbell = false;
+        self.doorbell.is_wanted.store(false, SeqCst);
         true
     }
 }

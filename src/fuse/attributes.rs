@@ -35,7 +35,7 @@ impl Adapter {
         }
         let (volume, entry) = (self.volume.clone(), or_reply!(reply, self.entry(inode)));
         let emptier = handle.and_then(|handle| self.opened.file(handle).ok()).filter(|_| changes.size == Some(0));
-        task::start(async move {
+        let change = async move {
             if let Some(file) = emptier {
                 or_reply!(reply, file.empty().await);
                 changes.size = None;
@@ -43,6 +43,7 @@ impl Adapter {
             or_reply!(reply, volume.change(&entry, changes).await);
             let attributes = or_reply!(reply, volume.attributes(&entry));
             reply.attr(&TTL, &convert::attributes(&attributes));
-        });
+        };
+        self.changing(|_| task::spawn(change));
     }
 }

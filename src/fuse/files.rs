@@ -15,15 +15,16 @@ use super::opened::Opened;
 use super::reply::or_reply;
 use super::special::Special;
 use crate::base::error::Result;
+use crate::base::process::Caller;
 use crate::base::ranges::Span;
 use crate::base::task;
 use crate::store::Entry;
 use crate::volume::{Destination, Handle, OpenMode, QueuedWrite, Source, WriteRequest};
 
 impl Adapter {
-    fn open_mode(&self, request: &Request, flags: i32) -> (OpenMode, FopenFlags) {
+    fn open_mode(&self, caller: &Caller, flags: i32) -> (OpenMode, FopenFlags) {
         let access = flags & libc::O_ACCMODE;
-        let client = self.opened.process_of(&convert::caller(request));
+        let client = self.opened.process_of(caller);
         let (reads, writes, appends) =
             (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
         let mode = OpenMode { reads, writes, appends, by_kernel: true, client };
@@ -36,8 +37,8 @@ impl Adapter {
         (mode, reply)
     }
 
-    pub(super) fn created(&self, request: &Request, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
-        let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(request, flags));
+    pub(super) fn created(&self, caller: &Caller, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
+        let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(caller, flags));
         let attributes = convert::attributes(&or_reply!(reply, self.volume.add_lookup(&entry)));
         let opened =
             task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
@@ -53,13 +54,13 @@ impl Adapter {
         drops_set_id: bool,
         reply: ReplyOpen,
     ) {
-        let (mode, open_flags) = self.open_mode(request, flags.0);
+        let (mode, open_flags) = self.open_mode(&convert::caller(request), flags.0);
         if let Some(special) = Special::of(inode) {
             let (opened, open_flags) = or_reply!(reply, self.open_special(special, &convert::caller(request), mode));
             return reply.opened(self.opened.add(opened), open_flags);
         }
         let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
-        task::start(async move {
+        let opening = async move {
             if drops_set_id {
                 or_reply!(reply, volume.drop_set_id(&entry));
             }
@@ -69,7 +70,8 @@ impl Adapter {
             };
             let handle = table.add(Opened::File(or_reply!(reply, opened)));
             reply.opened(handle, open_flags);
-        });
+        };
+        if mode.writes { self.changing(|_| task::spawn(opening)) } else { task::start(opening) }
     }
 
     /// Of pages that were changed through a mapping.
@@ -78,7 +80,30 @@ impl Adapter {
         let queued = self
             .arriving_write_backs
             .while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
-        run_write(queued, data, reply);
+        self.run_write(queued, data, reply);
+    }
+
+    pub(super) fn write_file(
+        &self,
+        file: &Arc<Handle>,
+        offset: u64,
+        data: &[u8],
+        flags: OpenFlags,
+        lock_owner: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let source = if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
+        // The kernel leaves O_SYNC to us when a file bypasses its cache.
+        let request = WriteRequest { offset, source, syncs: flags.0 & libc::O_DSYNC != 0 };
+        self.run_write(file.queue_write(request, data.len() as u64), data, reply);
+    }
+
+    fn run_write(&self, queued: Result<QueuedWrite>, data: &[u8], reply: ReplyWrite) {
+        let len = data.len() as u32;
+        or_reply!(reply, queued).run(data, &self.threads, move |written| {
+            or_reply!(reply, written);
+            reply.written(len);
+        });
     }
 }
 
@@ -95,27 +120,5 @@ pub fn read(file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, repl
         if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
             reply.error(error.into());
         }
-    });
-}
-
-pub fn write(
-    file: &Arc<Handle>,
-    offset: u64,
-    data: &[u8],
-    flags: OpenFlags,
-    lock_owner: Option<LockOwner>,
-    reply: ReplyWrite,
-) {
-    let source = if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
-    // The kernel leaves O_SYNC to us when a file bypasses its cache.
-    let request = WriteRequest { offset, source, syncs: flags.0 & libc::O_DSYNC != 0 };
-    run_write(file.queue_write(request, data.len() as u64), data, reply);
-}
-
-fn run_write(queued: Result<QueuedWrite>, data: &[u8], reply: ReplyWrite) {
-    let len = data.len() as u32;
-    or_reply!(reply, queued).run(data, move |written| {
-        or_reply!(reply, written);
-        reply.written(len);
     });
 }

@@ -17,8 +17,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fuser::{Config, InitFlags, KernelConfig, MountOption, Session, SessionACL};
+use fuser::{Config, InitFlags, KernelConfig, MountOption, ReplyEmpty, Session, SessionACL};
 
+use crate::base::blocking_limit::BlockingLimit;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::quota::Quota;
 use crate::base::{mounts, task};
@@ -29,6 +30,9 @@ use crate::volume::Volume;
 pub const FUSE_DEVICE: &str = "/dev/fuse";
 /// The kernel's read-ahead, which only mapped files use.
 pub const MAPPED_READ_AHEAD_KB: u32 = 8192;
+/// Each may come to hold a request of 1 MiB.
+const MOST_BLOCKING_THREADS: usize = 32;
+const FREE_THREADS: usize = 1;
 
 #[derive(Clone, Debug, Default)]
 pub struct MountOptions {
@@ -38,6 +42,7 @@ pub struct MountOptions {
     pub page_cache: bool,
 }
 
+#[derive(Clone)]
 pub struct Adapter {
     volume: Arc<Volume>,
     control: Arc<Control>,
@@ -46,11 +51,29 @@ pub struct Adapter {
     arriving_write_backs: Arc<kernel::ArrivingWriteBacks>,
     /// Open stats and metrics, each of which holds its text.
     reports: Arc<Quota>,
+    /// The threads that serve requests, of which some are always free for those that wait for no drive.
+    threads: Arc<BlockingLimit>,
     /// Whether a handle that bypasses the page cache can be mapped.
     maps_direct_handles: bool,
 }
 
 impl Adapter {
+    /// For work that changes a store, and so blocks for as long as its drive is stuck.
+    fn changing(&self, work: impl FnOnce(&Self) + Send + 'static) {
+        match self.threads.turn() {
+            Some(_turn) => task::scope(|| work(self)),
+            None => {
+                let adapter = self.clone();
+                task::in_background(move || work(&adapter));
+            }
+        }
+    }
+
+    /// The same for a task, which answers from whichever thread completes it.
+    fn change_and_finish(&self, reply: ReplyEmpty, work: impl Future<Output = Result<()>> + Send + 'static) {
+        self.changing(|_| task::spawn(async { reply::finish(reply, work.await) }));
+    }
+
     fn negotiate(&mut self, config: &mut KernelConfig) {
         let wanted = [
             InitFlags::FUSE_ASYNC_DIO,
@@ -104,8 +127,9 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     config.mount_options.extend(volume.options.read_only.then_some(MountOption::RO));
     config.mount_options.extend(options.no_exec.then_some(MountOption::NoExec));
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
-    // A writer may block its thread while it waits for a buffer, so even two cores get four.
-    config.n_threads = Some(task::cores().clamp(4, 16));
+    // A writer may block its thread while it waits for a buffer, so even two cores get four that may.
+    let blocking_threads = task::cores().clamp(4, 16).max(task::cores() / 4).min(MOST_BLOCKING_THREADS);
+    config.n_threads = Some(blocking_threads + FREE_THREADS);
     control.page_cache.store(options.page_cache, Relaxed);
     let arriving_write_backs = Arc::<kernel::ArrivingWriteBacks>::default();
     let adapter = Adapter {
@@ -115,6 +139,7 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
         blocked_reads: Arc::default(),
         arriving_write_backs: arriving_write_backs.clone(),
         reports: Quota::new(1024, volume.options.users, "stats and metrics files may be open", Errno::MFILE),
+        threads: Arc::new(BlockingLimit::new(blocking_threads)),
         maps_direct_handles: false,
     };
     let session = Session::new(adapter, mountpoint, &config).map_err(|error| Error::io(error.to_string().trim()))?;

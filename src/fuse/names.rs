@@ -8,7 +8,7 @@ use rustix::fs::AtFlags;
 
 use super::Adapter;
 use super::convert::{self, TTL};
-use super::reply::{finish_later, or_reply};
+use super::reply::or_reply;
 use super::special::Special;
 use crate::base::error::{Errno, Result};
 use crate::store::{Entry, NewEntry};
@@ -42,6 +42,6 @@ impl Adapter {
     pub(super) fn remove(&self, parent: INodeNo, name: &OsStr, flags: AtFlags, reply: ReplyEmpty) {
         let (volume, parent, name) =
             (self.volume.clone(), or_reply!(reply, self.parent_of(parent, name)), name.to_owned());
-        finish_later(reply, async move { volume.remove(&parent, &name, flags).await });
+        self.change_and_finish(reply, async move { volume.remove(&parent, &name, flags).await });
     }
 }

@@ -17,13 +17,13 @@ use rustix::fs::{AtFlags, FallocateFlags, FileType, RenameFlags, XattrFlags};
 use super::attributes::send_xattr;
 use super::convert::{self, TTL};
 use super::opened::Opened;
-use super::reply::{finish, finish_later, or_reply};
+use super::reply::{finish, or_reply};
 use super::special::Special;
 use super::{Adapter, files};
 use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::engine::PAGE;
-use crate::store::{Entry, NewEntry};
+use crate::store::NewEntry;
 use crate::volume::Changes;
 
 impl Filesystem for Adapter {
@@ -47,7 +47,7 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
-        task::scope(|| self.volume.forget(inode.0, lookups));
+        self.changing(move |this| this.volume.forget(inode.0, lookups));
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -97,7 +97,8 @@ impl Filesystem for Adapter {
             FileType::RegularFile => NewEntry::File,
             kind => NewEntry::Special(kind, device.into()),
         };
-        self.add_lookup(reply, self.make(parent, name, new_entry, owner, mode));
+        let name = name.to_owned();
+        self.changing(move |this| this.add_lookup(reply, this.make(parent, &name, new_entry, owner, mode)));
     }
 
     fn mkdir(
@@ -110,7 +111,8 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        self.add_lookup(reply, self.make(parent, name, NewEntry::Directory, owner, mode));
+        let name = name.to_owned();
+        self.changing(move |this| this.add_lookup(reply, this.make(parent, &name, NewEntry::Directory, owner, mode)));
     }
 
     fn symlink(
@@ -122,7 +124,10 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        self.add_lookup(reply, self.make(parent, name, NewEntry::Symlink(target.as_os_str()), owner, 0o777));
+        let (name, target) = (name.to_owned(), target.as_os_str().to_owned());
+        self.changing(move |this| {
+            this.add_lookup(reply, this.make(parent, &name, NewEntry::Symlink(&target), owner, 0o777))
+        });
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -147,12 +152,13 @@ impl Filesystem for Adapter {
         let old = (or_reply!(reply, self.parent_of(parent, name)), name.to_owned());
         let new = (or_reply!(reply, self.parent_of(new_parent, new_name)), new_name.to_owned());
         let (volume, flags) = (self.volume.clone(), RenameFlags::from_bits_retain(flags.bits()));
-        finish_later(reply, async move { volume.rename((&old.0, &old.1), (&new.0, &new.1), flags).await });
+        self.change_and_finish(reply, async move { volume.rename((&old.0, &old.1), (&new.0, &new.1), flags).await });
     }
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let link = |entry: Arc<Entry>| self.volume.link(&self.parent_of(parent, name)?, name, &entry).map(|()| entry);
-        self.add_lookup(reply, self.entry(inode).and_then(link));
+        let (entry, name) = (or_reply!(reply, self.entry(inode)), name.to_owned());
+        let parent = or_reply!(reply, self.parent_of(parent, &name));
+        self.changing(move |this| this.add_lookup(reply, this.volume.link(&parent, &name, &entry).map(|()| entry)));
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, drops_set_id: bool, reply: ReplyOpen) {
@@ -171,12 +177,15 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let made = self.make(parent, name, NewEntry::File, owner, mode).map_err(|error| match error.errno {
-            // A control command made it since the kernel looked, so the kernel must look again.
-            Errno::EXIST if flags & libc::O_EXCL == 0 => Errno::STALE.into(),
-            _ => error,
+        let (caller, name) = (convert::caller(request), name.to_owned());
+        self.changing(move |this| {
+            let made = this.make(parent, &name, NewEntry::File, owner, mode).map_err(|error| match error.errno {
+                // A control command made it since the kernel looked, so the kernel must look again.
+                Errno::EXIST if flags & libc::O_EXCL == 0 => Errno::STALE.into(),
+                _ => error,
+            });
+            this.created(&caller, flags, reply, made);
         });
-        self.created(request, flags, reply, made);
     }
 
     fn tmpfile(
@@ -190,8 +199,9 @@ impl Filesystem for Adapter {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let made = self.entry(parent).and_then(|parent| self.volume.make_unnamed(&parent, convert::owner(owner, mode)));
-        self.created(request, flags, reply, made);
+        let (caller, parent) = (convert::caller(request), or_reply!(reply, self.entry(parent)));
+        let owner = convert::owner(owner, mode);
+        self.changing(move |this| this.created(&caller, flags, reply, this.volume.make_unnamed(&parent, owner)));
     }
 
     fn read(
@@ -237,13 +247,16 @@ impl Filesystem for Adapter {
                     or_reply!(reply, self.volume.drop_set_id(file.entry()));
                 }
                 file.note_writer(self.opened.process_of(&caller));
-                files::write(&file, offset, data, flags, lock_owner, reply);
+                self.write_file(&file, offset, data, flags, lock_owner, reply);
             }
             // The commands start once the write has been answered.
-            Opened::Control(session, _) => task::scope(move || {
-                let taken = or_reply!(reply, session.write(&caller, offset, data));
-                reply.written(taken as u32);
-            }),
+            Opened::Control(session, _) => {
+                let commands = data.to_vec();
+                self.changing(move |_| {
+                    let taken = or_reply!(reply, session.write(&caller, offset, &commands));
+                    reply.written(taken as u32);
+                });
+            }
             _ => reply.error(fuser::Errno::EBADF),
         }
     }
@@ -252,7 +265,7 @@ impl Filesystem for Adapter {
         match or_reply!(reply, self.opened.get(handle)) {
             Opened::File(file) => {
                 let process = self.opened.process_of(&convert::caller(request));
-                finish_later(reply, async move { file.flush(process).await });
+                self.change_and_finish(reply, async move { file.flush(process).await });
             }
             Opened::Control(session, _) => task::scope(|| finish(reply, session.flush(&convert::caller(request)))),
             _ => reply.ok(),
@@ -269,8 +282,8 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        task::scope(|| {
-            if let Some(Opened::File(file)) = self.opened.remove(handle) {
+        self.changing(move |this| {
+            if let Some(Opened::File(file)) = this.opened.remove(handle) {
                 file.release();
             }
             reply.ok();
@@ -279,7 +292,7 @@ impl Filesystem for Adapter {
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _data_only: bool, reply: ReplyEmpty) {
         match or_reply!(reply, self.opened.get(handle)) {
-            Opened::File(file) => finish_later(reply, async move { file.sync().await }),
+            Opened::File(file) => self.change_and_finish(reply, async move { file.sync().await }),
             _ => reply.ok(),
         }
     }
@@ -301,7 +314,7 @@ impl Filesystem for Adapter {
 
     fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _data_only: bool, reply: ReplyEmpty) {
         match self.entry(inode) {
-            Ok(entry) => finish_later(reply, async move { entry.sync_directory().await }),
+            Ok(entry) => self.change_and_finish(reply, async move { entry.sync_directory().await }),
             Err(_) => reply.ok(),
         }
     }
@@ -315,7 +328,8 @@ impl Filesystem for Adapter {
 
     fn setxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
         let flags = XattrFlags::from_bits_retain(flags as u32);
-        finish(reply, self.entry(inode).and_then(|entry| entry.set_xattr(name, value, flags)));
+        let (entry, name, value) = (or_reply!(reply, self.entry(inode)), name.to_owned(), value.to_vec());
+        self.changing(move |_| finish(reply, entry.set_xattr(&name, &value, flags)));
     }
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
@@ -336,7 +350,8 @@ impl Filesystem for Adapter {
     }
 
     fn removexattr(&self, _: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        finish(reply, self.entry(inode).and_then(|entry| entry.remove_xattr(name)));
+        let (entry, name) = (or_reply!(reply, self.entry(inode)), name.to_owned());
+        self.changing(move |_| finish(reply, entry.remove_xattr(&name)));
     }
 
     fn ioctl(
@@ -383,7 +398,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let (file, flags) = (or_reply!(reply, self.opened.file(handle)), FallocateFlags::from_bits_retain(mode as u32));
-        finish_later(reply, async move { file.allocate(offset, len, flags).await });
+        self.change_and_finish(reply, async move { file.allocate(offset, len, flags).await });
     }
 
     fn lseek(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {

@@ -3,7 +3,6 @@
 use fuser::ReplyEmpty;
 
 use crate::base::error::Result;
-use crate::base::task;
 
 /// Gives the value, or answers the request with the error and returns.
 macro_rules! or_reply {
@@ -19,9 +18,4 @@ pub(super) use or_reply;
 pub fn finish(reply: ReplyEmpty, result: Result<()>) {
     or_reply!(reply, result);
     reply.ok();
-}
-
-/// Answers from whichever thread completes the work.
-pub fn finish_later(reply: ReplyEmpty, work: impl Future<Output = Result<()>> + Send + 'static) {
-    task::start(async { finish(reply, work.await) });
 }

@@ -1,20 +1,33 @@
 //! The order in which blocks are given up: whatever is expected to lie idle longest goes first.
 //!
-//! Time is counted in block accesses. A block with no prediction is expected to stay idle as long
-//! as it has been, which is LRU; so is one whose predicted time has passed.
+//! A block with no prediction is expected to stay idle as long as it has been, which is LRU; so is one whose
+//! predicted time has passed.
 
-use std::collections::{BTreeSet, HashMap};
-use std::hash::Hash;
+use std::collections::BTreeSet;
 
-use lru::LruCache;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum NextUse {
+    #[default]
     Unknown,
-    /// It will be read after this many accesses.
-    ReadIn(u64),
-    /// It will be overwritten before it is read.
-    Overwritten,
+    Read,
+    Overwrite,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Forecast {
+    pub next_use: NextUse,
+    /// When that will be, or if it is unknown, when the block was last used.
+    pub tick: u64,
+}
+
+impl Forecast {
+    pub fn unknown(now: u64) -> Self {
+        Self { next_use: NextUse::Unknown, tick: now }
+    }
+
+    pub fn later_by(self, ticks: u64) -> Self {
+        Self { tick: self.tick + ticks, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,88 +38,62 @@ pub enum Priority {
     High,
 }
 
-struct Tier<K: Hash + Eq> {
-    overwritten: LruCache<K, ()>,
-    last_used: LruCache<K, u64>,
-    due: BTreeSet<(u64, K)>,
+/// Every block of one class goes before any of the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    /// Clean, and overwritten before it is read again.
+    Dead,
+    Low,
+    Normal,
+    High,
 }
 
-pub struct EvictionOrder<K: Hash + Eq> {
-    now: u64,
-    tiers: [Tier<K>; 3],
-    /// Each key's tier, and when it is due if that is known.
-    places: HashMap<K, (Priority, Option<u64>)>,
+impl Class {
+    pub const ALL: [Self; 4] = [Self::Dead, Self::Low, Self::Normal, Self::High];
+
+    /// Giving up a dirty block costs a write, which its overwrite would save.
+    pub fn of(next_use: NextUse, priority: Priority, is_dirty: bool) -> Self {
+        match priority {
+            Priority::Low => Self::Low,
+            _ if next_use == NextUse::Overwrite && !is_dirty => Self::Dead,
+            Priority::Normal => Self::Normal,
+            Priority::High => Self::High,
+        }
+    }
 }
 
-impl<K: Copy + Hash + Ord> Default for EvictionOrder<K> {
+/// How long the idlest of the blocks from the `earliest` tick to the `latest` is expected to lie idle.
+pub fn idle_between(earliest: u64, latest: u64, now: u64) -> u64 {
+    now.saturating_sub(earliest).max(latest.saturating_sub(now))
+}
+
+pub struct EvictionOrder<K>([BTreeSet<(u64, K)>; Class::ALL.len()]);
+
+impl<K> Default for EvictionOrder<K> {
     fn default() -> Self {
-        let tier =
-            |_| Tier { overwritten: LruCache::unbounded(), last_used: LruCache::unbounded(), due: BTreeSet::new() };
-        Self { now: 0, tiers: std::array::from_fn(tier), places: HashMap::new() }
+        Self(Default::default())
     }
 }
 
-impl<K: Copy + Hash + Ord> EvictionOrder<K> {
-    pub fn now(&self) -> u64 {
-        self.now
+impl<K: Copy + Ord> EvictionOrder<K> {
+    pub fn insert(&mut self, class: Class, tick: u64, key: K) {
+        self.0[class as usize].insert((tick, key));
     }
 
-    pub fn len(&self) -> u64 {
-        self.places.len() as u64
+    pub fn remove(&mut self, class: Class, tick: u64, key: K) {
+        self.0[class as usize].remove(&(tick, key));
     }
 
-    pub fn advance_to(&mut self, now: u64) {
-        self.now = self.now.max(now);
+    /// The earliest and the latest tick in a class.
+    pub fn ends(&self, class: Class) -> Option<(u64, u64)> {
+        let ticks = &self.0[class as usize];
+        Some((ticks.first()?.0, ticks.last()?.0))
     }
 
-    /// Without a priority, the key keeps the one it has.
-    pub fn place(&mut self, key: K, next_use: NextUse, priority: Option<Priority>) {
-        let priority = priority.or(self.places.get(&key).map(|place| place.0)).unwrap_or_default();
-        self.remove(&key);
-        let tier = &mut self.tiers[priority as usize];
-        match next_use {
-            NextUse::Overwritten => _ = tier.overwritten.put(key, ()),
-            NextUse::Unknown => _ = tier.last_used.put(key, self.now),
-            NextUse::ReadIn(distance) => _ = tier.due.insert((self.now + distance, key)),
-        }
-        let due = if let NextUse::ReadIn(distance) = next_use { Some(self.now + distance) } else { None };
-        self.places.insert(key, (priority, due));
-    }
-
-    pub fn remove(&mut self, key: &K) {
-        let Some((priority, due)) = self.places.remove(key) else { return };
-        let tier = &mut self.tiers[priority as usize];
-        if let Some(due) = due {
-            tier.due.remove(&(due, *key));
-        } else if tier.last_used.pop(key).is_none() {
-            tier.overwritten.pop(key);
-        }
-    }
-
-    /// Every key, the first to give up first, with how long it is expected to lie idle.
-    pub fn victims(&self) -> impl Iterator<Item = (K, u64)> + '_ {
-        let overwritten =
-            self.tiers.iter().flat_map(|tier| tier.overwritten.iter().rev()).map(|(key, ())| (*key, u64::MAX));
-        let expendable = self.tiers[0].victims(self.now).map(|(key, _)| (key, u64::MAX));
-        overwritten.chain(expendable).chain(self.tiers[1..].iter().flat_map(|tier| tier.victims(self.now)))
-    }
-}
-
-impl<K: Copy + Hash + Ord> Tier<K> {
-    fn victims(&self, now: u64) -> impl Iterator<Item = (K, u64)> + '_ {
-        let mut oldest = self.last_used.iter().rev().map(move |(key, used)| (*key, now - used)).peekable();
-        let mut due = self.due.iter().map(move |(due, key)| (*key, now.abs_diff(*due)));
-        std::iter::from_fn(move || {
-            let idle = |victim: Option<(K, u64)>| victim.map(|(_, idle)| idle);
-            let (overdue, farthest) = (idle(due.clone().next()), idle(due.clone().next_back()));
-            if idle(oldest.peek().copied()) >= overdue.max(farthest) {
-                oldest.next()
-            } else if overdue > farthest {
-                due.next()
-            } else {
-                due.next_back()
-            }
-        })
+    pub fn idlest(&self, class: Class, now: u64) -> Option<K> {
+        let ticks = &self.0[class as usize];
+        let (earliest, latest) = (ticks.first()?, ticks.last()?);
+        Some(if now.saturating_sub(earliest.0) >= latest.0.saturating_sub(now) { earliest.1 } else { latest.1 })
     }
 }
 
@@ -116,16 +103,25 @@ mod tests {
 
     #[test]
     fn gives_up_the_overwritten_then_the_low_then_the_idlest() {
-        let mut eviction_order = EvictionOrder::default();
-        eviction_order.place("precious", NextUse::Unknown, Some(Priority::High));
-        eviction_order.place("old", NextUse::Unknown, None);
-        eviction_order.place("overdue", NextUse::ReadIn(30), None);
-        eviction_order.advance_to(100);
-        eviction_order.place("soon", NextUse::ReadIn(5), None);
-        eviction_order.place("late", NextUse::ReadIn(500), None);
-        eviction_order.place("low", NextUse::ReadIn(1), Some(Priority::Low));
-        eviction_order.place("overwritten", NextUse::Overwritten, None);
-        let order: Vec<_> = eviction_order.victims().map(|(key, _)| key).collect();
-        assert_eq!(order, ["overwritten", "low", "late", "old", "overdue", "soon", "precious"]);
+        let blocks = [
+            ("precious", NextUse::Unknown, Priority::High, 0),
+            ("old", NextUse::Unknown, Priority::Normal, 0),
+            ("overdue", NextUse::Read, Priority::Normal, 30),
+            ("soon", NextUse::Read, Priority::Normal, 105),
+            ("late", NextUse::Read, Priority::Normal, 600),
+            ("low", NextUse::Read, Priority::Low, 101),
+            ("overwritten", NextUse::Overwrite, Priority::Normal, 100),
+        ];
+        let mut order = EvictionOrder::default();
+        for (name, next_use, priority, tick) in blocks {
+            order.insert(Class::of(next_use, priority, false), tick, (name, tick));
+        }
+        let evict = || {
+            let (class, key) = Class::ALL.into_iter().find_map(|class| Some((class, order.idlest(class, 100)?)))?;
+            order.remove(class, key.1, key);
+            Some(key.0)
+        };
+        let evicted: Vec<_> = std::iter::from_fn(evict).collect();
+        assert_eq!(evicted, ["overwritten", "low", "late", "old", "overdue", "soon", "precious"]);
     }
 }

@@ -1,168 +1,228 @@
-//! A sequence of block accesses, each linked to the previous and next access of its block.
+//! A sequence of extents, each linked to the accesses of its blocks that came before and after.
+//!
+//! A block's *address* is its index plus a hash of its file's path, so a file that is made anew each step stays the
+//! same.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
 
-use super::NextUse;
+use rangemap::RangeMap;
+
 use super::pause::Pause;
+use super::{Forecast, NextUse};
+use crate::base::ranges::{Ranges, Span, length, overlap};
+use crate::base::size::GIB;
 
-/// Files are known by a hash of their path, so one that is made anew each step stays the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockId {
-    pub path: u64,
-    pub block: u64,
+pub const LONGEST_EXTENT: u64 = GIB;
+/// With parallel requests, a pause may come this many extents from where it came before.
+pub const PAUSE_DISORDER: u64 = 3;
+/// Beyond one for each block, this many later extents are searched for a block's next use.
+const MOST_SUCCESSORS: u64 = 64;
+/// For a block whose overwrite will not pass through the cache.
+pub const NEVER: u64 = u64::MAX / 4;
+/// What the trees and the allocator take for an entry.
+const RUN_BYTES: usize = 48;
+const LINK_BYTES: usize = 32;
+const PATH_OVERHEAD: usize = 32;
+
+pub fn first_address(path_hash: u64) -> u64 {
+    path_hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
 }
 
-pub struct BlockAccess {
-    pub block_id: BlockId,
-    pub is_write: bool,
-    /// The volume-wide count of accesses.
-    pub tick: u64,
-    /// Bytes read up to and including this event.
-    pub bytes_read: u64,
+/// Neighbouring blocks that were read or written in one go.
+pub struct Extent {
+    pub path: Arc<Path>,
+    address: u64,
+    blocks: u32,
+    pub bytes: u32,
+    tick: u64,
+    /// Distances to the latest earlier extent that shares a block, and to the first later one; zero for none.
+    previous: u32,
+    next: u32,
+    /// Before it, and inside it.
     pub pause: Pause,
-    /// Distances to the block's neighbouring events; zero for none.
-    back: u32,
-    forward: u32,
+    pub is_write: bool,
+    pub bypasses_cache: bool,
 }
 
-/// With parallel requests, a pause may come this many events from where it came before.
-const PAUSE_DISORDER: u64 = 3;
+impl Extent {
+    pub fn addresses(&self) -> Span {
+        self.address..self.address + u64::from(self.blocks)
+    }
+}
 
-const LONGEST_FORECAST: usize = 16_384;
-
-/// Events keep their index when older ones are dropped.
+/// Extents keep their index when older ones are dropped.
 #[derive(Default)]
 pub struct History {
-    events: VecDeque<BlockAccess>,
+    extents: VecDeque<Extent>,
     first: u64,
-    latest: HashMap<BlockId, u64>,
+    /// Which extent touched each address last.
+    latest: RangeMap<u64, u64>,
+    /// The later extents of those that have more than one.
+    more_links: BTreeSet<(u64, u64)>,
+    path_bytes: usize,
+    /// If it repeats for ever: the ticks of one round.
+    round: Option<u64>,
 }
 
-/// How far prefetching has run ahead of the event that the client is repeating.
-#[derive(Default)]
-pub struct Lookahead {
-    pub cursor: u64,
-    pub frontier: u64,
+fn cost_of(path: &Path) -> usize {
+    path.as_os_str().len() + PATH_OVERHEAD
 }
 
 impl History {
-    pub fn len(&self) -> usize {
-        self.events.len()
+    pub fn len(&self) -> u64 {
+        self.extents.len() as u64
     }
 
-    pub fn ends_before(&self, tick: u64) -> bool {
-        self.events.back().is_some_and(|last| last.tick < tick)
+    pub fn end(&self) -> u64 {
+        self.first + self.len()
     }
 
-    pub fn get(&self, index: u64) -> Option<&BlockAccess> {
-        self.events.get(index.checked_sub(self.first)? as usize)
+    pub fn has_forgotten(&self) -> bool {
+        self.first > 0
     }
 
-    pub fn push(&mut self, block_id: BlockId, is_write: bool, bytes: u64, tick: u64) -> u64 {
-        let index = self.first + self.events.len() as u64;
-        let back = self.latest.insert(block_id, index).map_or(0, |previous| {
-            let distance = (index - previous) as u32;
-            self.events[(previous - self.first) as usize].forward = distance;
-            distance
+    pub fn memory_bytes(&self) -> usize {
+        let trees = self.latest.len() * RUN_BYTES + self.more_links.len() * LINK_BYTES;
+        self.extents.capacity() * size_of::<Extent>() + trees + self.path_bytes
+    }
+
+    fn slot(&self, index: u64) -> Option<usize> {
+        let slot = if self.round.is_some() { index.checked_rem(self.len()) } else { index.checked_sub(self.first) };
+        slot.map(|slot| slot as usize)
+    }
+
+    pub fn get(&self, index: u64) -> Option<&Extent> {
+        self.extents.get(self.slot(index)?)
+    }
+
+    pub fn get_mut(&mut self, index: u64) -> Option<&mut Extent> {
+        let slot = self.slot(index)?;
+        self.extents.get_mut(slot)
+    }
+
+    /// When the block at `address` of the extent at `index` was reached.
+    pub fn tick_at(&self, index: u64, address: u64, block_size: u64) -> u64 {
+        let rounds = self.round.map_or(0, |ticks| index / self.len() * ticks);
+        self.get(index).map_or(0, |extent| rounds + extent.tick + address.saturating_sub(extent.address) * block_size)
+    }
+
+    /// Begins an extent, to which `extend` must add the block at `address`.
+    pub fn push(&mut self, path: &Path, address: u64, is_write: bool, tick: u64) -> u64 {
+        let neighbours = self.latest.overlapping(address.saturating_sub(1 << 32)..address + (1 << 32));
+        let known = neighbours.filter_map(|(_, &index)| self.get(index)).next().map(|extent| &extent.path);
+        let path = known.filter(|known| known.as_os_str() == path.as_os_str()).cloned().unwrap_or_else(|| {
+            self.path_bytes += cost_of(path);
+            path.into()
         });
-        let bytes_read = self.events.back().map_or(0, |last| last.bytes_read) + if is_write { 0 } else { bytes };
-        self.events.push_back(BlockAccess {
-            block_id,
-            is_write,
+        if self.extents.len() == self.extents.capacity() {
+            // Doubling would waste a third of the memory that histories may have.
+            self.extents.reserve_exact(self.extents.len() / 16 + 16);
+        }
+        self.extents.push_back(Extent {
+            path,
+            address,
+            blocks: 0,
+            bytes: 0,
             tick,
-            bytes_read,
+            previous: 0,
+            next: 0,
             pause: Pause::default(),
-            back,
-            forward: 0,
+            is_write,
+            bypasses_cache: false,
         });
-        index
+        self.end() - 1
     }
 
-    pub fn forget_oldest(&mut self, count: usize) {
-        for event in self.events.drain(..count) {
-            if event.forward == 0 {
-                self.latest.remove(&event.block_id);
+    pub fn extend(&mut self, index: u64, addresses: Span, bytes: u64) {
+        let Some(extent) = self.get_mut(index) else { return };
+        let end = extent.addresses().end.max(addresses.end);
+        extent.address = extent.address.min(addresses.start);
+        (extent.blocks, extent.bytes) = ((end - extent.address) as u32, extent.bytes.saturating_add(bytes as u32));
+        self.link_to(index, addresses, index);
+    }
+
+    /// Makes `index` the latest at `addresses`, and the successor of those before `below` that were.
+    fn link_to(&mut self, index: u64, addresses: Span, below: u64) {
+        let earlier: Vec<u64> = self.latest.overlapping(&addresses).map(|(_, &earlier)| earlier).collect();
+        for earlier in earlier.into_iter().filter(|&earlier| earlier < below) {
+            let distance = (index - earlier) as u32;
+            if let Some(later) = self.get_mut(index).filter(|later| later.previous == 0 || later.previous > distance) {
+                later.previous = distance;
+            }
+            match self.get_mut(earlier) {
+                Some(extent) if extent.next == 0 || extent.next == distance => extent.next = distance,
+                _ => _ = self.more_links.insert((earlier, index)),
             }
         }
-        self.first += count as u64;
-        if self.events.len() < self.events.capacity() / 2 {
-            self.events.shrink_to_fit();
-            self.latest.shrink_to_fit();
+        self.latest.insert(addresses, index);
+    }
+
+    /// From now on the first extent follows the last, `ticks` after its own last round.
+    pub fn repeat_for_ever(&mut self, ticks: u64) {
+        self.round = Some(ticks);
+        for index in 0..self.len() {
+            self.link_to(index + self.len(), self.extents[index as usize].addresses(), self.len());
         }
     }
 
-    /// The indices of the events at `block_id`, latest first.
-    pub fn occurrences(&self, block_id: BlockId) -> impl Iterator<Item = u64> + '_ {
-        let earlier = |&index: &u64| {
-            let back = u64::from(self.get(index)?.back);
-            (back > 0 && index - back >= self.first).then(|| index - back)
-        };
-        std::iter::successors(self.latest.get(&block_id).copied(), earlier)
-    }
-
-    /// Whether one of the last `count` events was at `block_id`.
-    pub fn has_just_seen(&self, block_id: BlockId, count: u64) -> bool {
-        self.latest.get(&block_id).is_some_and(|index| index + count >= self.first + self.events.len() as u64)
-    }
-
-    pub fn is(&self, index: u64, block_id: BlockId, is_write: bool) -> bool {
-        self.get(index).is_some_and(|event| event.block_id == block_id && event.is_write == is_write)
-    }
-
-    /// What became of a block after the event at `index`.
-    pub fn next_use_after(&self, index: u64) -> NextUse {
-        let pair = self.get(index).filter(|event| event.forward > 0);
-        match pair.and_then(|event| Some((event, self.get(index + u64::from(event.forward))?))) {
-            None => NextUse::Unknown,
-            Some((_, next)) if next.is_write => NextUse::Overwritten,
-            Some((event, next)) => NextUse::ReadIn(next.tick - event.tick),
+    pub fn forget_oldest(&mut self, count: u64) {
+        for extent in self.extents.drain(..count as usize) {
+            let own = self.latest.overlapping(extent.addresses()).filter(|(_, index)| **index == self.first);
+            for addresses in own.map(|(addresses, _)| addresses.clone()).collect::<Vec<_>>() {
+                self.latest.remove(addresses);
+            }
+            if Arc::strong_count(&extent.path) == 1 {
+                self.path_bytes -= cost_of(&extent.path);
+            }
+            self.first += 1;
+        }
+        self.more_links = self.more_links.split_off(&(self.first, 0));
+        if self.extents.capacity() > self.extents.len() + self.extents.len() / 8 {
+            self.extents.shrink_to(self.extents.len() + self.extents.len() / 16);
         }
     }
 
-    /// The longest pause before the event at `index` or one near it.
+    pub fn latest_at(&self, address: u64) -> Option<u64> {
+        self.latest.get(&address).copied()
+    }
+
+    /// The latest earlier extent that shares a block with the one at `index`.
+    pub fn before(&self, index: u64) -> Option<u64> {
+        let distance = u64::from(self.get(index)?.previous);
+        index.checked_sub(distance).filter(|&earlier| distance > 0 && earlier >= self.first)
+    }
+
+    pub fn overlaps(&self, index: u64, addresses: &Span, is_write: bool) -> bool {
+        let extent = self.get(index).filter(|extent| extent.is_write == is_write);
+        extent.is_some_and(|extent| !overlap(&extent.addresses(), addresses).is_empty())
+    }
+
+    /// What became of `addresses` after the extent at `index`, with ticks counted from their access in it.
+    pub fn next_uses(&self, index: u64, addresses: &Span, block_size: u64) -> Vec<(Span, Forecast)> {
+        let Some(extent) = self.get(index).filter(|extent| extent.next > 0) else { return Vec::new() };
+        // The links of a history that repeats are those of its first round.
+        let index = if self.round.is_some() { index % self.len() } else { index };
+        let more = self.more_links.range((index, 0)..(index + 1, 0)).map(|&(_, later)| later);
+        let successors = std::iter::once(index + u64::from(extent.next)).chain(more);
+        let (mut rest, mut runs) = (Ranges::from(overlap(addresses, &extent.addresses())), Vec::new());
+        for later in successors.take((MOST_SUCCESSORS + length(addresses)) as usize) {
+            let Some(next) = self.get(later).filter(|_| !rest.is_empty()) else { break };
+            for run in rest.within(&next.addresses()) {
+                let [then, now] = [later, index].map(|index| self.tick_at(index, run.start, block_size));
+                let next_use = if next.is_write { NextUse::Overwrite } else { NextUse::Read };
+                let tick = if next.bypasses_cache { NEVER } else { then.saturating_sub(now) };
+                runs.push((run, Forecast { next_use, tick }));
+            }
+            rest.remove(&next.addresses());
+        }
+        runs
+    }
+
+    /// The longest pause of the extent at `index` or one near it.
     pub fn pause_near(&self, index: u64) -> Pause {
         let near = (index.saturating_sub(PAUSE_DISORDER)..=index + PAUSE_DISORDER).filter_map(|near| self.get(near));
-        near.map(|event| event.pause).max_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or_default()
-    }
-
-    pub fn set_pause(&mut self, index: u64, pause: Pause) {
-        if let Some(event) = index.checked_sub(self.first).and_then(|at| self.events.get_mut(at as usize)) {
-            event.pause = pause;
-        }
-    }
-
-    /// How many bytes to fetch during the pause that is expected after `cursor`: those that later
-    /// pauses are too short for, as far as this one is long enough.
-    pub fn worth_fetching(&self, cursor: u64, bytes_per_second: f64, most: u64) -> u64 {
-        let Some(now) = self.get(cursor) else { return 0 };
-        let worth = |event: &BlockAccess| (f64::from(event.pause.expected()) * bytes_per_second) as u64;
-        let mut following = (cursor + 1..).map_while(|index| self.get(index));
-        let pause = following.by_ref().take(PAUSE_DISORDER as usize).map(worth).max().unwrap_or(0);
-        // Twice over, since the estimate is rough and a fetch that is late costs less than none.
-        let possible = pause.saturating_mul(2).min(most);
-        let (mut needed, mut covered_later) = (0, 0u64);
-        for event in following.take(LONGEST_FORECAST) {
-            covered_later = covered_later.saturating_add(worth(event));
-            if needed >= possible || covered_later > needed {
-                break;
-            }
-            needed = event.bytes_read - now.bytes_read;
-        }
-        needed.min(possible)
-    }
-
-    /// Moves the frontier to the next block worth fetching within `window` bytes, and gives it with its distance.
-    pub fn next_fetch(&self, ahead: &mut Lookahead, window: u64) -> Option<(BlockId, u64)> {
-        let now = self.get(ahead.cursor)?;
-        ahead.frontier = ahead.frontier.max(ahead.cursor + 1);
-        loop {
-            let event = self.get(ahead.frontier).filter(|event| event.bytes_read - now.bytes_read <= window)?;
-            // A block that is touched again before this read is fetched, or overwritten, by that access.
-            let is_next_use = event.back == 0 || ahead.frontier - u64::from(event.back) <= ahead.cursor;
-            if !event.is_write && is_next_use {
-                return Some((event.block_id, event.tick - now.tick));
-            }
-            ahead.frontier += 1;
-        }
+        near.map(|extent| extent.pause).max_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or_default()
     }
 }

@@ -15,10 +15,6 @@ impl IdleTimer {
         self.idle_since.take().map_or(Duration::ZERO, |since| now.saturating_sub(since))
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.in_flight == 0
-    }
-
     pub fn end(&mut self, now: Duration) {
         self.in_flight = self.in_flight.saturating_sub(1);
         if self.in_flight == 0 {

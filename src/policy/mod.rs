@@ -1,15 +1,23 @@
 //! What to keep and what to fetch next. Pure logic: no I/O, no clock of its own.
+//!
+//! Time is counted in *ticks*: the bytes that all clients have read and written so far.
 
+mod access;
+mod client;
 mod eviction;
 mod history;
 mod idle_timer;
+mod learned;
+mod lookahead;
 mod pause;
 mod period;
 mod plan;
 mod predictor;
 mod read_ahead;
 
-pub use eviction::{EvictionOrder, NextUse, Priority};
-pub use plan::{MOST_PLANNED_BLOCKS, PlannedAccess};
-pub use predictor::{Access, Prediction, Predictor, PredictorLimits, PredictorStats};
+pub use access::{Access, Prediction, PredictorLimits};
+pub use eviction::{Class, EvictionOrder, Forecast, NextUse, Priority, idle_between};
+pub use lookahead::Fetch;
+pub use plan::PlannedAccess;
+pub use predictor::{Client, Predictor, PredictorStats};
 pub use read_ahead::ReadAhead;

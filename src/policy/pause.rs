@@ -1,12 +1,23 @@
 //! Tells a client's own pauses, which recur, from the stalls of a busy machine.
 
+use std::time::Duration;
+
 /// In seconds. Anything shorter is the client's own overhead between calls.
 const SHORTEST: f32 = 0.001;
 /// A process that waits for a core stalls up to this long, and often enough to do so twice in one place.
 const LONGEST_STALL: f32 = 0.025;
 const STEPS_TO_TRUST_A_SHORT_PAUSE: u8 = 4;
+/// Stalls do not recur for this much of a client's time.
+const CONVINCING_SHARE: f32 = 1.0 / 3.0;
 
-/// How long the client was idle before an access.
+/// Whether a client's short pauses are believed at their second sight, as long ones are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trust {
+    Doubtful,
+    Convinced,
+}
+
+/// How long the client was idle before an extent, and inside it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pause {
     pub seconds: f32,
@@ -18,14 +29,47 @@ pub struct Pause {
 
 impl Pause {
     /// `earlier` is the pause at the same place, a step ago.
-    pub fn new(seconds: f32, earlier: Self) -> Self {
-        let steps = if seconds < SHORTEST { 0 } else { earlier.steps.saturating_add(1) };
-        Self { seconds, usual: seconds.min(earlier.seconds), steps }
+    pub fn lengthened(self, seconds: f32, earlier: Self) -> Self {
+        if seconds < SHORTEST {
+            return self;
+        }
+        let seconds = self.seconds + seconds;
+        Self { seconds, usual: seconds.min(earlier.seconds), steps: earlier.steps.saturating_add(1) }
+    }
+
+    pub fn recurring(self) -> f32 {
+        self.usual
     }
 
     /// How long it is likely to be in the next step.
-    pub fn expected(self) -> f32 {
-        if self.usual > LONGEST_STALL || self.steps >= STEPS_TO_TRUST_A_SHORT_PAUSE { self.usual } else { 0.0 }
+    pub fn expected(self, trust: Trust) -> f32 {
+        let is_proven = self.usual > LONGEST_STALL || self.steps >= STEPS_TO_TRUST_A_SHORT_PAUSE;
+        if is_proven || trust == Trust::Convinced { self.usual } else { 0.0 }
+    }
+}
+
+/// How much of a client's recent time went into pauses that recur.
+#[derive(Default)]
+pub struct PauseShare {
+    paused: f32,
+    elapsed: f32,
+    last_access: Duration,
+}
+
+impl PauseShare {
+    /// Without `recurring_seconds`, the access was not foreseen.
+    pub fn add(&mut self, recurring_seconds: Option<f32>, now: Duration) {
+        const FADE: f32 = 0.9995;
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_access, now)).as_secs_f32();
+        if let Some(seconds) = recurring_seconds {
+            // One long rest, as for a checkpoint, says nothing of the short pauses.
+            (self.paused, self.elapsed) =
+                (self.paused * FADE + seconds, self.elapsed * FADE + elapsed.min(seconds + 0.1));
+        }
+    }
+
+    pub fn trust(&self) -> Trust {
+        if self.paused > CONVINCING_SHARE * self.elapsed { Trust::Convinced } else { Trust::Doubtful }
     }
 }
 
@@ -34,7 +78,8 @@ mod tests {
     use super::*;
 
     fn expected_after(steps: &[f32]) -> f32 {
-        steps.iter().fold(Pause::default(), |earlier, &seconds| Pause::new(seconds, earlier)).expected()
+        let next = |earlier, &seconds| Pause::default().lengthened(seconds, earlier);
+        steps.iter().fold(Pause::default(), next).expected(Trust::Doubtful)
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Finds the period with which a client repeats itself.
 //!
-//! Each candidate period is scored on whether the present access also happened one period ago,
+//! Each candidate period is scored on whether the present extent also happened one period ago,
 //! give or take the disorder of parallel requests. The one that has been right longest leads, so
 //! the period of a whole step beats that of the micro-batches inside it.
 
@@ -11,6 +11,11 @@ const MOST_CANDIDATES: usize = 32;
 const PROPOSALS: usize = 16;
 pub const MOST_DISORDER: u64 = 12;
 const TRUSTED_SCORE: u64 = 20;
+
+/// How many extents from its place in the last step one may come.
+pub fn tolerance(period: u64) -> u64 {
+    (period / 16).min(MOST_DISORDER)
+}
 
 struct CandidatePeriod {
     period: u64,
@@ -28,27 +33,23 @@ impl CandidatePeriod {
         Self { period, score: 1, recent: 1, matched, drift: (0, 0) }
     }
 
-    fn tolerance(&self) -> u64 {
-        (self.period / 16).min(MOST_DISORDER)
-    }
-
     fn is_trusted(&self) -> bool {
         self.score >= TRUSTED_SCORE && self.recent.count_ones() >= 10
     }
 
     /// False once it is not worth keeping.
-    fn judge(&mut self, now: u64, repeats: impl Fn(u64) -> bool) -> bool {
+    fn judge(&mut self, now: u64, weight: u64, repeats: impl Fn(u64) -> bool) -> bool {
         let expected = now.saturating_sub(self.period);
-        let mut offsets = (0..=self.tolerance() as i64).flat_map(|offset| [offset, -offset]).skip(1);
+        let mut offsets = (0..=tolerance(self.period) as i64).flat_map(|offset| [offset, -offset]).skip(1);
         let offset = offsets.find(|&offset| expected.checked_add_signed(offset).is_some_and(&repeats));
         self.matched = offset.and_then(|offset| expected.checked_add_signed(offset));
-        self.recent = self.recent << 1 | u16::from(offset.is_some());
+        self.recent = self.recent << weight | if offset.is_some() { (1 << weight) - 1 } else { 0 };
         let Some(offset) = offset else {
             self.score = self.score.saturating_sub(4 + self.score / 4);
             return self.score > 0;
         };
         // Disorder is off by a different amount each time, and so is chance. An extra access is not.
-        self.score += if offset == self.drift.0 { 2 } else { u64::from(offset.abs() <= 2) };
+        self.score += weight * if offset == self.drift.0 { 2 } else { u64::from(offset.abs() <= 2) };
         self.drift = (offset, if offset == self.drift.0 { self.drift.1.saturating_add(1) } else { 1 });
         if offset != 0 && self.drift.1 >= 4 {
             self.period = self.period.saturating_add_signed(-offset);
@@ -69,12 +70,13 @@ pub struct Repetition {
 }
 
 impl PeriodDetector {
-    /// Takes in the event at `now`, the newest in `history`.
-    pub fn observe(&mut self, history: &History, now: u64) -> Option<Repetition> {
-        let event = history.get(now)?;
-        let repeats = |index| index < now && history.is(index, event.block_id, event.is_write);
-        self.candidates.retain_mut(|candidate| candidate.judge(now, repeats));
-        for earlier in history.occurrences(event.block_id).take(PROPOSALS).filter(|&index| repeats(index)) {
+    /// Takes in the extent at `now`, the newest in `history`. A long one counts as `weight` of them.
+    pub fn observe(&mut self, history: &History, now: u64, weight: u64) -> Option<Repetition> {
+        let (addresses, is_write) = history.get(now).map(|extent| (extent.addresses(), extent.is_write))?;
+        let repeats = |index| index < now && history.overlaps(index, &addresses, is_write);
+        self.candidates.retain_mut(|candidate| candidate.judge(now, weight, repeats));
+        let occurrences = std::iter::successors(history.before(now), |&index| history.before(index));
+        for earlier in occurrences.take(PROPOSALS).filter(|&index| repeats(index)) {
             let is_explained = self.candidates.iter().any(|candidate| candidate.matched == Some(earlier));
             if !is_explained && self.candidates.len() < MOST_CANDIDATES {
                 self.candidates.push(CandidatePeriod::new(now - earlier, Some(earlier)));

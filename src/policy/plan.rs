@@ -2,17 +2,24 @@
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::NextUse;
-use super::history::{BlockId, History, Lookahead};
+use super::Access;
+use super::history::{History, LONGEST_EXTENT, NEVER, first_address};
+use super::learned::Match;
+use super::lookahead::{Lookahead, Position};
 use super::pause::Pause;
-use crate::base::ranges::{Span, cut, length};
+use crate::base::error::Result;
+use crate::base::quota::{Quota, Share};
+use crate::base::ranges::{Span, cut, length, round_down};
+use crate::base::size::KIB;
 use crate::base::text::stable_hash;
 
-pub const MOST_PLANNED_BLOCKS: u64 = 100_000;
-/// An access this far behind the cursor is late, not a whole step early.
+/// An access this many extents behind the cursor is late, not a whole step early.
 const DISORDER: u64 = 8;
 const MOST_OCCURRENCES: usize = 1024;
+/// Memory is taken from the quota in these units, which so bounds the number of plans too.
+const MEMORY_UNIT: u64 = 256 * KIB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedAccess {
@@ -21,50 +28,134 @@ pub struct PlannedAccess {
     pub is_write: bool,
 }
 
+/// A plan that is being read in.
+pub struct PlanDraft {
+    pub(super) owner: u32,
+    history: History,
+    ticks: u64,
+    block_size: u64,
+    quota: Arc<Quota>,
+    shares: Vec<Share>,
+}
+
+impl PlanDraft {
+    pub(super) fn new(owner: u32, block_size: u64, quota: Arc<Quota>) -> Self {
+        Self { owner, history: History::default(), ticks: 0, block_size, quota, shares: Vec::new() }
+    }
+
+    pub fn add(&mut self, access: &PlannedAccess) -> Result<()> {
+        let first = first_address(stable_hash(&access.path));
+        for piece in cut(&access.span, LONGEST_EXTENT) {
+            let addresses = first + piece.start / self.block_size..first + piece.end.div_ceil(self.block_size);
+            let index = self.history.push(&access.path, addresses.start, access.is_write, self.ticks);
+            self.history.extend(index, addresses, length(&piece));
+            self.ticks += length(&piece);
+            while self.shares.len() as u64 * MEMORY_UNIT < self.history.memory_bytes() as u64 {
+                self.shares.push(self.quota.take(self.owner, MEMORY_UNIT)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(mut self) -> Plan {
+        self.history.repeat_for_ever(self.ticks);
+        // Just before the third round, so that every extent has earlier ones.
+        let cursor = Position { index: (2 * self.history.len()).saturating_sub(1), block: 0 };
+        let (history, (lookahead, fresh_pauses)) = (self.history, Default::default());
+        let traffic = TrafficRatio { round: self.ticks, ..TrafficRatio::default() };
+        Plan { history, lookahead, cursor, bytes_done: u64::MAX, fresh_pauses, traffic, _shares: self.shares }
+    }
+}
+
 pub struct Plan {
-    /// The step twice over, so that each event of the first copy knows what follows it.
     pub history: History,
-    pub ahead: Lookahead,
-    pub period: u64,
-    /// The pauses of the last few events, which wait here so that they are not taken for the last step's.
+    pub lookahead: Lookahead,
+    pub cursor: Position,
+    /// Of the extent at the cursor.
+    bytes_done: u64,
+    /// The pauses of the last few extents, which wait here so that they are not taken for the last step's.
     fresh_pauses: VecDeque<(u64, Pause)>,
+    pub traffic: TrafficRatio,
+    _shares: Vec<Share>,
+}
+
+/// How many ticks pass for each of a plan's own, since other clients' accesses make them pass too.
+#[derive(Default)]
+pub struct TrafficRatio {
+    /// Sums that fade over a round of the plan.
+    own: f64,
+    all: f64,
+    round: u64,
+    last_end: Option<u64>,
+}
+
+impl TrafficRatio {
+    /// A plan that rests while this many of its rounds' worth pass was set aside, and was not merely slow.
+    const LONGEST_REST: u64 = 4;
+
+    pub fn add(&mut self, tick: u64, bytes: u64) {
+        let rest = self.last_end.replace(tick + bytes).map_or(0, |last| tick.saturating_sub(last));
+        let fade = 1.0 - (bytes as f64 / self.round as f64).min(1.0);
+        self.own = self.own * fade + bytes as f64;
+        self.all = self.all * fade + (bytes + rest.min(Self::LONGEST_REST * self.round)) as f64;
+    }
+
+    pub fn scale(&self, own_ticks: u64) -> u64 {
+        ((own_ticks as f64 * (self.all / self.own).max(1.0)) as u64).min(NEVER)
+    }
 }
 
 impl Plan {
-    pub fn new(accesses: &[PlannedAccess], block_size: u64) -> Self {
-        let mut history = History::default();
-        for access in accesses.iter().chain(accesses) {
-            let path = stable_hash(&access.path);
-            for piece in cut(&access.span, block_size) {
-                let block_id = BlockId { path, block: piece.start / block_size };
-                history.push(block_id, access.is_write, length(&piece), history.len() as u64);
-            }
-        }
-        let period = history.len() as u64 / 2;
-        let ahead = Lookahead { cursor: period.saturating_sub(1), frontier: 0 };
-        Self { history, period, ahead, fresh_pauses: VecDeque::new() }
+    /// The extent that holds `addresses`, as near to the cursor as can be.
+    fn find(&self, addresses: &Span, is_write: bool) -> Option<u64> {
+        let (history, cursor, period) = (&self.history, self.cursor.index, self.history.len());
+        let latest = history.latest_at(addresses.start)?;
+        let fits = |index: &u64| history.overlaps(*index, addresses, is_write);
+        let is_over = self.bytes_done >= history.get(cursor)?.bytes.into();
+        let late = (cursor + 1 - DISORDER.min(period / 4)..=cursor).rev();
+        (cursor + u64::from(is_over)..=cursor + DISORDER).chain(late).find(fits).or_else(|| {
+            let occurrences = std::iter::successors(Some(latest), |&index| history.before(index));
+            let steps_to = |index: u64| (index + period - 1 - cursor % period) % period + 1;
+            Some(cursor + occurrences.take(MOST_OCCURRENCES).filter(fits).map(steps_to).min()?)
+        })
     }
 
-    /// Finds an access in the plan and moves there. `None` if the plan does not have it.
-    pub fn follow(&mut self, block_id: BlockId, is_write: bool, pause: f32) -> Option<NextUse> {
-        let (period, cursor) = (self.period, self.ahead.cursor);
-        let steps_to = |index: u64| (index + period - cursor - 1) % period;
-        let lateness = |index: u64| Some(period - 1 - steps_to(index)).filter(|&late| late < DISORDER.min(period / 4));
-        let occurrences = self.history.occurrences(block_id).take(MOST_OCCURRENCES);
-        let fitting =
-            occurrences.filter(|&index| self.history.is(index, block_id, is_write)).map(|index| index % period);
-        let index = fitting.min_by_key(|&index| lateness(index).map_or(steps_to(index), |late| DISORDER + late))?;
-        if lateness(index).is_none() {
-            let wrapped = if index <= cursor { period } else { 0 };
-            self.ahead = Lookahead { cursor: index, frontier: self.ahead.frontier.saturating_sub(wrapped) };
+    /// Finds `piece` of an access in the plan and moves there. `None` if the plan does not have it.
+    pub fn follow(
+        &mut self,
+        access: &Access,
+        piece: &Span,
+        addresses: &Span,
+        pause: f32,
+        block_size: u64,
+    ) -> Option<Match> {
+        let index = self.find(addresses, access.is_write)?;
+        if index > self.cursor.index {
+            (self.cursor.index, self.bytes_done) = (index, 0);
+            self.begin_pause(index);
         }
-        self.fresh_pauses.push_back((index, Pause::new(pause, self.history.pause_near(index))));
-        if self.fresh_pauses.len() as u64 > DISORDER.min(period / 2)
+        let earlier = self.history.pause_near(self.cursor.index);
+        let recurring_seconds = self.fresh_pauses.back_mut().map_or(0.0, |(_, fresh)| {
+            let before = std::mem::replace(fresh, fresh.lengthened(pause, earlier));
+            fresh.recurring() - before.recurring()
+        });
+        let extent = self.history.get_mut(index)?;
+        extent.bypasses_cache = access.bypasses_cache;
+        if index == self.cursor.index {
+            self.cursor.block = addresses.end.min(extent.addresses().end) - extent.addresses().start;
+            self.bytes_done = self.bytes_done.saturating_add(length(piece));
+        }
+        let is_complete = index < self.cursor.index || self.bytes_done >= extent.bytes.into();
+        Some(Match { index, touched: round_down(piece.start, block_size)..piece.end, is_complete, recurring_seconds })
+    }
+
+    fn begin_pause(&mut self, index: u64) {
+        if self.fresh_pauses.len() as u64 >= DISORDER.min(self.history.len() / 2)
             && let Some((index, pause)) = self.fresh_pauses.pop_front()
+            && let Some(extent) = self.history.get_mut(index)
         {
-            self.history.set_pause(index, pause);
-            self.history.set_pause(index + period, pause);
+            extent.pause = pause;
         }
-        Some(self.history.next_use_after(index))
+        self.fresh_pauses.push_back((index, Pause::default()));
     }
 }

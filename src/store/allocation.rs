@@ -1,6 +1,7 @@
 //! The lengths and extents of a file's backing files: reserving space, resizing, and holes.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::fs::{self, Advice, FallocateFlags, OFlags};
 
@@ -86,6 +87,7 @@ impl StoredFile {
         let layout = self.layout();
         let may_have_more = backing.write_state.needs_resize();
         backing.write_state.resize_begun();
+        backing.committed_size = None;
         let mut shrank = false;
         for lane in 0..layout.stores {
             let wanted = layout.lane_length(size, lane);
@@ -133,6 +135,8 @@ impl StoredFile {
             self.resize(backing, backing.length)?;
         }
         let pages = widen(span, PAGE);
+        // Writing the last page may lengthen the file to a sector boundary.
+        backing.committed_size.take_if(|size| pages.end > *size);
         self.load_extents(backing, &pages)?;
         self.reserve_sums(backing, &pages)?;
         if !backing.reserved.covers(&pages) || pages.end > round_up(backing.length, PAGE) {
@@ -152,6 +156,7 @@ impl StoredFile {
 
     fn allocate(&self, backing: &mut Backing, span: Span, growth: Growth) -> Result<()> {
         let grow = growth == Growth::Extend;
+        backing.committed_size = None;
         self.load_extents(backing, &span)?;
         let gaps = backing.reserved.gaps(&widen(&span, PAGE));
         self.entry.charge(gaps.iter().map(length).sum())?;
@@ -205,9 +210,10 @@ impl StoredFile {
         self.entry.recount_charge()
     }
 
+    /// `stat` must not wait for a writer whose drive is stuck.
     pub(super) fn preallocated_bytes(&self) -> u64 {
-        let backing = self.backing.lock();
-        backing.length.saturating_sub(round_up(backing.reserved_end, PAGE))
+        let backing = self.backing.try_lock_for(Duration::from_millis(10));
+        backing.map_or(0, |backing| backing.length.saturating_sub(round_up(backing.reserved_end, PAGE)))
     }
 
     /// Gives back preallocated space. Safe while writes are under way.
@@ -245,6 +251,7 @@ impl StoredFile {
     pub fn truncate(&self, size: u64) -> Result<()> {
         let mut backing = self.backing.lock();
         let old = self.size();
+        backing.committed_size = None;
         if size > old {
             self.grow(size).inspect_err(|_| backing.write_state.resize_begun())?;
             backing.write_state.hole_added(size);
@@ -266,6 +273,7 @@ impl StoredFile {
     /// Frees whole pages. An intent must be on record, and nothing of them may be dirty in the cache.
     pub fn punch(&self, pages: &Span) -> Result<()> {
         let mut backing = self.backing.lock();
+        backing.committed_size = None;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
         let punched = punched.and_then(|()| self.clear_sums(pages));
@@ -283,16 +291,25 @@ impl StoredFile {
         self.entry.recount_charge().and(punched)
     }
 
-    /// The parts of `span` that are not holes.
-    pub fn occupied(&self, span: &Span) -> Ranges {
+    /// The first part of `span` that is not a hole.
+    pub fn first_occupied(&self, span: &Span) -> Option<Span> {
         let mut backing = self.backing.lock();
         if span.is_empty() || self.load_extents(&mut backing, span).is_err() {
-            return span.clone().into();
+            return Some(span.clone()).filter(|span| !span.is_empty());
         }
-        let mut parts: Ranges = backing.reserved.within(span).collect();
         // A copier that skips holes must still meet the error.
-        parts.extend(self.state.lock().lost.within(span));
-        parts
+        let sets = [&backing.reserved, &self.state.lock().lost];
+        let firsts_from = |start| sets.into_iter().filter_map(move |set| set.within(&(start..span.end)).next());
+        let mut run = firsts_from(span.start).min_by_key(|part| part.start)?;
+        while let Some(next) = firsts_from(run.end).find(|next| next.start == run.end) {
+            run.end = next.end;
+        }
+        Some(run)
+    }
+
+    /// The parts of `span` that are not holes.
+    pub fn occupied(&self, span: &Span) -> Ranges {
+        std::iter::successors(self.first_occupied(span), |last| self.first_occupied(&(last.end..span.end))).collect()
     }
 }
 

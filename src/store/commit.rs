@@ -18,6 +18,10 @@ impl StoredFile {
         self.backing.lock().write_state.has_unfinished_writers()
     }
 
+    pub fn has_unfinished_overwriters(&self) -> bool {
+        self.backing.lock().write_state.has_unfinished_overwriters()
+    }
+
     pub fn is_unfinished(&self, writer: u64) -> bool {
         self.backing.lock().write_state.is_unfinished(writer)
     }
@@ -90,8 +94,8 @@ impl StoredFile {
         }
     }
 
-    /// Records the intent and reserves space, so that a write to `span` may be acknowledged. A transfer has no
-    /// `writer`, since it holds its range until it is whole.
+    /// Records the intent and reserves space, so that a write to `span` may be acknowledged. A transfer that
+    /// lengthens the file has no `writer`, since it holds its range until it is whole.
     pub fn prepare_write(&self, span: &Span, writer: Option<Writer>) -> Result<()> {
         let (mut backing, size) = (self.backing.lock(), self.size());
         let mut so_far = Intent { keep: size, size };
@@ -176,7 +180,10 @@ impl StoredFile {
             // Bytes of an append may lie past the end, in the last page. Cutting the file there zeroes them.
             self.grow(round_up(self.size(), PAGE))?;
         }
-        self.resize(backing, self.size())?;
+        let keeps_shape = backing.committed_size == Some(self.size()) && !backing.write_state.needs_resize();
+        if !keeps_shape {
+            self.resize(backing, self.size())?;
+        }
         self.recompute_cut_page()?;
         let times = self.state.lock().times;
         if let Some((modified, _)) = times {
@@ -184,9 +191,9 @@ impl StoredFile {
         }
         self.save_record(backing, None)?;
         backing.write_state.committed();
-        backing.reserved_end = self.size();
+        (backing.reserved_end, backing.committed_size) = (self.size(), Some(self.size()));
         self.state.lock().times = None;
-        self.entry.recount_charge()
+        if keeps_shape { Ok(()) } else { self.entry.recount_charge() }
     }
 
     /// Follows a sync of all the file's data. What an unfinished writer does next, the intent alone covers.

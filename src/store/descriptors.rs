@@ -5,10 +5,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use lru::LruCache;
-use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::Result;
+use crate::base::global_lock::{GlobalLock, Subject};
+
+const MOST_A_STORE: u64 = 8192;
 
 /// One of the backing files of an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,15 +22,18 @@ pub enum Part {
 }
 
 /// The cache and the transfers in flight may each hold this many descriptors.
-pub fn budget() -> usize {
-    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 3).clamp(8, 8192) as usize
+pub fn budget(stores: usize) -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 3).clamp(8, MOST_A_STORE * stores as u64) as usize
 }
 
-pub struct Descriptors(Mutex<LruCache<(u64, Part), Arc<OwnedFd>>>);
+pub struct Descriptors(GlobalLock<LruCache<(u64, Part), Arc<OwnedFd>>>);
 
 impl Descriptors {
     pub fn new(most: usize) -> Self {
-        Self(Mutex::new(LruCache::new(NonZeroUsize::new(most).unwrap_or(NonZeroUsize::MIN))))
+        Self(GlobalLock::new(
+            Subject::Descriptors,
+            LruCache::sparse(NonZeroUsize::new(most).unwrap_or(NonZeroUsize::MIN)),
+        ))
     }
 
     pub fn get(&self, id: u64, part: Part) -> Option<Arc<OwnedFd>> {

@@ -4,7 +4,7 @@
 //! while `commit` and `truncate` run with no write under way.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -26,6 +26,9 @@ pub struct StoredFile {
     pub(super) backing: Mutex<Backing>,
     /// Never held across a system call, so completions may take it.
     pub(super) state: Mutex<Contents>,
+    pub(super) io_permit: Mutex<Weak<async_lock::SemaphoreGuardArc>>,
+    /// A copy of the record's, whose lock is held across system calls.
+    identity: OnceLock<u64>,
 }
 
 #[derive(Default)]
@@ -33,6 +36,8 @@ pub(super) struct Backing {
     pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
+    /// The size of the last commit, while the backing files' lengths and extents are as it left them.
+    pub committed_size: Option<u64>,
     /// The end of the furthest write that had space reserved. Beyond it, space is preallocated.
     pub reserved_end: u64,
     /// Pages that have space on the drive, a superset of those with data. Complete within `extents_known`.
@@ -67,12 +72,19 @@ impl StoredFile {
         let mut lost: Ranges = record.lost.within(&(0..size)).collect();
         lost.insert(record.intent.map_or(0..0, |intent| intent.keep..intent.size));
         let write_state = WriteState::found(record.intent);
-        let backing = Backing { write_state, length: size, reserved_end: size, ..Backing::default() };
+        let backing = Backing {
+            write_state,
+            committed_size: record.intent.is_none().then_some(size),
+            length: size,
+            reserved_end: size,
+            ..Backing::default()
+        };
         let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
         let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
         let state = Contents { size, data_end: size, lost, unchecked_page, ..Contents::default() };
         entry.held_bytes()?;
-        let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state) };
+        let (io_permit, identity) = Default::default();
+        let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state), io_permit, identity };
         file.find_missing_stripes()?;
         // On a full drive this may fail, and the file must still be readable and removable.
         if file.store().set.writable
@@ -93,7 +105,9 @@ impl StoredFile {
     }
 
     pub(super) fn identity(&self) -> Result<u64> {
-        self.entry.record.lock().identity.ok_or_else(|| Errno::NOENT.into())
+        let identity =
+            self.identity.get().copied().or_else(|| self.entry.record.lock().identity).ok_or(Errno::NOENT)?;
+        Ok(*self.identity.get_or_init(|| identity))
     }
 
     /// A lane and the number of its store. With one store, the only lane is the file itself.

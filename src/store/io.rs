@@ -4,6 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use async_lock::SemaphoreGuardArc;
+use futures::future;
 use rustix::fs::OFlags;
 
 use super::Store;
@@ -11,7 +13,8 @@ use super::file::StoredFile;
 use super::sums::sum_of;
 use crate::base::error::{Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up};
-use crate::engine::{Buffer, DriveError, PAGE, Segment, SharedMemory, descriptor_path};
+use crate::base::task;
+use crate::engine::{Buffer, DriveError, Operation, PAGE, Requester, Segment, SharedMemory, descriptor_path};
 
 /// The most ranges of unsynced data that are told apart.
 const MOST_UNSYNCED_RANGES: usize = 64;
@@ -47,6 +50,23 @@ impl StoredFile {
         self.layout().pieces(span).map(segment).collect()
     }
 
+    /// All the I/O of a file shares one, so that a file on a stuck drive cannot take them all.
+    pub(super) async fn io_permit(&self) -> Arc<SemaphoreGuardArc> {
+        if let Some(permit) = self.io_permit.lock().upgrade() {
+            return permit;
+        }
+        let permit = Arc::new(self.store().io_permits.acquire_arc().await);
+        *self.io_permit.lock() = Arc::downgrade(&permit);
+        permit
+    }
+
+    /// Computing sums takes time, and their file is read and written with blocking calls.
+    async fn leave_io_thread_for_sums(&self) {
+        if self.store().set.checksum {
+            task::leave_io_thread().await;
+        }
+    }
+
     /// `pages`, cut off at the first sector boundary at or after `end`.
     fn up_to(&self, pages: &Span, end: u64) -> Span {
         pages.start..round_up(end, self.store().set.alignment()).clamp(pages.start, pages.end)
@@ -57,14 +77,14 @@ impl StoredFile {
     }
 
     /// Reads whole pages into a buffer that starts at file offset `base`. Damage is recorded as loss.
-    pub async fn read(&self, buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<()>) {
-        let (buffer, suspect) = self.read_and_verify(buffer, base, pages).await;
+    pub async fn read(&self, buffer: Buffer, base: u64, pages: &Ranges, requester: Requester) -> (Buffer, Result<()>) {
+        let (buffer, suspect) = self.read_and_verify(buffer, base, pages, requester).await;
         let suspect = match suspect {
             Ok(suspect) if !suspect.is_empty() => suspect,
             other => return (buffer, other.map(drop)),
         };
         // The fault may have been on the way from the drive, and a loss is for good.
-        let (buffer, damaged) = self.read_and_verify(buffer, base, &suspect).await;
+        let (buffer, damaged) = self.read_and_verify(buffer, base, &suspect, requester).await;
         let result = damaged.and_then(|damaged| {
             if damaged.is_empty() {
                 self.store().engine.stats.retries.add(1);
@@ -82,8 +102,14 @@ impl StoredFile {
     }
 
     /// Gives the pages that do not match their sums.
-    async fn read_and_verify(&self, mut buffer: Buffer, base: u64, pages: &Ranges) -> (Buffer, Result<Ranges>) {
-        let _slot = self.store().io_permits.acquire().await;
+    async fn read_and_verify(
+        &self,
+        mut buffer: Buffer,
+        base: u64,
+        pages: &Ranges,
+        requester: Requester,
+    ) -> (Buffer, Result<Ranges>) {
+        let _permit = self.io_permit().await;
         let data_end = self.data_end();
         let mut segments = Vec::new();
         for span in pages.iter() {
@@ -97,7 +123,8 @@ impl StoredFile {
         for segment in &mut segments {
             segment.required = segment.len.min(data_end.saturating_sub(base + segment.at as u64) as usize);
         }
-        let (buffer, result) = self.store().engine.read(buffer, segments).await;
+        let (buffer, result) = self.store().engine.read(buffer, segments, requester).await;
+        self.leave_io_thread_for_sums().await;
         let result = result.map_err(|failure| self.store().drive_error(failure));
         let result = result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()));
         let mismatches = result.and_then(|()| {
@@ -117,18 +144,38 @@ impl StoredFile {
     }
 
     /// Writes whole pages from a buffer that starts at file offset `base`. A failure is recorded as loss.
-    pub async fn write(&self, buffer: Arc<Buffer>, base: u64, pages: &Ranges) -> Result<()> {
-        let _slot = self.store().io_permits.acquire().await;
+    pub async fn write(&self, buffer: Arc<Buffer>, base: u64, pages: &Ranges, requester: Requester) -> Result<()> {
+        let _permit = self.io_permit().await;
         let steps = async {
             let mut segments = Vec::new();
             for span in pages.iter() {
                 segments.extend(self.segments(&self.up_to(&span, self.size()), (span.start - base) as usize)?);
-                self.save_sums(&span, |page| sum_of(page_in(&buffer, page - base)))?;
             }
-            self.store().engine.write(buffer, segments).await.map_err(|failure| self.store().drive_error(failure))
+            let writing = self.store().engine.write(buffer.clone(), segments, requester);
+            let save_sums = |span| self.save_sums(&span, |page| sum_of(page_in(&buffer, page - base)));
+            self.with_sums(writing, || pages.iter().try_for_each(save_sums)).await
         };
         let result = steps.await;
         self.note_written(pages, &result);
+        result
+    }
+
+    /// The sums are made while the drives work.
+    async fn with_sums(
+        &self,
+        writing: impl Future<Output = Result<(), DriveError>>,
+        save_sums: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let summing = async {
+            self.leave_io_thread_for_sums().await;
+            save_sums()
+        };
+        let (written, summed) = future::join(writing, summing).await;
+        let result = written.map_err(|failure| self.store().drive_error(failure)).and(summed);
+        if result.is_err() {
+            // The loss is about to be recorded.
+            task::leave_io_thread().await;
+        }
         result
     }
 
@@ -149,20 +196,37 @@ impl StoredFile {
 
     /// Reads whole pages below `data_end` into a client's memory. False if they fail their
     /// checksums, which proves nothing about the drive, since the client may have written there.
-    pub async fn read_shared(&self, memory: &Arc<SharedMemory>, at: usize, pages: &Span) -> Result<bool> {
-        let _slot = self.store().io_permits.acquire().await;
-        let result = self.store().engine.read_shared(memory.clone(), self.segments(pages, at)?).await;
+    pub async fn read_shared(
+        &self,
+        memory: &Arc<SharedMemory>,
+        at: usize,
+        pages: &Span,
+        requester: Requester,
+    ) -> Result<bool> {
+        let _permit = self.io_permit().await;
+        let result = self
+            .store()
+            .engine
+            .move_shared(Operation::Read, memory.clone(), self.segments(pages, at)?, requester)
+            .await;
+        self.leave_io_thread_for_sums().await;
         let result = result.map_err(|failure| self.store().drive_error(failure));
         result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()))?;
         Ok(self.mismatches(pages, shared_sums(memory, at, pages.start))?.is_empty())
     }
 
     /// Writes whole pages from a client's memory. The caller reports the result to `note_written`.
-    pub async fn write_shared(&self, memory: &Arc<SharedMemory>, at: usize, pages: &Span) -> Result<()> {
-        let _slot = self.store().io_permits.acquire().await;
-        self.save_sums(pages, shared_sums(memory, at, pages.start))?;
-        let result = self.store().engine.write_shared(memory.clone(), self.segments(pages, at)?).await;
-        result.map_err(|failure| self.store().drive_error(failure))
+    pub async fn write_shared(
+        &self,
+        memory: &Arc<SharedMemory>,
+        at: usize,
+        pages: &Span,
+        requester: Requester,
+    ) -> Result<()> {
+        let _permit = self.io_permit().await;
+        let writing =
+            self.store().engine.move_shared(Operation::Write, memory.clone(), self.segments(pages, at)?, requester);
+        self.with_sums(writing, || self.save_sums(pages, shared_sums(memory, at, pages.start))).await
     }
 
     /// A blocking read that heeds neither checksums nor loss. What the lanes lack is left as it is.

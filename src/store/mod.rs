@@ -54,14 +54,16 @@ use crate::engine::Engine;
 pub struct Store {
     pub engine: Engine,
     pub set: StoreSet,
+    /// How many files' descriptors stay open.
+    pub most_open_files: usize,
     pub lost_bytes: Counter,
     pub checksum_failures: Counter,
     entries: Mutex<entry::EntryTable>,
     /// Files with no name left, which hold space until their last user lets go.
     unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
     descriptors: descriptors::Descriptors,
-    /// Transfers in flight, each of which keeps descriptors open outside the cache of them.
-    io_permits: async_lock::Semaphore,
+    /// Files with I/O in flight, each of which keeps descriptors open outside the cache of them.
+    io_permits: Arc<async_lock::Semaphore>,
     space: space::Space,
     epochs: epochs::Epochs,
     deletions: deletion::Deletions,
@@ -73,7 +75,8 @@ pub struct Store {
 impl Store {
     /// Gives the store and its root directory. Call [`Entry::recover`] on that before any change.
     pub fn open(set: StoreSet, engine: Engine) -> Result<(Arc<Self>, Arc<Entry>)> {
-        let budget = descriptors::budget();
+        let budget = descriptors::budget(set.members.len());
+        let most_open_files = (budget / (set.members.len() + 2)).max(4);
         let store = Arc::new(Self {
             engine,
             lost_bytes: Counter::default(),
@@ -81,7 +84,8 @@ impl Store {
             entries: Mutex::default(),
             unlinked: Mutex::default(),
             descriptors: descriptors::Descriptors::new(budget),
-            io_permits: async_lock::Semaphore::new((budget / (set.members.len() + 1)).max(4)),
+            io_permits: async_lock::Semaphore::new(most_open_files).into(),
+            most_open_files,
             space: space::Space::new(set.capacity),
             epochs: epochs::Epochs::load(&set)?,
             deletions: Default::default(),

@@ -187,7 +187,8 @@ impl StoreSet {
 
     pub fn drives(&self) -> Drives<'_> {
         let locks = self.members.iter().map(|member| member.directory.as_fd()).collect();
-        Drives { locks, sector: self.alignment() as usize }
+        let numa_nodes = self.members.iter().map(|member| crate::engine::node_of_device(member.device)).collect();
+        Drives { locks, numa_nodes, sector: self.alignment() as usize }
     }
 
     pub fn stripe_size(&self) -> u64 {

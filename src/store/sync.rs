@@ -39,7 +39,7 @@ impl StoredFile {
     /// Makes the file durable, with every directory entry it depends on. No write may be under way.
     pub async fn sync(&self) -> Result<()> {
         let store = self.store();
-        let slot = store.io_permits.acquire().await;
+        let permit = self.io_permit().await;
         let at_stake = self.state.lock().unsynced.clone();
         // After a failed flush the drive may have dropped anything it had not yet made durable.
         store.sync_files(self.backing_files()?).await.inspect_err(|error| self.lose(&at_stake, error))?;
@@ -48,7 +48,7 @@ impl StoredFile {
         // Only now, since the record could otherwise become durable ahead of the data.
         self.record_synced()?;
         store.sync_files(vec![(0, self.entry.descriptor()?)]).await?;
-        drop(slot);
+        drop(permit);
         self.entry.sync_ancestors().await
     }
 }

@@ -1,5 +1,7 @@
 //! Where a file stands between a client's change and its commit. Every transition is here, and none does I/O.
 
+use std::collections::BTreeSet;
+
 use super::record::Intent;
 use crate::base::ranges::Span;
 use crate::base::size::MIB;
@@ -27,7 +29,8 @@ pub enum WriteState {
 #[derive(Debug)]
 pub struct Change {
     intent: Intent,
-    unfinished: Vec<Writer>,
+    /// By whether they only append, and id.
+    unfinished: BTreeSet<(bool, u64)>,
     /// The size when a writer last finished, or the change began.
     finished_size: u64,
     /// If the unfinished writers stopped now, old bytes or holes would stand in for some of theirs.
@@ -65,8 +68,13 @@ impl WriteState {
         matches!(self, Self::Changing(change) if !change.unfinished.is_empty())
     }
 
+    /// Those that do not only append.
+    pub fn has_unfinished_overwriters(&self) -> bool {
+        matches!(self, Self::Changing(change) if change.unfinished.first().is_some_and(|(only_appends, _)| !only_appends))
+    }
+
     pub fn is_unfinished(&self, writer: u64) -> bool {
-        matches!(self, Self::Changing(change) if change.unfinished.iter().any(|known| known.id == writer))
+        matches!(self, Self::Changing(change) if [false, true].iter().any(|&kind| change.unfinished.contains(&(kind, writer))))
     }
 
     /// The intent under which a crash undoes any growth from now on, and harms nothing else.
@@ -112,7 +120,7 @@ impl WriteState {
             Self::Changing(change) => change.intent = intent,
             Self::Interrupted(known) => *known = intent,
             Self::Committed | Self::Incomplete => {
-                let (unfinished, needs_resize) = (Vec::new(), self.needs_resize());
+                let (unfinished, needs_resize) = (BTreeSet::new(), self.needs_resize());
                 *self = Self::Changing(Change {
                     intent,
                     unfinished,
@@ -128,10 +136,9 @@ impl WriteState {
     pub fn write_accepted(&mut self, writer: Writer, start: u64, size: u64) {
         let Self::Changing(change) = self else { return };
         change.leaves_a_mix |= start < change.finished_size || start > size;
-        match change.unfinished.iter_mut().find(|known| known.id == writer.id) {
-            Some(known) => known.only_appends &= writer.only_appends,
-            None => change.unfinished.push(writer),
-        }
+        let only_appends = writer.only_appends && !change.unfinished.contains(&(false, writer.id));
+        change.unfinished.remove(&(true, writer.id));
+        change.unfinished.insert((only_appends, writer.id));
     }
 
     /// The size grew with no write, so the file has a hole that an unfinished writer may mean to fill.
@@ -146,7 +153,10 @@ impl WriteState {
     /// A writer closed or synced the file, or without an id, a transfer ended.
     pub fn writer_finished(&mut self, writer: Option<u64>, size: u64) {
         let Self::Changing(change) = self else { return };
-        change.unfinished.retain(|known| Some(known.id) != writer && !known.only_appends);
+        change.unfinished.split_off(&(true, 0));
+        if let Some(id) = writer {
+            change.unfinished.remove(&(false, id));
+        }
         change.leaves_a_mix &= !change.unfinished.is_empty();
         change.finished_size = size;
     }

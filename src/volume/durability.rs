@@ -55,18 +55,31 @@ impl Handle {
         let (started, _no_writes) = (Instant::now(), self.file.ranges.shared(EVERYTHING).await);
         task::leave_io_thread().await;
         let has_finished = self.is_finished_by_close_of(process) && self.finish_as_writer()?;
-        self.store_closed_data(if has_finished { Closer::Writer } else { Closer::Bystander }, &EVERYTHING, started)
-            .await
+        let committed = match self.volume.defers_write_back(&self.file) {
+            true => Ok(()),
+            false => self.volume.commit_claimed(&self.file).await,
+        };
+        self.report_close(
+            if has_finished { Closer::Writer } else { Closer::Bystander },
+            &EVERYTHING,
+            started,
+            committed,
+        )
     }
 
-    /// A write transfer has the standing of a write that was closed.
+    /// A write transfer has the standing of a write that was closed. Of those that overwrite a file at the same
+    /// time, the last commits for all: a crash loses the file anyway while any is under way.
     pub(super) async fn finish_transfer(&self, span: &Span) -> Result<()> {
-        let (started, waits_for) =
-            (Instant::now(), if self.volume.defers_write_back(&self.file) { span } else { &EVERYTHING });
-        let _no_writes = self.file.ranges.shared(waits_for.clone()).await;
+        let (started, volume, stored) = (Instant::now(), &self.volume, &self.file.stored);
+        let (defers, leaves_commit) = (volume.defers_write_back(&self.file), stored.has_unfinished_overwriters());
+        let _no_writes = self.file.ranges.shared(if defers || leaves_commit { span.clone() } else { EVERYTHING }).await;
+        if leaves_commit && !defers {
+            volume.cache.flush(&self.file, span).await;
+        }
         task::leave_io_thread().await;
-        self.file.stored.finish_writer(None);
-        self.store_closed_data(Closer::Writer, span, started).await
+        stored.finish_writer(None);
+        let committed = if defers || leaves_commit { Ok(()) } else { volume.commit_claimed(&self.file).await };
+        self.report_close(Closer::Writer, span, started, committed)
     }
 
     /// False if it has changed nothing since it last finished. The caller keeps writes out.
@@ -83,11 +96,9 @@ impl Handle {
         Ok(true)
     }
 
-    /// Does what the flush mode promises of a close, and reports any loss in `span`.
-    async fn store_closed_data(&self, closer: Closer, span: &Span, started: Instant) -> Result<()> {
+    /// Puts the size on record if the close could not commit, and reports any loss in `span`.
+    fn report_close(&self, closer: Closer, span: &Span, started: Instant, committed: Result<()>) -> Result<()> {
         let (volume, stored) = (&self.volume, &self.file.stored);
-        let committed =
-            if volume.defers_write_back(&self.file) { Ok(()) } else { volume.commit_claimed(&self.file).await };
         let recorded = if closer == Closer::Writer || !stored.has_unfinished_writers() {
             stored.record_closed_size()
         } else {
@@ -119,10 +130,14 @@ impl Handle {
     /// A handle that goes away unclosed was cut off from its client, and stays unfinished.
     pub(super) fn finish_on_drop(&self) {
         let has_finished = self.is_closed.load(SeqCst) && self.finish_as_writer().unwrap_or(false);
-        let (volume, file) = (self.volume.clone(), self.file.clone());
+        let (volume, file, id) = (self.volume.clone(), self.file.clone(), self.id);
         task::spawn(async move {
             task::leave_io_thread().await;
+            // Waiting for the file would hold up every later write, and those writers will commit it.
+            let leaves_commit =
+                !has_finished && !file.stored.is_unfinished(id) && file.stored.has_unfinished_overwriters();
             if file.stored.has_intent()
+                && !leaves_commit
                 && !volume.closing.load(SeqCst)
                 && let Err(error) = volume.commit_after_release(&file, has_finished).await
             {
@@ -185,9 +200,9 @@ impl Volume {
             return Ok(());
         }
         loop {
-            self.cache.until_clean(file.id).await;
+            file.until_clean().await;
             let _no_writes = file.ranges.shared(EVERYTHING).await;
-            if self.cache.is_clean(file.id) {
+            if file.is_clean() {
                 task::leave_io_thread().await;
                 self.nodes.update(&stored.entry, |node| node.awaits_commit = false);
                 return if self.closing.load(SeqCst) { Ok(()) } else { self.commit_clean(file) };

@@ -15,6 +15,7 @@ use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::base::text::stable_hash;
 use crate::cache::CachedFile;
+use crate::engine::Requester;
 use crate::policy::ReadAhead;
 use crate::store::{Entry, Writer};
 
@@ -124,6 +125,10 @@ impl Handle {
 
     pub fn entry(&self) -> &Arc<Entry> {
         &self.file.stored.entry
+    }
+
+    pub(super) fn requester(&self) -> Requester {
+        Requester::Client(self.mode.client)
     }
 
     pub fn can_read(&self) -> bool {

@@ -63,9 +63,9 @@ impl Handle {
                 let _claim = file.ranges.shared(span.clone()).await;
                 let span = overlap(&within(), &(0..span.start.saturating_add(cache.holding_limit())));
                 file.stored.check_intact(&span)?;
-                return cache.load(file, &span, hint == Hint::Pin).await.map(|()| length(&span));
+                return cache.load(file, &span, hint == Hint::Pin, self.requester()).await.map(|()| length(&span));
             }
-            Hint::Unpin => cache.unpin(file.id, span),
+            Hint::Unpin => cache.unpin(file, span),
             Hint::Flush if *span == EVERYTHING => drop(self.volume.commit(file).await?),
             Hint::Flush => {
                 let _no_writes = file.ranges.shared(span.clone()).await;
@@ -75,8 +75,8 @@ impl Handle {
                 let pages = widen(span, PAGE);
                 let _claim = file.ranges.exclusive(pages.clone()).await;
                 cache.flush(file, &pages).await;
-                for unpinned in cache.pinned(file.id, &pages).gaps(&pages) {
-                    cache.discard(file.id, &unpinned).await;
+                for unpinned in cache.pinned(file, &pages).gaps(&pages) {
+                    cache.discard(file, &unpinned).await;
                 }
             }
         }

@@ -63,7 +63,11 @@ impl Handle {
                 self.kernel_pages.add(&last);
                 self.kernel_pages.note_outdated(&last);
                 // The size must be told even if the byte was lost. The page is dropped right after.
-                _ = self.volume.cache.read_each(&self.file, &last, |_, bytes| last_byte = bytes.first().copied()).await;
+                _ = self
+                    .volume
+                    .cache
+                    .read_each(&self.file, &last, self.requester(), |_, bytes| last_byte = bytes.first().copied())
+                    .await;
                 last_byte.get_or_insert(0);
             }
             drop(claim);

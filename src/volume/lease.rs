@@ -6,26 +6,30 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures::future::Either;
-use futures::{StreamExt, future, stream};
+use futures::{StreamExt, TryFutureExt, future, stream};
 use parking_lot::Mutex;
 
 use super::access::{Direction, Origin};
 use super::prefetcher::AccessGuard;
 use super::write::checked_span;
-use super::{FlushMode, Handle};
+use super::{AssuredTurns, FlushMode, Handle, Volume};
 use crate::base::error::Result;
 use crate::base::quota::Share;
 use crate::base::range_lock::Claim;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
 use crate::base::size::MIB;
 use crate::base::task::{self, run_all};
+use crate::cache::Room;
 use crate::engine::{PAGE, Segment, SharedMemory};
 use crate::gpu::{FileRange, GpuRoute};
+use crate::store::Writer;
 
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
 const SMALL_COPY: u64 = MIB;
 const COPY_SHARE: u64 = 4 * MIB;
 const COPIES_IN_FLIGHT: usize = 16;
+/// With checksums, each such part is summed as soon as it has moved, on a thread of its own.
+const CHECKSUM_SHARE: u64 = 2 * MIB;
 /// Each block in flight takes memory. A transfer is sure of this many, and all share `MOST_EXTRA_DEPTH` more.
 const ASSURED_DEPTH: usize = 8;
 pub(super) const MOST_EXTRA_DEPTH: u64 = 2048;
@@ -63,13 +67,22 @@ pub struct Lease {
     size_before: u64,
     has_changed_data: AtomicBool,
     moved: Mutex<Moved>,
+    /// Of an overwrite.
+    writer: Option<Writer>,
+    turns: Arc<AssuredTurns>,
     claim: Claim,
     guard: AccessGuard,
 }
 
 impl Handle {
     /// The lease must be ended with [`Lease::finish`].
-    pub async fn lease(self: &Arc<Self>, offset: u64, len: u64, direction: Direction) -> Result<Lease> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        offset: u64,
+        len: u64,
+        direction: Direction,
+        turns: Arc<AssuredTurns>,
+    ) -> Result<Lease> {
         let (wanted, is_write) = (checked_span(offset, len)?, direction.is_write());
         if !is_write {
             self.collect_mapped_writes(&wanted).await;
@@ -77,12 +90,16 @@ impl Handle {
         let claim = self.file.ranges.claim(widen(&wanted, PAGE), direction.lock_mode()).granted().await;
         let size_before = self.size();
         let span = if is_write { wanted } else { offset..wanted.end.min(size_before).max(offset) };
+        let overwrites = is_write && !span.is_empty() && span.end <= size_before;
+        let writer =
+            overwrites.then(|| Writer { id: self.volume.next_handle.fetch_add(1, Relaxed), only_appends: false });
         if !is_write {
             self.file.stored.check_intact(&span)?;
         } else if !span.is_empty() {
-            self.prepare_write(&span, None).await?;
+            self.prepare_write(&span, writer).await?;
             self.kernel_pages.note_outdated(&span);
         }
+        self.volume.recent_files.note_use(&self.file);
         let guard = self.begin_access(&span, size_before, direction, Origin::Transfer);
         Ok(Lease {
             span,
@@ -91,19 +108,59 @@ impl Handle {
             size_before,
             has_changed_data: false.into(),
             moved: Mutex::default(),
+            writer,
+            turns,
             claim,
             guard,
         })
     }
 
-    /// Copies between the cache and a client's memory. False if a read had to wait for the drive.
-    async fn copy(self: Arc<Self>, memory: Arc<SharedMemory>, at: usize, span: Span, is_write: bool) -> Result<bool> {
-        let (cache, place) = (&self.volume.cache, |offset: u64| at + (offset - span.start) as usize);
-        if is_write {
-            cache.write(&self.file, &span, |offset, bytes| memory.copy_out(place(offset), bytes)).await?;
-            return Ok(true);
+    /// Moves whole pages between the drives and a client's memory. False if a read fails its checksums.
+    async fn bypass_cache(
+        self: Arc<Self>,
+        memory: Arc<SharedMemory>,
+        at: usize,
+        pages: Span,
+        is_write: bool,
+    ) -> Result<bool> {
+        let stored = &self.file.stored;
+        if !is_write {
+            return stored.read_shared(&memory, at, &pages, self.requester()).await;
         }
-        cache.read_each(&self.file, &span, |offset, bytes| memory.copy_in(place(offset), bytes)).await
+        let written = stored.write_shared(&memory, at, &pages, self.requester()).await;
+        stored.note_written(&pages.into(), &written);
+        written.map(|()| true)
+    }
+
+    /// Copies between the cache and a client's memory: into the cache if `room` is given.
+    async fn copy(
+        self: Arc<Self>,
+        memory: Arc<SharedMemory>,
+        at: usize,
+        span: Span,
+        room: Option<Room>,
+    ) -> Result<Copied> {
+        let (cache, file, client) = (&self.volume.cache, &self.file, self.requester());
+        let place = |offset: u64| at + (offset - span.start) as usize;
+        if let Some(room) = room {
+            let end =
+                cache.write(file, &span, client, room, |offset, bytes| memory.copy_out(place(offset), bytes)).await?;
+            return Ok(Copied { end, waited_for_drive: false });
+        }
+        let hit = cache.read_each(file, &span, client, |offset, bytes| memory.copy_in(place(offset), bytes)).await?;
+        Ok(Copied { end: span.end, waited_for_drive: !hit })
+    }
+}
+
+struct Copied {
+    end: u64,
+    waited_for_drive: bool,
+}
+
+impl Volume {
+    /// Whether a write is left in the cache as far as there is room, so that its client need not wait for the drives.
+    pub(super) fn keeps_transfer_in_cache(&self, span: &Span) -> bool {
+        self.options.flush == FlushMode::Lazy && length(span) <= self.cache.holding_limit()
     }
 }
 
@@ -122,12 +179,16 @@ impl Lease {
         let copied = match self.is_write {
             true if self.stays_in_cache() => span.clone().into(),
             true => Ranges::default(),
-            false => self.handle.volume.cache.cached(self.handle.file.id, span),
+            false => self.handle.volume.cache.cached(&self.handle.file, span),
         };
         let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
-        let copies = stream::iter(shares).map(|share| self.move_cached(memory, place(&share), share));
-        let (chunking, _depth) = self.within_depth_limit(chunking, span);
+        let copies = stream::iter(shares).map(|share| self.copy_or_bypass(memory, place(&share), share));
         let chunked = async {
+            if copied.covers(span) {
+                return Ok(());
+            }
+            let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+            let (chunking, _depth) = self.within_depth_limit(chunking, span);
             let batch_size =
                 if chunking.in_batches { chunking.block.saturating_mul(chunking.depth as u64) } else { u64::MAX };
             for batch in cut(span, batch_size) {
@@ -138,7 +199,17 @@ impl Lease {
             Ok(())
         };
         let both = future::join(chunked, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
-        both.0.and(both.1)
+        both.0.and(both.1).and(memory.check())
+    }
+
+    /// What a write finds no room for goes straight to the drives, which it would have had to wait for anyway.
+    async fn copy_or_bypass(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<()> {
+        let end = self.move_cached(memory, at, span.clone(), Room::StopWithout).await?;
+        if end == span.end {
+            return Ok(());
+        }
+        let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+        self.move_chunk(memory, at + (end - span.start) as usize, end..span.end).await
     }
 
     fn within_depth_limit(&self, wanted: Chunking, span: &Span) -> (Chunking, Option<Share>) {
@@ -158,43 +229,49 @@ impl Lease {
         let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
         let place = |part: &Span| at + (part.start - chunk.start) as usize;
         let cached = direct.gaps(&chunk).into_iter().flat_map(|gap| cut(&gap, COPY_SHARE));
-        let parts: Vec<_> = direct.iter().map(Either::Left).chain(cached.map(Either::Right)).collect();
+        let share = if self.handle.volume.store.set.checksum { CHECKSUM_SHARE } else { u64::MAX };
+        let parts: Vec<_> = direct
+            .iter()
+            .flat_map(|part| cut(&part, share))
+            .map(Either::Left)
+            .chain(cached.map(Either::Right))
+            .collect();
         let moves = stream::iter(parts).map(|part| match part {
             Either::Left(part) => Either::Left(self.move_direct(memory, place(&part), part)),
-            Either::Right(part) => Either::Right(self.move_cached(memory, place(&part), part)),
+            Either::Right(part) => {
+                Either::Right(self.move_cached(memory, place(&part), part, Room::WaitForIt).map_ok(drop))
+            }
         });
         run_all(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
     }
 
-    /// Whether a write is left in the cache, in the hope that it never has to reach the drive.
     fn stays_in_cache(&self) -> bool {
-        let volume = &self.handle.volume;
-        self.is_write && volume.options.flush == FlushMode::Lazy && length(&self.span) <= volume.cache.holding_limit()
+        self.is_write && self.handle.volume.keeps_transfer_in_cache(&self.span)
     }
 
     /// The whole pages of `span` that can skip the cache.
     fn bypassable(&self, span: &Span) -> Ranges {
         let (cache, file) = (&self.handle.volume.cache, &self.handle.file);
         let (held, reach) = match self.is_write {
-            true => (cache.pinned(file.id, span), span.clone()),
-            false => (cache.cached(file.id, span), overlap(span, &(0..file.stored.data_end()))),
+            true => (cache.pinned(file, span), span.clone()),
+            false => (cache.cached(file, span), overlap(span, &(0..file.stored.data_end()))),
         };
         held.gaps(&narrow(&reach, PAGE)).into_iter().collect()
     }
 
     async fn move_direct(&self, memory: &Arc<SharedMemory>, at: usize, pages: Span) -> Result<()> {
-        let stored = &self.handle.file.stored;
         if self.is_write {
             self.begin_direct_write(&pages).await;
-            let written = stored.write_shared(memory, at, &pages).await;
-            stored.note_written(&pages.clone().into(), &written);
-            written?;
-        } else if !stored.read_shared(memory, at, &pages).await? {
-            // Only a read into the daemon's own memory can tell whether the drive is at fault.
-            return self.move_cached(memory, at, pages).await;
         }
-        self.count_direct(&pages);
-        Ok(())
+        let moving = self.handle.clone().bypass_cache(memory.clone(), at, pages.clone(), self.is_write);
+        let is_worth_a_thread = self.handle.volume.store.set.checksum && length(&self.span) > CHECKSUM_SHARE;
+        let is_sound = if is_worth_a_thread { task::in_parallel(moving).await } else { moving.await };
+        if is_sound? {
+            self.count_direct(&pages);
+            return Ok(());
+        }
+        // Only a read into the daemon's own memory can tell whether the drive is at fault.
+        self.move_cached(memory, at, pages, Room::WaitForIt).await.map(drop)
     }
 
     fn count_direct(&self, pages: &Span) {
@@ -204,40 +281,46 @@ impl Lease {
 
     async fn begin_direct_write(&self, pages: &Span) {
         self.has_changed_data.store(true, Relaxed);
-        self.handle.volume.cache.discard(self.handle.file.id, pages).await;
+        self.handle.volume.cache.discard(&self.handle.file, pages).await;
         self.handle.file.stored.accept_write(pages);
     }
 
-    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<()> {
-        let (volume, len) = (&self.handle.volume, length(&span));
-        let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write);
-        let hit = if len <= SMALL_COPY {
+    /// Gives how far it got.
+    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span, room: Room) -> Result<u64> {
+        let volume = &self.handle.volume;
+        let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write.then_some(room));
+        let copied = if length(&span) <= SMALL_COPY {
             copy.await?
         } else {
             if !self.is_write {
-                volume.cache.start_reading(&self.handle.file, &span);
+                volume.cache.start_reading(&self.handle.file, &span, self.handle.requester());
             }
-            let _permit = volume.copiers.acquire().await;
-            task::in_parallel(copy).await?
+            volume.copiers.run(copy).await?
         };
         if self.is_write && volume.options.flush == FlushMode::Close {
             volume.cache.start_flush(&self.handle.file, &span);
         }
         let moved = &mut *self.moved.lock();
-        moved.through_cache += len;
-        moved.waited_for_drive |= !hit;
-        Ok(())
+        moved.through_cache += copied.end - span.start;
+        moved.waited_for_drive |= copied.waited_for_drive;
+        Ok(copied.end)
     }
 
     /// Returns the range. A write then has the standing of one that was closed.
     pub async fn finish(self, outcome: Result<()>) -> Result<Moved> {
-        let Self { span, handle, is_write, size_before, has_changed_data, moved, claim, mut guard } = self;
+        let Self { span, handle, is_write, size_before, has_changed_data, moved, writer, claim, mut guard, .. } = self;
         let stored = &handle.file.stored;
+        if is_write {
+            task::leave_io_thread().await;
+        }
         if let Some(error) = outcome.as_ref().err().filter(|_| has_changed_data.into_inner()) {
             // Part of the range may be new and part old.
             stored.lose(&stored.lost().gaps(&span).into_iter().collect(), error);
         }
         let intact = stored.check_intact(&span);
+        if let Some(writer) = writer {
+            stored.finish_writer(Some(writer.id));
+        }
         drop(claim);
         let mut closed = Ok(());
         if is_write {
@@ -261,7 +344,7 @@ impl FileRange for Lease {
 
     fn external_pages(&self) -> Span {
         let volume = &self.handle.volume;
-        let is_pinned = self.is_write && !volume.cache.pinned(self.handle.file.id, &self.span).is_empty();
+        let is_pinned = self.is_write && !volume.cache.pinned(&self.handle.file, &self.span).is_empty();
         // Checksums are made and checked in host memory.
         if volume.store.set.checksum || self.stays_in_cache() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
     }

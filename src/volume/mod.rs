@@ -15,15 +15,17 @@ mod paths;
 mod prefetcher;
 mod read;
 mod read_out;
+mod recent;
 mod resize;
 mod stats;
 mod trace;
+mod turns;
 mod write;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -40,6 +42,7 @@ pub use names::Changes;
 pub use paths::{READ, Resolved, WRITE};
 pub use read::Destination;
 pub use read_out::LostRanges;
+pub use turns::AssuredTurns;
 pub use write::{QueuedWrite, Source, WriteRequest};
 
 use crate::base::error::{Context, Errno, Error, Result};
@@ -48,7 +51,7 @@ use crate::base::notices::Notices;
 use crate::base::quota::{Quota, Users};
 use crate::base::{spare_threads, task};
 use crate::cache::{Cache, CachedFile};
-use crate::engine::{Engine, EngineOptions, Pool};
+use crate::engine::{Clock, Engine, EngineOptions, Pool};
 use crate::store::{Entry, SetOptions, Store, StoreSet};
 
 /// The name, in the root, that the mount keeps for its control files.
@@ -59,7 +62,7 @@ pub const SPECIAL_DIRECTORY: &str = ".spillfs";
 pub enum FlushMode {
     /// `close` returns once the data is with the drive
     Close,
-    /// Only `fsync`, cache pressure and unmounting write
+    /// `close` leaves the data in the cache; `fsync`, a lack of room and unmounting write it
     Lazy,
 }
 
@@ -71,7 +74,7 @@ pub struct VolumeOptions {
     pub read_only: bool,
     pub users: Users,
     /// How the learner times clients' pauses: [`Instant::elapsed`], unless a replay has none.
-    pub clock: fn(&Instant) -> Duration,
+    pub clock: Clock,
 }
 
 pub struct Volume {
@@ -85,10 +88,12 @@ pub struct Volume {
     cache: Arc<Cache>,
     nodes: nodes::Nodes,
     prefetcher: prefetcher::Prefetcher,
+    recent_files: recent::RecentFiles,
     counters: stats::VolumeCounters,
     /// Bounds the threads that copy for transfers, and those that wait on the kernel's page locks.
-    copiers: async_lock::Semaphore,
+    copiers: task::Workers,
     invalidators: async_lock::Semaphore,
+    transfer_turns: turns::SharedTurns,
     /// Bytes of writes that were copied aside to wait for their range.
     parked_bytes: Counter,
     /// Blocks that chunked transfers may have in flight, beyond the few that each is sure of.
@@ -120,16 +125,18 @@ impl Volume {
         notices: Arc<Notices>,
     ) -> Result<Arc<Self>> {
         let (store, root) = Store::open(set, engine)?;
-        let cache = Cache::new(pool, options.flush == FlushMode::Close);
+        let cache = Cache::new(pool, store.clone(), options.flush == FlushMode::Close);
         Ok(Arc::new(Self {
-            prefetcher: prefetcher::Prefetcher::new(&cache, store.set.members.len(), options.learns),
+            prefetcher: prefetcher::Prefetcher::new(&cache, store.set.members.len(), &options),
             nodes: nodes::Nodes::new(&root),
+            recent_files: recent::RecentFiles::new(store.most_open_files),
             kernel: OnceLock::new(),
             trace: Default::default(),
             labels: labels::Labels::new(options.users),
             counters: Default::default(),
-            copiers: async_lock::Semaphore::new(task::cores().min(16)),
-            invalidators: async_lock::Semaphore::new(16),
+            copiers: task::Workers::new(task::cores()),
+            invalidators: async_lock::Semaphore::new(task::cores().max(16)),
+            transfer_turns: turns::SharedTurns::new(store.set.members.len()),
             parked_bytes: Counter::default(),
             extra_depth: Quota::new(lease::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
             snapshots: Quota::new(listing::MOST_SNAPSHOT_BYTES, options.users, "bytes of names", Errno::NOMEM),

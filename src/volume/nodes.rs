@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::Volume;
 use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Result};
+use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::range_lock::RangeLock;
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
@@ -39,11 +38,14 @@ impl Node {
     }
 }
 
-pub(super) struct Nodes(Mutex<HashMap<u64, Node>>);
+pub(super) struct Nodes(GlobalLock<HashMap<u64, Node>>);
 
 impl Nodes {
     pub fn new(root: &Arc<Entry>) -> Self {
-        Self(Mutex::new(HashMap::from([(root.id, Node { lookups: u64::MAX / 2, ..Node::new(root) })])))
+        Self(GlobalLock::new(
+            Subject::Nodes,
+            HashMap::from([(root.id, Node { lookups: u64::MAX / 2, ..Node::new(root) })]),
+        ))
     }
 
     /// A node lasts for as long as `change` leaves something referring to it.
@@ -114,10 +116,11 @@ impl Volume {
         let mut _no_prefetch = None;
         if let Some(file) = self.cache.find(entry.id) {
             _no_prefetch = Some(file.ranges.exclusive(EVERYTHING).await);
-            self.cache.discard(file.id, &EVERYTHING).await;
+            self.cache.discard(&file, &EVERYTHING).await;
             task::leave_io_thread().await;
             file.stored.abandon();
             self.uncommitted.lock().remove(&file.id);
+            self.recent_files.remove(file.id);
         }
         task::leave_io_thread().await;
         entry.purge();

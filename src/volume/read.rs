@@ -6,7 +6,7 @@ use super::Handle;
 use super::access::{Direction, Origin};
 use crate::base::error::Result;
 use crate::base::ranges::{Span, cut, overlap, widen};
-use crate::policy::NextUse;
+use crate::cache::Prefetch;
 
 /// Where the bytes of a read go.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,20 +32,19 @@ impl Handle {
         }
         self.file.stored.check_intact(&span)?;
         let mut guard = self.begin_access(&span, self.size(), Direction::Read, Origin::Mount);
-        if !guard.is_predicted() {
-            self.read_ahead(&span);
-        }
-        guard.access.hit = self.volume.cache.read(&self.file, &span, take).await?;
+        self.read_ahead(&span, guard.expected_end().unwrap_or(u64::MAX).min(self.size()));
+        guard.access.hit = self.volume.cache.read(&self.file, &span, self.requester(), take).await?;
         Ok(())
     }
 
-    fn read_ahead(&self, read: &Span) {
+    fn read_ahead(&self, read: &Span, end: u64) {
         let cache = &self.volume.cache;
         let mut read_ahead = self.read_ahead.lock();
-        let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead), &(0..self.size()));
+        let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead), &(0..end));
+        let how = Prefetch { requester: self.requester(), distance: None };
         let blocks = cut(&ahead, cache.block_size()).map(|piece| widen(&piece, cache.block_size()));
         for block in blocks {
-            if !cache.prefetch(&self.file, block.start / cache.block_size(), NextUse::Unknown).is_accepted() {
+            if cache.prefetch(&self.file, block.start / cache.block_size(), how).is_err() {
                 return;
             }
             read_ahead.fetched_to(block.end);

@@ -7,7 +7,7 @@ use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length};
 use crate::base::task;
 use crate::cache::CachedFile;
-use crate::engine::PAGE;
+use crate::engine::{PAGE, Requester};
 use crate::store::Entry;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +31,13 @@ impl Volume {
         let mut bad = file.stored.lost();
         for part in file.stored.occupied(&whole).iter() {
             for piece in bad.gaps(&part).iter().flat_map(|gap| cut(gap, block)) {
-                task::scope(|| self.cache.start_reading(&file, &(piece.start..part.end.min(piece.start + reach))));
+                task::scope(|| {
+                    self.cache.start_reading(
+                        &file,
+                        &(piece.start..part.end.min(piece.start + reach)),
+                        Requester::DAEMON,
+                    )
+                });
                 if self.read_piece(&file, &piece, &mut take)? {
                     continue;
                 }
@@ -60,7 +66,10 @@ impl Volume {
     ) -> Result<bool> {
         let mut taken = Ok(());
         let is_read = file.stored.check_intact(piece).is_ok()
-            && task::block_on(self.cache.read_each(file, piece, |offset, bytes| taken = take(offset, bytes))).is_ok();
+            && task::block_on(
+                self.cache.read_each(file, piece, Requester::DAEMON, |offset, bytes| taken = take(offset, bytes)),
+            )
+            .is_ok();
         taken.map(|()| is_read)
     }
 }

@@ -9,8 +9,8 @@ use super::{Handle, Volume};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, narrow, overlap, round_up};
 use crate::base::task;
-use crate::cache::CachedFile;
-use crate::engine::PAGE;
+use crate::cache::{CachedFile, Room};
+use crate::engine::{PAGE, Requester};
 use crate::store::{Growth, Writer};
 
 impl Volume {
@@ -27,11 +27,11 @@ impl Volume {
             prepared?;
             let tail = size..round_up(size, PAGE).min(old);
             // Otherwise the drive's own truncation zeroes it.
-            if self.store.set.checksum || !self.cache.cached(file.id, &tail).is_empty() {
+            if self.store.set.checksum || !self.cache.cached(file, &tail).is_empty() {
                 self.zero_in_cache(file, &tail).await?;
             }
             if size < old {
-                self.cache.discard(file.id, &(round_up(size, PAGE)..u64::MAX)).await;
+                self.cache.discard(file, &(round_up(size, PAGE)..u64::MAX)).await;
                 self.cache.flush(file, &tail).await;
                 task::leave_io_thread().await;
             }
@@ -47,7 +47,7 @@ impl Volume {
         if span.is_empty() || file.stored.occupied(span).is_empty() {
             return Ok(());
         }
-        self.cache.write(file, span, |_, bytes| bytes.fill(0)).await
+        self.cache.write(file, span, Requester::DAEMON, Room::WaitForIt, |_, bytes| bytes.fill(0)).await.map(drop)
     }
 }
 
@@ -75,7 +75,7 @@ impl Handle {
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
-        let is_done = !had_intent && volume.cache.is_clean(self.file.id);
+        let is_done = !had_intent && self.file.is_clean();
         if is_done { outcome.and(volume.commit_clean(&self.file)) } else { outcome }
     }
 
@@ -90,7 +90,7 @@ impl Handle {
             cache.flush(&self.file, &pages).await;
             task::leave_io_thread().await;
             let punched = self.file.stored.punch(&pages);
-            cache.discard(self.file.id, &pages).await;
+            cache.discard(&self.file, &pages).await;
             punched?;
         }
         for edge in edges.iter().filter(|edge| !self.file.stored.occupied(edge).is_empty()) {
@@ -103,7 +103,7 @@ impl Handle {
     /// `whence` is `SEEK_DATA` or `SEEK_HOLE`.
     pub fn seek(&self, offset: u64, whence: i32) -> Result<u64> {
         let rest = offset..self.size();
-        let data = self.file.stored.occupied(&rest).iter().next();
+        let data = self.file.stored.first_occupied(&rest);
         match data {
             _ if rest.is_empty() => Err(Errno::NXIO.into()),
             _ if whence == libc::SEEK_DATA => Ok(data.ok_or(Errno::NXIO)?.start),

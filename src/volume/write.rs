@@ -5,17 +5,19 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::Handle;
 use super::access::{Direction, Origin};
+use crate::base::blocking_limit::BlockingLimit;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span, widen};
 use crate::base::size::MIB;
 use crate::base::task;
+use crate::cache::Room;
 use crate::engine::{PAGE, copy_bulk};
 use crate::store::Writer;
 
 /// Leaves room to round any offset up to a block.
 const LARGEST_FILE: u64 = 1 << 62;
-const MOST_PARKED_BYTES: u64 = 32 * MIB;
+const MOST_PARKED_BYTES: u64 = 64 * MIB;
 
 pub(super) fn checked_span(offset: u64, len: u64) -> Result<Span> {
     Ok(offset..offset.checked_add(len).filter(|&end| end <= LARGEST_FILE).ok_or(Errno::FBIG)?)
@@ -78,28 +80,29 @@ impl Handle {
             Source::PageCache => self.kernel_pages.note_current(span),
             Source::Mapping => {
                 for part in self.kernel_pages.current_parts(span) {
-                    self.volume.cache.write(&self.file, &part, supply).await?;
+                    self.volume.cache.write(&self.file, &part, self.requester(), Room::WaitForIt, supply).await?;
                 }
                 return Ok(());
             }
         }
-        self.volume.cache.write(&self.file, span, supply).await
+        self.volume.cache.write(&self.file, span, self.requester(), Room::WaitForIt, supply).await.map(drop)
     }
 }
 
 impl QueuedWrite {
     /// `data` has the length that was queued. This blocks while it needs `data`, which may be before or after
-    /// `reply` is called.
-    pub fn run(self, data: &[u8], reply: impl FnOnce(Result<()>) + Send + 'static) {
-        let (volume, len) = (self.handle.volume.clone(), data.len() as u64);
-        // The range may be leased to a transfer for long, and the caller has other requests to serve.
-        if !self.claim.is_granted() && volume.parked_bytes.get() < MOST_PARKED_BYTES {
+    /// `reply` is called. The caller is one of `threads`.
+    pub fn run(self, data: &[u8], threads: &BlockingLimit, reply: impl FnOnce(Result<()>) + Send + 'static) {
+        let (volume, len, turn) = (self.handle.volume.clone(), data.len() as u64, threads.turn());
+        // The range may be leased for long or a drive be stuck, and the caller has other requests to serve.
+        if (turn.is_none() || !self.claim.is_granted()) && volume.parked_bytes.get() < MOST_PARKED_BYTES {
             let copy = data.to_vec();
             volume.parked_bytes.add(len);
-            task::start(async move {
+            let parked = async move {
                 self.store_and_reply(&copy, reply).await;
                 volume.parked_bytes.subtract(len);
-            });
+            };
+            if turn.is_some() { task::start(parked) } else { task::in_background(|| task::spawn(parked)) }
         } else {
             task::block_on(self.store_and_reply(data, reply));
         }

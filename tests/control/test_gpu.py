@@ -153,6 +153,23 @@ def test_a_stuck_gpu_holds_up_only_its_own_range(stalled, double):
     assert (mount / "file").read_bytes() == bytes(512) + noise(2 * MIB)[512:]
 
 
+def test_tickets_and_writers_behind_a_stuck_transfer_hold_up_no_other_file(stalled, double):
+    mount, client = stalled
+    command = ["dd", "if=/dev/zero", f"of={mount / 'file'}", "bs=1M", "count=1", "conv=notrunc", "status=none"]
+    writers = [subprocess.Popen(command) for _ in range(56)]
+    with Control(mount) as waiting, Control(mount) as other:
+        (page, _memory), (buffer, memory) = waiting.register(4096), other.register(MIB)
+        waiting.send(*(f"write file buffer={page} offset={2 * MIB + index * 4096}" for index in range(300)))
+        memory[:] = noise(MIB)
+        for index in range(20):
+            other.call(f"write other{index} buffer={buffer}")
+            (mount / "copy").write_bytes((mount / f"other{index}").read_bytes())
+        assert (mount / "copy").read_bytes() == noise(MIB) and client.poll() is None
+        double.fault("")
+        assert all(waiting.reply()["status"] == "ok" for _ in range(300))
+    assert [process.wait() for process in (client, *writers)] == [0] * 57
+
+
 def test_a_dead_clients_memory_is_released_after_its_transfers(stalled, double):
     mount, client = stalled
     client.kill()

@@ -356,7 +356,7 @@ def test_a_plan_stands_in_for_learning(volume, names, style):
     [
         (b"read plan\nfetch plan\n", "line 2: 'fetch' is neither"),
         (b"write later\n", "length= is needed"),
-        (b"read plan length=100T\n", "at most 100000 blocks"),
+        (b"read plan length=1000T\n", "memory may hold plans"),
         (b"# nothing\n", "no accesses"),
         ("read plan".encode("utf-16"), "UTF-16"),
     ],

@@ -43,8 +43,8 @@ class Guest:
     TMPDIR is on the first, which has sectors of `sector_size`. The second has the other size.
     """
 
-    def __init__(self, version, home, sector_size=512):
-        self.version, self.home = version, home
+    def __init__(self, version, home, sector_size=512, *, has_a_node_a_drive=False):
+        self.version, self.home, self.has_a_node_a_drive = version, home, has_a_node_a_drive
         self.exchange = home / "exchange"
         self.exchange.mkdir()
         sizes = sorted(SECTOR_SIZES, key=lambda size: size != sector_size)
@@ -102,11 +102,14 @@ class Guest:
         command += ["-initrd", "initramfs.cpio"]
         command += ["-virtfs", "local,mount_tag=host,path=/,readonly=on,multidevs=remap,security_model=none"]
         command += ["-virtfs", "local,mount_tag=exchange,path=exchange,security_model=none"]
-        for drive, size in self.sector_sizes.items():
+        command += ["-smp", f"{len(DRIVES)},sockets={len(DRIVES)}"] if self.has_a_node_a_drive else []
+        for node, (drive, size) in enumerate(self.sector_sizes.items()):
             sectors = f"logical_block_size={size},physical_block_size={size}"
+            bus = f"port{node}" if self.has_a_node_a_drive else "pcie.0"
+            command += numa_node_with_port(node) if self.has_a_node_a_drive else []
             # The host's page cache outlives QEMU, so flushes need not reach the host's drive.
             command += ["-drive", f"id={drive},file={drive}.img,format=raw,if=none,cache=unsafe"]
-            command += ["-device", f"nvme,drive={drive},serial={drive},{sectors}"]
+            command += ["-device", f"nvme,drive={drive},serial={drive},bus={bus},{sectors}"]
         return subprocess.Popen(
             command,
             cwd=self.home,
@@ -117,6 +120,15 @@ class Guest:
             errors="replace",
             preexec_fn=lambda: LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0),
         )
+
+
+def numa_node_with_port(node):
+    return [
+        *("-object", f"memory-backend-ram,id=memory{node},size=1G"),
+        *("-numa", f"node,nodeid={node},cpus={node},memdev=memory{node}"),
+        *("-device", f"pxb-pcie,id=bridge{node},bus_nr={32 * (node + 1)},numa_node={node},bus=pcie.0"),
+        *("-device", f"pcie-root-port,id=port{node},bus=bridge{node},chassis={node + 1}"),
+    ]
 
 
 def guest_environment():

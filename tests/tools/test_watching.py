@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.system import MIB, noise, run
 
-TOPICS = ("dirty", "hits", "prefetch", "stalls", "routes")
+TOPICS = ("dirty", "hits", "prefetch", "learner", "stalls", "routes")
 
 
 def test_stats_show_the_traffic_of_each_store(volume):
@@ -18,6 +18,7 @@ def test_stats_show_the_traffic_of_each_store(volume):
     (mount / "tensor").write_bytes(noise(4 * MIB))
     text = mount.command("stats", mount).stdout
     assert all(topic in text for topic in TOPICS) and "mount 4 MiB" in text
+    assert "0 of 1 processes foreseen, 1 repeated nothing yet" in text
     assert all(f" 2 MiB  store {store}\n" in text for store in mount.stores)
     assert json.loads(mount.command("stats", mount, "--json").stdout)["mount"]["written_bytes"] == 4 * MIB
 

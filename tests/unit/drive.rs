@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::media::Media;
 use crate::base::error::{Errno, Result};
 use crate::base::task;
-use crate::engine::{Backend, Operation, Piece};
+use crate::engine::{Backend, Operation, Piece, Queues};
 
 /// Chances are in thousandths.
 #[derive(Clone, Copy, Default)]
@@ -27,6 +27,8 @@ pub struct Behaviour {
     pub fails_only: Option<(usize, Operation)>,
     /// This many reads give other bytes than the drive holds.
     pub garbled_reads: u32,
+    /// The test takes the pieces from the queues itself.
+    pub is_driven_by_test: bool,
 }
 
 pub struct State {
@@ -48,12 +50,13 @@ pub struct State {
 pub struct Drive {
     state: Mutex<State>,
     work: Condvar,
+    queues: Arc<Queues>,
 }
 
 pub struct Connector(Arc<Drive>);
 
 impl Drive {
-    pub fn start(behaviour: Behaviour, seed: u64) -> (Arc<Self>, Connector) {
+    pub fn start(behaviour: Behaviour, seed: u64, queues: Arc<Queues>) -> (Arc<Self>, Connector) {
         let state = State {
             behaviour,
             rng: fastrand::Rng::with_seed(seed),
@@ -65,7 +68,7 @@ impl Drive {
             syncs: 0,
             is_closed: false,
         };
-        let drive = Arc::new(Self { state: Mutex::new(state), work: Condvar::new() });
+        let drive = Arc::new(Self { state: Mutex::new(state), work: Condvar::new(), queues });
         let served = drive.clone();
         std::thread::spawn(move || served.serve());
         (drive.clone(), Connector(drive))
@@ -80,6 +83,13 @@ impl Drive {
         task::this_thread_drives_io();
         let mut state = self.state.lock();
         while !state.is_closed {
+            for drive in 0..self.queues.drives() {
+                while state.behaviour.reorders
+                    && let Some(piece) = self.queues.pop(drive)
+                {
+                    state.enqueue(piece);
+                }
+            }
             let now = Instant::now();
             let ready: Vec<usize> = (0..state.queue.len()).filter(|&index| state.queue[index].0 <= now).collect();
             let Some(index) = state.rng.choice(ready) else {
@@ -181,15 +191,16 @@ impl State {
 }
 
 impl Backend for Connector {
-    fn submit(&self, pieces: Vec<Piece>) {
+    fn wake(&self, drive: usize, _: usize) {
         let mut state = self.0.state.lock();
-        for piece in pieces {
+        while !(state.behaviour.reorders || state.behaviour.is_driven_by_test)
+            && let Some(piece) = self.0.queues.pop(drive)
+        {
             let mut unfinished = Some(piece);
-            while let Some(mut piece) = unfinished.take_if(|_| !state.behaviour.reorders) {
+            while let Some(mut piece) = unfinished {
                 let result = state.attempt(&mut piece);
                 unfinished = piece.attempted(result);
             }
-            unfinished.into_iter().for_each(|piece| state.enqueue(piece));
         }
         self.0.work.notify_one();
     }

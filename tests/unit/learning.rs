@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::recording::{Access, Step, recorded};
 use super::test_volume::{Setup, TestVolume, within};
-use crate::base::ranges::{Span, cut, widen};
+use crate::base::ranges::{cut, widen};
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
@@ -12,14 +13,6 @@ use crate::volume::{Chunking, Direction, OpenMode};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
-
-#[derive(Clone)]
-struct Access {
-    client: u32,
-    name: String,
-    span: Span,
-    is_write: bool,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Learning {
@@ -161,7 +154,7 @@ fn a_read_that_ends_after_the_next_one_does_not_undo_its_ranking() {
         let file = fixture.open_as("0", OpenMode::default()).unwrap();
         let memory = Arc::new(SharedMemory::create(BLOCK as usize).unwrap().0);
         let begin_read = async |offset| {
-            let lease = file.handle().lease(offset, BLOCK / 2, Direction::Read).await.unwrap();
+            let lease = file.handle().lease(offset, BLOCK / 2, Direction::Read, Arc::default()).await.unwrap();
             // Unaligned, so that it goes through the cache.
             (lease.move_host(&memory, 7, &lease.span, Chunking::default()).await, lease)
         };
@@ -223,7 +216,7 @@ fn a_plan_needs_no_learning() {
             span: access.span.clone(),
             is_write: false,
         };
-        fixture.volume.load_plan(0, "plan".as_ref(), &pass.iter().map(planned).collect::<Vec<_>>()).unwrap();
+        fixture.volume.load_plan(0, "plan".as_ref(), pass.iter().map(planned).map(Ok)).unwrap();
         replay(&fixture, &pass);
         assert!(share_from_drive(&fixture, &pass) <= 0.6);
     });
@@ -245,43 +238,6 @@ fn random_and_skewed_reads_do_no_worse_than_lru() {
 }
 
 #[test]
-fn the_learners_memory_is_bounded() {
-    use crate::policy::{Access, Predictor, PredictorLimits};
-    let mut predictor =
-        Predictor::new(PredictorLimits { block_size: BLOCK, least_window: BLOCK, most_window: BLOCK, learns: true });
-    let (path, time) = (&std::path::Path::new("file").into(), std::time::Duration::ZERO);
-    for index in 0..600_000 {
-        let (client, span) = (if index % 2 == 0 { 0 } else { index as u32 / 1000 }, index * BLOCK..(index + 1) * BLOCK);
-        let (is_write, is_transfer) = (false, false);
-        predictor.observe(&Access {
-            client,
-            path,
-            path_hash: 1,
-            file: 1,
-            file_size: u64::MAX,
-            span,
-            is_write,
-            is_transfer,
-            time,
-            drive_bytes_per_second: 1e9,
-        });
-    }
-    let stats = predictor.stats();
-    assert!(stats.remembered_accesses <= 260_000 && stats.clients <= 128);
-}
-
-/// Steps of a trace that tests/fixtures/record_traces.py recorded, at a sixteenth of its size.
-fn recorded(text: &str) -> Vec<Vec<Access>> {
-    let access = |line: &str| {
-        let [client, op, name, offset, size] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let scaled = |bytes: &str| bytes.parse::<u64>().unwrap().div_ceil(16);
-        let span = scaled(offset)..scaled(offset) + scaled(size);
-        Access { client: client.parse().unwrap(), name: name.into(), span, is_write: op == "w" }
-    };
-    text.split("step\n").skip(1).map(|step| step.lines().map(access).collect()).collect()
-}
-
-#[test]
 fn zero3_traces_come_close_to_the_optimum() {
     check(|| {
         let traces = [
@@ -291,7 +247,8 @@ fn zero3_traces_come_close_to_the_optimum() {
         ];
         let ratios = traces.map(|(name, text)| {
             // Three steps warm up. The last is left out, since the optimum knows that nothing follows it.
-            let steps = recorded(text);
+            let accesses = |step: Step| step.into_iter().flat_map(|batch| batch.accesses).collect::<Vec<_>>();
+            let steps: Vec<_> = recorded(text, 16).into_iter().map(accesses).collect();
             let (trace, warm_up, measured) = (steps.concat(), steps[..3].concat(), steps[3..steps.len() - 1].concat());
             let [learned, lru] = [Learning::On, Learning::Off].map(|learning| {
                 let fixture = prepared(&trace, learning);

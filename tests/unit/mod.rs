@@ -3,9 +3,13 @@
 mod bandwidth;
 mod behaviour;
 mod drive;
+mod large_steps;
 mod learning;
+mod locks;
 mod media;
 mod model;
 mod random_client;
+mod recording;
 mod schedules;
+mod stalls;
 mod test_volume;

@@ -61,7 +61,12 @@ impl Mover {
         block_on(async {
             let lease = file
                 .handle()
-                .lease(span.start, length(span), if data.is_some() { Direction::Write } else { Direction::Read })
+                .lease(
+                    span.start,
+                    length(span),
+                    if data.is_some() { Direction::Write } else { Direction::Read },
+                    Arc::default(),
+                )
                 .await?;
             let mut bytes = vec![0; length(&lease.span) as usize];
             let moved = lease.move_host(&self.memory, at, &lease.span, chunking).await;

@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
 use super::drive::{Behaviour, Drive};
 use super::media::{Media, copy_tree};
+use crate::base::blocking_limit::BlockingLimit;
 use crate::base::error::{Errno, Result};
 use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
-use crate::engine::{Engine, EngineOptions, EngineStats, Pool};
+use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool};
 use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
 use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
@@ -30,6 +31,8 @@ pub struct Setup {
     pub seed: u64,
     /// Which start of the machine this is.
     pub boot: u32,
+    /// Without one, clients never seem to pause.
+    pub clock: Option<Clock>,
 }
 
 impl Default for Setup {
@@ -45,6 +48,7 @@ impl Default for Setup {
             drive: Some(Behaviour::default()),
             seed: 0,
             boot: 1,
+            clock: None,
         }
     }
 }
@@ -80,9 +84,10 @@ impl TestVolume {
         set.boot_identity.boot = setup.boot;
         let pool = Pool::new(setup.cache_size, setup.block_size, &notices).unwrap();
         let options = EngineOptions { block_size: setup.block_size, queue_depth: 4, ..EngineOptions::default() };
-        let (drive, connector) = Drive::start(setup.drive.unwrap_or_default(), setup.seed);
+        let queues = options.queues(setup.stores, setup.clock.unwrap_or(Instant::elapsed));
+        let (drive, connector) = Drive::start(setup.drive.unwrap_or_default(), setup.seed, queues.clone());
         let engine = match setup.drive {
-            Some(_) => Engine::with_backend(Box::new(connector), options, 512, EngineStats::new(setup.stores)),
+            Some(_) => Engine::with_backend(Box::new(connector), queues, options, 512, EngineStats::new(setup.stores)),
             None => Engine::start(options, &pool, &set.drives(), &notices).unwrap(),
         };
         let options = VolumeOptions {
@@ -91,7 +96,7 @@ impl TestVolume {
             learns: setup.learns,
             read_only: false,
             users: Users::One,
-            clock: |_| Duration::ZERO,
+            clock: setup.clock.unwrap_or(|_| Duration::ZERO),
         };
         let volume = Volume::from_parts(set, engine, pool, options, notices).unwrap();
         volume.root.recover(Scan::IfNeeded, |_| ()).unwrap();
@@ -202,7 +207,7 @@ impl Opened {
     pub fn write_from(&self, source: Source, offset: u64, bytes: &[u8]) -> Result<()> {
         let (reply, replied) = mpsc::channel();
         let queued = self.handle().queue_write(WriteRequest { offset, source, syncs: false }, bytes.len() as u64)?;
-        queued.run(bytes, move |result| reply.send(result).unwrap());
+        queued.run(bytes, &BlockingLimit::new(1), move |result| reply.send(result).unwrap());
         replied.recv().unwrap()
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import errno
 import functools
@@ -46,13 +47,15 @@ class Ticket(Operation[T]):
         super().__init__()
         self._connection, self._name, self._parse_reply = connection, name, parse_reply
         self._keep = keep
+        self.futures: list[Future[T]] = []
 
     def drive(self) -> None:
         self._connection.read_until(lambda: self.outcome is not None)
 
     def future(self) -> Future[T]:
         future: Future[T] = running_future()
-        self._connection.watch(self, future)
+        self.futures.append(future)
+        self._connection.watch(self)
         return future
 
     def answer(self, is_ok: bool, fields: bytes) -> None:
@@ -72,6 +75,8 @@ class Ticket(Operation[T]):
         if self.outcome is None:
             self._keep = None
             self.outcome = outcome
+        if self.futures:
+            self._connection.note_end(self)
 
 
 class Connection:
@@ -91,7 +96,8 @@ class Connection:
         self._progress = threading.Condition()
         self._buffers: dict[int, int] = {}
         self._user = os.geteuid()
-        self._watched: list[tuple[Ticket[Any], Future[Any]]] = []
+        self._watched: set[Ticket[Any]] = set()
+        self._unreported: collections.deque[Ticket[Any]] = collections.deque()
         self._watcher: queue.SimpleQueue[bool] | None = None
 
     def send(self, command: bytes, name: str, parse_reply: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
@@ -172,32 +178,35 @@ class Connection:
             ticket.fail(self.broken)
             self._pending.pop(number, None)
 
-    def watch(self, ticket: Ticket[T], future: Future[T]) -> None:
+    def watch(self, ticket: Ticket[Any]) -> None:
         """Has a thread read replies for as long as futures wait for them."""
         with self._progress:
-            self._watched.append((ticket, future))
+            self._watched.add(ticket)
+            if ticket.outcome is not None:
+                self.note_end(ticket)
             if self._watcher is None:
                 self._watcher = queue.SimpleQueue()
                 threading.Thread(target=self._watch, args=(self._watcher,), name="spillfs-replies", daemon=True).start()
             self._watcher.put(_WAKE)
-            self._progress.notify_all()
         self._report()
+
+    def note_end(self, ticket: Ticket[Any]) -> None:
+        self._unreported.append(ticket)
+        self._watched.discard(ticket)
 
     def _watch(self, calls: queue.SimpleQueue[bool]) -> None:
         while calls.get() is _WAKE:
-            self.read_until(lambda: all(ticket.outcome is not None for ticket, _ in self._watched[:]))
+            self.read_until(lambda: not self._watched)
             self._report()
 
     def _report(self) -> None:
         """Futures end on other threads, since their callbacks may wait for more replies."""
-        if not self._watched:
-            return
-        with self._progress:
-            outcomes = [(ticket, future, ticket.outcome) for ticket, future in self._watched]
-            self._watched = [(ticket, future) for ticket, future, outcome in outcomes if outcome is None]
-        for _, future, outcome in outcomes:
-            if outcome is not None:
-                run_on("callbacks", functools.partial(settle, future, outcome))
+        while self._unreported:
+            # Another thread may take the last of either.
+            with contextlib.suppress(IndexError):
+                ticket = self._unreported.popleft()
+                while ticket.outcome is not None and ticket.futures:
+                    run_on("callbacks", functools.partial(settle, ticket.futures.pop(), ticket.outcome))
 
     def buffer_for(self, segment: Segment) -> int | None:
         """The daemon's number for a segment, or None if it cannot reach it."""

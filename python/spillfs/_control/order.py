@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import operator
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,29 +20,68 @@ class Started(NamedTuple):
     end: int
     operation: Operation[Result]
 
-    def precedes(self, is_write: bool, start: int, end: int) -> bool:
-        # A write further on may be what makes the file long enough for a read.
-        lengthens = self.is_write and not is_write and self.start >= start
-        return lengthens or (self.start < end and start < self.end and (self.is_write or is_write))
+
+_start_of = operator.attrgetter("start")
 
 
-_started: dict[Identity, list[Started]] = {}
-_sweep_at = 64
+class _ByStart:
+    """Transfers of one direction. Those that have ended are dropped as they are met."""
+
+    def __init__(self) -> None:
+        self.transfers: list[Started] = []
+        self._longest = 0
+
+    def add(self, started: Started) -> None:
+        self._longest = max(self._longest if self.transfers else 0, started.end - started.start)
+        bisect.insort(self.transfers, started, key=_start_of)
+
+    def overlapping(self, start: int, end: int, *, drop_covered: bool) -> list[Started]:
+        first, last = (bisect.bisect_left(self.transfers, at, key=_start_of) for at in (start - self._longest, end))
+        near = [one for one in self.transfers[first:last] if one.operation.outcome is None]
+        self.transfers[first:last] = [one for one in near if not (drop_covered and start <= one.start < one.end <= end)]
+        return [one for one in near if one.end > start]
+
+    def sweep(self) -> int:
+        self.transfers = [one for one in self.transfers if one.operation.outcome is None]
+        return len(self.transfers)
+
+
+#: The reads and the writes of each file.
+_started: dict[Identity, tuple[_ByStart, _ByStart]] = {}
+_until_sweep = 0
 guard = ForkSafeLock()
 os.register_at_fork(after_in_child=_started.clear)
 
 
-def unfinished_on(location: Location) -> list[Started]:
-    """The caller holds the guard, and adds its own transfer to the list."""
-    # Sweeping all files only when their number has doubled keeps the cost constant.
-    global _sweep_at
-    if len(_started) >= _sweep_at:
-        for known in [known for known, on_file in _started.items() if all(one.operation.outcome for one in on_file)]:
-            del _started[known]
-        _sweep_at = 2 * len(_started) + 64
-    unfinished = [started for started in _started.get(location.identity, ()) if started.operation.outcome is None]
-    _started[location.identity] = unfinished
-    return unfinished
+def preceding(location: Location, is_write: bool, start: int, end: int) -> list[Operation[Result]]:
+    """What a transfer must wait for. The caller holds the guard until it has added that transfer."""
+    if location.identity not in _started:
+        return []
+    reads, writes = _started[location.identity]
+    earlier = writes.overlapping(start, end, drop_covered=False)
+    if is_write:
+        earlier += reads.overlapping(start, end, drop_covered=False)
+    else:
+        # A write further on may be what makes the file long enough.
+        earlier += [one for one in writes.transfers[-1:] if one.start >= end and one.operation.outcome is None]
+    return [one.operation for one in earlier]
+
+
+def add(started: Started) -> None:
+    # Sweeping only when the transfers have doubled keeps the cost constant.
+    global _until_sweep
+    _until_sweep -= 1
+    if _until_sweep < 0:
+        left = {identity: reads.sweep() + writes.sweep() for identity, (reads, writes) in _started.items()}
+        for identity in [identity for identity, count in left.items() if not count]:
+            del _started[identity]
+        _until_sweep = sum(left.values()) + 64
+    on_file = _started.get(started.location.identity) or (_ByStart(), _ByStart())
+    for earlier in on_file if started.is_write else ():
+        # Whoever would wait for those will wait for this one, which does.
+        earlier.overlapping(started.start, started.end, drop_covered=True)
+    on_file[started.is_write].add(started)
+    _started[started.location.identity] = on_file
 
 
 def wait_for(operations: Iterable[Operation[Result]]) -> None:
@@ -54,6 +95,6 @@ def wait_for(operations: Iterable[Operation[Result]]) -> None:
 def wait_below(path: bytes) -> None:
     """Waits for the transfers on a file, or on all files below a directory."""
     with guard.lock:
-        everything = [started for on_file in _started.values() for started in on_file]
+        everything = [started for on_file in _started.values() for some in on_file for started in some.transfers]
     prefix = path.rstrip(b"/") + b"/"
     wait_for(started.operation for started in everything if (started.location.path + b"/").startswith(prefix))

@@ -70,12 +70,7 @@ def submit(
         connection = connection_if_available(location.mount) if location.mount else None
         place = _place_in(connection, memory) if memory.stream is None else None
         with order.guard.lock:
-            unfinished = order.unfinished_on(location)
-            earlier = [
-                started.operation
-                for started in unfinished
-                if started.precedes(is_write, offset, offset + memory.nbytes)
-            ]
+            earlier = order.preceding(location, is_write, offset, offset + memory.nbytes)
             operation: Operation[Result]
             if connection and place and not earlier and not validate and memory.copy_back is None:
                 target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
@@ -85,7 +80,7 @@ def submit(
                 operation = InThread(
                     _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate).run
                 )
-            unfinished.append(order.Started(location, is_write, offset, offset + memory.nbytes, operation))
+            order.add(order.Started(location, is_write, offset, offset + memory.nbytes, operation))
         return operation
     except OSError as error:
         raise about(name, error) from None

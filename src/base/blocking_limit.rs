@@ -1,0 +1,42 @@
+//! Keeps some of a fixed set of threads free, however long the others are blocked.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+/// When no turn has begun or ended for this long, those who hold them count as stuck.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+pub struct BlockingLimit {
+    /// The turns that are free, and when that last changed.
+    state: Mutex<(usize, Instant)>,
+    freed: Condvar,
+}
+
+/// The right to block this thread.
+pub struct Turn<'a>(&'a BlockingLimit);
+
+impl BlockingLimit {
+    pub fn new(turns: usize) -> Self {
+        Self { state: Mutex::new((turns, Instant::now())), freed: Condvar::new() }
+    }
+
+    /// Without one, the work must go to another thread.
+    pub fn turn(&self) -> Option<Turn<'_>> {
+        let mut state = self.state.lock();
+        while state.0 == 0 {
+            let deadline = Some(state.1 + PATIENCE).filter(|&deadline| deadline > Instant::now())?;
+            self.freed.wait_until(&mut state, deadline);
+        }
+        *state = (state.0 - 1, Instant::now());
+        Some(Turn(self))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        *state = (state.0 + 1, Instant::now());
+        self.0.freed.notify_one();
+    }
+}

@@ -1,0 +1,14 @@
+"""Placement on emulated NUMA nodes, and hugetlb buffers, which need a kernel's own settings changed."""
+
+import pytest
+
+from kernels.guest import Guest
+from kernels.guest_pytest import complaints_of_pytest
+
+
+@pytest.mark.long
+@pytest.mark.timeout(0)
+def test_two_numa_nodes(scratch):
+    guest = Guest("6.12", scratch, has_a_node_a_drive=True)
+    if complaints := complaints_of_pytest(guest, ["tests/kernels/numa/placement.py"], 600):
+        pytest.fail(complaints, pytrace=False)

@@ -1,0 +1,48 @@
+"""What does not need a stuck drive goes on."""
+
+import contextlib
+import fcntl
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from support.system import MIB, needs_root, noise, wait_until
+
+DATA = noise(3 * MIB)
+FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
+
+
+@contextlib.contextmanager
+def frozen(drive):
+    """Nothing can kill what waits for a frozen filesystem, so a timer thaws it if the test does not end."""
+    descriptor = os.open(drive, os.O_RDONLY)
+    timer = threading.Timer(60, fcntl.ioctl, [descriptor, FITHAW])
+    fcntl.ioctl(descriptor, FIFREEZE)
+    timer.start()
+    try:
+        yield
+    finally:
+        assert timer.is_alive(), "it went on only when the drive was thawed"
+        timer.cancel()
+        fcntl.ioctl(descriptor, FITHAW)
+        os.close(descriptor)
+
+
+@needs_root
+def test_writers_to_a_frozen_drive_leave_the_mount_usable(volume, drive):
+    drives = [drive("400M") for _ in range(3)]
+    mount = volume([path / "store" for path in drives]).start()
+    for name in ("pinned", "cold"):
+        (mount / name).write_bytes(DATA)
+    mount.ctl("pin", "pinned"), mount.ctl("evict", "cold")
+    files = [os.open(mount / f"file{index}", os.O_WRONLY | os.O_CREAT) for index in range(12)]
+    with ThreadPoolExecutor(len(files)) as threads, frozen(drives[1]):
+        writers = [threads.submit(os.write, file, 8 * DATA) for file in files]
+        wait_until(lambda: mount.stats()["mount"]["writes"] > 6)
+        for _ in range(20):
+            assert len(os.listdir(mount)) == 14 and mount.stats()["faults"]["lost_bytes"] == 0
+            assert (mount / "pinned").read_bytes() == (mount / "cold").read_bytes() == DATA
+        assert not any(writer.done() for writer in writers)
+    for index, file in enumerate(files):
+        os.close(file)
+        assert (mount / f"file{index}").read_bytes() == 8 * DATA
