@@ -101,7 +101,7 @@ def plain():
 
 
 @contextlib.contextmanager
-def mounted(*flags, cache=CACHE, unprivileged=False, learns=False):
+def mounted(*flags, cache=CACHE, stores=1, unprivileged=False, learns=False):
     """Learning is off unless asked for: repeated passes would otherwise be served partly from the cache."""
     with scratch() as home:
         program, options = shutil.copy(shutil.which("spillfs"), home), {}
@@ -120,8 +120,7 @@ def mounted(*flags, cache=CACHE, unprivileged=False, learns=False):
             program,
             "mount",
             home / "mount",
-            "--store",
-            home / "store",
+            *(f"--store={home}/store{index}" for index in range(stores)),
             *flags,
             env={"HOME": home, "PATH": os.defpath},
             **options,

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import chart
+import scheduling
 import throughput
 import zero3
 from pairing import pair, run
@@ -44,8 +45,8 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def with_range(ratios):
-    return [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f}–{max(ratios):.2f}"]
+def with_range(ratios, form=".2f"):
+    return [f"{statistics.median(ratios):{form}}", f"{min(ratios):{form}}–{max(ratios):{form}}"]
 
 
 def paired(*groups, most_rounds=99):
@@ -63,19 +64,27 @@ def paired(*groups, most_rounds=99):
     return measure
 
 
-def real_training(rounds):
-    steps = zero3.measure(rounds := max(rounds, 7))
-    rows = []
-    for name, seconds in steps.items():
-        ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
-        rows.append(
-            [
-                name,
-                *(["1", ""] if name == zero3.BASELINE else with_range(ratios)),
-                f"{statistics.median(seconds):.2f} s",
-            ]
-        )
-    return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
+def real_training(set_ups):
+    def measure(rounds):
+        steps = zero3.measure(rounds := max(rounds, 7), set_ups)
+        rows = []
+        for name, seconds in steps.items():
+            ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
+            speed = ["1", ""] if name == zero3.BASELINE else with_range(ratios)
+            rows.append([name, *speed, f"{statistics.median(seconds):.2f} s"])
+        return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
+
+    return measure
+
+
+def limits(rounds):
+    with ram_drive():
+        figures = {name: list(measure(rounds)) for name, measure in scheduling.FIGURES.items()}
+    for result in unit_benchmark("cost_of_an_access", rounds):
+        for name, figure in result.items():
+            figures.setdefault(name, []).append(figure)
+    rows = [[name, *with_range(values, ".3g")] for name, values in figures.items()]
+    return table(["figure", "median", f"range of {rounds} rounds"], rows)
 
 
 def activations(rounds):
@@ -101,31 +110,38 @@ def activations(rounds):
 
 
 def unit_tests(*arguments):
-    return run(
-        "cargo",
-        "test",
-        "--locked",
-        "--quiet",
-        "--lib",
-        "--",
-        "--nocapture",
-        "--test-threads=1",
-        *arguments,
-        cwd=REPOSITORY,
-    )
+    command = ["cargo", "test", "--locked", "--quiet", "--release", "--lib", "--", "--nocapture", "--test-threads=1"]
+    return run(*command, *arguments, cwd=REPOSITORY, env=os.environ | {"TMPDIR": tempfile.gettempdir()})
+
+
+def unit_benchmark(name, rounds):
+    return [json.loads(re.search(r"^\{.*\}", unit_tests("--ignored", name), re.MULTILINE)[0]) for _ in range(rounds)]
 
 
 def striping(rounds):
-    output = [unit_tests("--ignored", "simulated_striping") for _ in range(min(rounds, 3))]
-    results = [json.loads(re.search(r"^\{.*\}", text, re.MULTILINE)[0]) for text in output]
+    results = unit_benchmark("simulated_striping", min(rounds, 3))
     rows = [[work, *with_range([result[work] for result in results])] for work in results[0]]
     return table(["work", "four simulated drives to one", f"range of {len(results)} rounds"], rows)
+
+
+def locks(rounds):
+    with ram_drive():
+        results = unit_benchmark("time_under_global_locks", min(rounds, 3))
+    names = sorted({name for held in results[0].values() for name in held})
+    cell = lambda work, name: "{} ({})".format(*with_range([result[work].get(name, 0) for result in results]))  # noqa: E731
+    rows = [[work, *(cell(work, name) for name in names)] for work in results[0]]
+    return table([f"ms a GB, and range of {len(results)} rounds", *map(str.lower, names)], rows)
+
+
+def stalls(_):
+    rows = [line.split(" | ") for line in re.findall(r"stall \| (.*)", unit_tests("tests::stalls"))]
+    return table(["flush", "cache to swap", "spillfs", "least possible", "`--no-learn`", "no cache"], rows)
 
 
 def learning(_):
     return table(
         ["trace", "bytes read from the drive"],
-        re.findall(r"([A-Za-z][^:\n]*): (\d\.\d{3} .*)", unit_tests("tests::learning")),
+        re.findall(r"([A-Za-z][^:\n]*): (\d\.\d{3} .*)", unit_tests("tests::learning", "ten_terabytes")),
     )
 
 
@@ -142,14 +158,18 @@ def hardware(_):
 
 TABLES = {
     "hardware": hardware,
-    "training": real_training,
+    "training": real_training(zero3.SET_UPS),
+    "cache-sizes": real_training(zero3.CACHE_SIZES),
+    "two-ranks": real_training(zero3.TWO_RANKS),
+    "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
     "handles": paired(training("handles")),
     "checkpoints": paired(training("checkpoints"), most_rounds=3),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
+    "limits": limits,
+    "locks": locks,
     "unprivileged": paired(throughput.unprivileged, most_rounds=3),
-    "steps": paired(training("replayed_steps"), most_rounds=3),
     "activations": activations,
     "striping": striping,
     "learning": learning,

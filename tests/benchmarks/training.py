@@ -1,13 +1,11 @@
 """The rows that need torch and DeepSpeed."""
 
-import itertools
 import os
-import time
 
 import safetensors.torch
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
-from pairing import MIB, SIZE, Run, mounted, plain
+from pairing import MIB, SIZE, mounted, plain
 
 from spillfs import aio
 
@@ -73,60 +71,3 @@ def checkpoints():
             "cold safetensors load",
             *(load(place, "model", safetensors.torch.load_file) for place in (ours, drive)),
         )
-
-
-class Replay:
-    """A ZeRO-3 step over 3.5 GiB: bf16 parameters, and fp32 weights, moments and gradients for each layer."""
-
-    LAYERS, PARAMETERS, STATE = 25, 16 * MIB, 32 * MIB
-    WORKING_SET = LAYERS * (PARAMETERS + 4 * STATE)
-
-    def __init__(self, place, handle):
-        self.place, self.handle, self.seconds_per_byte = place, handle, 0.0
-        self.buffers = [handle.new_cpu_locked_tensor(self.STATE, BYTES).fill_(7) for _ in range(4)]
-        for layer, kind in itertools.product(range(self.LAYERS), "pwmvg"):
-            self.move(handle.async_pwrite, layer, kind)
-
-    def move(self, start, layer, kinds):
-        """Gives the bytes, and the seconds that submitting and waiting took."""
-        tensors = [
-            buffer[: self.PARAMETERS if kind == "p" else None]
-            for buffer, kind in zip(self.buffers, kinds, strict=False)
-        ]
-        started = time.perf_counter()
-        for tensor, kind in zip(tensors, kinds, strict=True):
-            assert start(tensor, f"{self.place.path}/{kind}{layer}", 0) == 0
-        assert self.handle.wait() == len(kinds)
-        return sum(tensor.numel() for tensor in tensors), time.perf_counter() - started
-
-    def step(self):
-        layers, moved, blocked = range(self.LAYERS), 0, 0.0
-        forward = [(layer, "p", "") for layer in layers]
-        backward = [(layer, "p", "g") for layer in reversed(layers)]
-        for layer, reads, writes in forward + backward + [(layer, "wmvg", "wmvp") for layer in layers]:
-            size = sum(self.PARAMETERS if kind == "p" else self.STATE for kind in reads + writes)
-            blocked += self.move(self.handle.async_pread, layer, reads)[1]
-            # The GPU computes, for as long as the native handle takes over this layer's I/O.
-            time.sleep(size * self.seconds_per_byte)
-            blocked += self.move(self.handle.async_pwrite, layer, writes)[1] if writes else 0
-            moved += size
-        return Run(moved, blocked)
-
-
-def replayed_steps():
-    variants = (
-        ("default flush", "close", True),
-        ("`--flush lazy`", "lazy", True),
-        ("`--flush lazy --no-learn`", "lazy", False),
-    )
-    with plain() as drive:
-        native = Replay(drive, native_handle())
-        unpaused = native.step()
-        native.seconds_per_byte = unpaused.seconds / unpaused.bytes
-        for name, flush, learns in variants:
-            with mounted("--flush", flush, cache=Replay.WORKING_SET // 4, learns=learns) as ours:
-                replay = Replay(ours, aio.aio_handle(*HANDLE))
-                replay.seconds_per_byte = native.seconds_per_byte
-                for _ in range(3 if learns else 1):
-                    replay.step()
-                yield f"replayed step, {name}", replay.step, native.step

@@ -1,10 +1,13 @@
 """Real ZeRO-3 training. Long-lived trainers take turns, so that the disk's drift falls on all alike."""
 
 import contextlib
+import os
+import socket
 import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from pairing import MIB, mounted, plain
 
@@ -18,44 +21,67 @@ STEPS_A_TURN = 4
 WARM_UP_STEPS = 4
 
 BASELINE = "native DeepSpeed on ext4"
+
+
+class SetUp(NamedTuple):
+    #: Without flags there is no mount.
+    mount_flags: tuple | None = None
+    launcher: tuple = ()
+    options: tuple = ()
+    cache: int = CACHE
+    ranks: int = 1
+
+
+DEFAULT, LAZY = SetUp((), CLIENT), SetUp(("--flush=lazy",), CLIENT)
 SET_UPS = {
-    BASELINE: (plain, (), ()),
-    "native against itself": (plain, (), ()),
-    "native with `--pipeline`": (plain, (), ("--pipeline",)),
-    "native module on the mount": (lambda: mounted(cache=CACHE, learns=True), (), ()),
-    "`spillfs.deepspeed`": (lambda: mounted(cache=CACHE, learns=True), CLIENT, ()),
-    "`spillfs.deepspeed`, `--flush lazy`": (lambda: mounted("--flush=lazy", cache=CACHE, learns=True), CLIENT, ()),
+    BASELINE: SetUp(),
+    "native against itself": SetUp(),
+    "native with `--pipeline`": SetUp(options=("--pipeline",)),
+    "native module on the mount": SetUp(()),
+    "`spillfs.deepspeed`": DEFAULT,
+    "`spillfs.deepspeed`, `--flush lazy`": LAZY,
 }
+CACHE_SIZES = {BASELINE: SetUp()} | {
+    f"{name}, cache of {share}": SET_UPS[name]._replace(cache=cache)
+    for share, cache in (("a tenth", 208 * MIB), ("half", 2 * CACHE))
+    for name in list(SET_UPS)[-3:]
+}
+TWO_RANKS = {name: set_up._replace(ranks=2) for name, set_up in SET_UPS.items()}
 
 
 class Trainer:
-    def __init__(self, process):
-        self.process, self.losses = process, []
+    def __init__(self, ranks):
+        self.ranks, self.losses = ranks, []
 
     def train(self, steps):
-        """Gives each step's seconds."""
-        print(steps, file=self.process.stdin, flush=True)
-        seconds = []
-        while len(seconds) < steps:
-            line = self.process.stdout.readline()
-            assert line, "a trainer died"
+        """Gives each step's seconds, on its slowest rank."""
+        for rank in self.ranks:
+            print(steps, file=rank.stdin, flush=True)
+        return [max(self.next_step_of(rank) for rank in self.ranks) for _ in range(steps)]
+
+    def next_step_of(self, rank):
+        for line in rank.stdout:
             if line.startswith("LOSS"):
                 self.losses.append(line)
             elif line.startswith("TIME"):
-                seconds.append(float(line.split()[2]))
-        return seconds
+                return float(line.split()[2])
+        raise AssertionError("a trainer died")
 
 
 @contextlib.contextmanager
-def trainer(place, launcher, options):
-    with place() as directory:
-        command = [sys.executable, *launcher, WORKLOAD, directory.path, *MODEL, "--steps-from-input", *options]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, text=True, **pipes) as process:
-            try:
-                yield Trainer(process)
-            finally:
-                process.kill()
+def trainer(set_up):
+    place = plain() if set_up.mount_flags is None else mounted(*set_up.mount_flags, cache=set_up.cache, learns=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        group = {"MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": set_up.ranks, "LOCAL_SIZE": set_up.ranks}
+    with place as directory, contextlib.ExitStack() as stack:
+        command = [sys.executable, *set_up.launcher, WORKLOAD, directory.path, *MODEL, "--steps-from-input"]
+        pipes, ranks = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, []
+        for rank in range(set_up.ranks):
+            variables = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            process = subprocess.Popen([*command, *set_up.options], text=True, env=os.environ | variables, **pipes)
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield Trainer(ranks)
 
 
 def measure(rounds, set_ups=SET_UPS):
@@ -64,7 +90,7 @@ def measure(rounds, set_ups=SET_UPS):
     with contextlib.ExitStack() as stack:
         trainers = {}
         for name, set_up in set_ups.items():
-            trainers[name] = stack.enter_context(trainer(*set_up))
+            trainers[name] = stack.enter_context(trainer(set_up))
             trainers[name].train(WARM_UP_STEPS)
         steps = {name: [] for name in trainers}
         for number in range(rounds):
