@@ -5,8 +5,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use futures::future::Either;
-use futures::{StreamExt, TryFutureExt, future, stream};
 use parking_lot::Mutex;
 
 use super::access::{Direction, Origin};
@@ -14,42 +12,11 @@ use super::prefetcher::AccessGuard;
 use super::write::checked_span;
 use super::{AssuredTurns, FlushMode, Handle, Volume};
 use crate::base::error::Result;
-use crate::base::quota::Share;
 use crate::base::range_lock::Claim;
-use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
-use crate::base::size::MIB;
-use crate::base::task::{self, run_all};
-use crate::cache::Room;
-use crate::engine::{PAGE, Segment, SharedMemory};
-use crate::gpu::{FileRange, GpuRoute};
+use crate::base::ranges::{Span, length, widen};
+use crate::base::task;
+use crate::engine::PAGE;
 use crate::store::Writer;
-
-/// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
-const SMALL_COPY: u64 = MIB;
-const COPY_SHARE: u64 = 4 * MIB;
-const COPIES_IN_FLIGHT: usize = 16;
-/// With checksums, each such part is summed as soon as it has moved, on a thread of its own.
-const CHECKSUM_SHARE: u64 = 2 * MIB;
-/// Each block in flight takes memory. A transfer is sure of this many, and all share `MOST_EXTRA_DEPTH` more.
-const ASSURED_DEPTH: usize = 8;
-pub(super) const MOST_EXTRA_DEPTH: u64 = 2048;
-/// The engine cuts a block into pieces of its own, which take memory too.
-const MOST_PIECES_A_BLOCK: u64 = 64;
-
-/// How a transfer shares the drives: it is cut into blocks, of which only so many are in flight.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Chunking {
-    pub block: u64,
-    pub depth: usize,
-    /// All blocks in flight must finish before more start.
-    pub in_batches: bool,
-}
-
-impl Default for Chunking {
-    fn default() -> Self {
-        Self { block: 16 * MIB, depth: 8, in_batches: false }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moved {
@@ -62,14 +29,14 @@ pub struct Moved {
 pub struct Lease {
     /// For a read, cut off at the end of the file.
     pub span: Span,
-    handle: Arc<Handle>,
-    is_write: bool,
+    pub(super) handle: Arc<Handle>,
+    pub(super) is_write: bool,
     size_before: u64,
-    has_changed_data: AtomicBool,
-    moved: Mutex<Moved>,
+    pub(super) has_changed_data: AtomicBool,
+    pub(super) moved: Mutex<Moved>,
     /// Of an overwrite.
     writer: Option<Writer>,
-    turns: Arc<AssuredTurns>,
+    pub(super) turns: Arc<AssuredTurns>,
     claim: Claim,
     guard: AccessGuard,
 }
@@ -114,47 +81,6 @@ impl Handle {
             guard,
         })
     }
-
-    /// Moves whole pages between the drives and a client's memory. False if a read fails its checksums.
-    async fn bypass_cache(
-        self: Arc<Self>,
-        memory: Arc<SharedMemory>,
-        at: usize,
-        pages: Span,
-        is_write: bool,
-    ) -> Result<bool> {
-        let stored = &self.file.stored;
-        if !is_write {
-            return stored.read_shared(&memory, at, &pages, self.requester()).await;
-        }
-        let written = stored.write_shared(&memory, at, &pages, self.requester()).await;
-        stored.note_written(&pages.into(), &written);
-        written.map(|()| true)
-    }
-
-    /// Copies between the cache and a client's memory: into the cache if `room` is given.
-    async fn copy(
-        self: Arc<Self>,
-        memory: Arc<SharedMemory>,
-        at: usize,
-        span: Span,
-        room: Option<Room>,
-    ) -> Result<Copied> {
-        let (cache, file, client) = (&self.volume.cache, &self.file, self.requester());
-        let place = |offset: u64| at + (offset - span.start) as usize;
-        if let Some(room) = room {
-            let end =
-                cache.write(file, &span, client, room, |offset, bytes| memory.copy_out(place(offset), bytes)).await?;
-            return Ok(Copied { end, waited_for_drive: false });
-        }
-        let hit = cache.read_each(file, &span, client, |offset, bytes| memory.copy_in(place(offset), bytes)).await?;
-        Ok(Copied { end: span.end, waited_for_drive: !hit })
-    }
-}
-
-struct Copied {
-    end: u64,
-    waited_for_drive: bool,
 }
 
 impl Volume {
@@ -165,145 +91,19 @@ impl Volume {
 }
 
 impl Lease {
-    /// Moves part of the lease to or from `memory`, which holds the first byte of `span` at `at`.
-    pub async fn move_host(
-        &self,
-        memory: &Arc<SharedMemory>,
-        at: usize,
-        span: &Span,
-        chunking: Chunking,
-    ) -> Result<()> {
-        self.has_changed_data.fetch_or(self.is_write, Relaxed);
-        let place = |part: &Span| at + (part.start - span.start) as usize;
-        // Chunking is for the drives. What only has to be copied is shared out among the cores.
-        let copied = match self.is_write {
-            true if self.stays_in_cache() => span.clone().into(),
-            true => Ranges::default(),
-            false => self.handle.volume.cache.cached(&self.handle.file, span),
-        };
-        let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
-        let copies = stream::iter(shares).map(|share| self.copy_or_bypass(memory, place(&share), share));
-        let chunked = async {
-            if copied.covers(span) {
-                return Ok(());
-            }
-            let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
-            let (chunking, _depth) = self.within_depth_limit(chunking, span);
-            let batch_size =
-                if chunking.in_batches { chunking.block.saturating_mul(chunking.depth as u64) } else { u64::MAX };
-            for batch in cut(span, batch_size) {
-                let chunks = copied.gaps(&batch).into_iter().flat_map(move |gap| cut(&gap, chunking.block));
-                let moves = stream::iter(chunks).map(|chunk| self.move_chunk(memory, place(&chunk), chunk));
-                run_all(moves.buffer_unordered(chunking.depth)).await?;
-            }
-            Ok(())
-        };
-        let both = future::join(chunked, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
-        both.0.and(both.1).and(memory.check())
-    }
-
-    /// What a write finds no room for goes straight to the drives, which it would have had to wait for anyway.
-    async fn copy_or_bypass(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<()> {
-        let end = self.move_cached(memory, at, span.clone(), Room::StopWithout).await?;
-        if end == span.end {
-            return Ok(());
-        }
-        let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
-        self.move_chunk(memory, at + (end - span.start) as usize, end..span.end).await
-    }
-
-    fn within_depth_limit(&self, wanted: Chunking, span: &Span) -> (Chunking, Option<Share>) {
-        let volume = &self.handle.volume;
-        let block = wanted.block.min(MOST_PIECES_A_BLOCK * volume.cache.block_size());
-        let useful = (wanted.depth as u64).min(length(span) / block + 2);
-        let extra = useful.saturating_sub(ASSURED_DEPTH as u64);
-        // Half of what is left, so that the next transfer gets some too.
-        let extra = if extra == 0 { 0 } else { extra.min(volume.extra_depth.room_for(0) / 2) };
-        let share = (extra > 0).then(|| volume.extra_depth.take(0, extra).ok()).flatten();
-        let depth = wanted.depth.min(ASSURED_DEPTH + if share.is_some() { extra as usize } else { 0 });
-        (Chunking { block, depth, ..wanted }, share)
-    }
-
-    async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<()> {
-        let is_aligned = (at as u64).wrapping_sub(chunk.start).is_multiple_of(self.handle.volume.store.set.alignment());
-        let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
-        let place = |part: &Span| at + (part.start - chunk.start) as usize;
-        let cached = direct.gaps(&chunk).into_iter().flat_map(|gap| cut(&gap, COPY_SHARE));
-        let share = if self.handle.volume.store.set.checksum { CHECKSUM_SHARE } else { u64::MAX };
-        let parts: Vec<_> = direct
-            .iter()
-            .flat_map(|part| cut(&part, share))
-            .map(Either::Left)
-            .chain(cached.map(Either::Right))
-            .collect();
-        let moves = stream::iter(parts).map(|part| match part {
-            Either::Left(part) => Either::Left(self.move_direct(memory, place(&part), part)),
-            Either::Right(part) => {
-                Either::Right(self.move_cached(memory, place(&part), part, Room::WaitForIt).map_ok(drop))
-            }
-        });
-        run_all(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
-    }
-
-    fn stays_in_cache(&self) -> bool {
+    pub(super) fn stays_in_cache(&self) -> bool {
         self.is_write && self.handle.volume.keeps_transfer_in_cache(&self.span)
     }
 
-    /// The whole pages of `span` that can skip the cache.
-    fn bypassable(&self, span: &Span) -> Ranges {
-        let (cache, file) = (&self.handle.volume.cache, &self.handle.file);
-        let (held, reach) = match self.is_write {
-            true => (cache.pinned(file, span), span.clone()),
-            false => (cache.cached(file, span), overlap(span, &(0..file.stored.data_end()))),
-        };
-        held.gaps(&narrow(&reach, PAGE)).into_iter().collect()
-    }
-
-    async fn move_direct(&self, memory: &Arc<SharedMemory>, at: usize, pages: Span) -> Result<()> {
-        if self.is_write {
-            self.begin_direct_write(&pages).await;
-        }
-        let moving = self.handle.clone().bypass_cache(memory.clone(), at, pages.clone(), self.is_write);
-        let is_worth_a_thread = self.handle.volume.store.set.checksum && length(&self.span) > CHECKSUM_SHARE;
-        let is_sound = if is_worth_a_thread { task::in_parallel(moving).await } else { moving.await };
-        if is_sound? {
-            self.count_direct(&pages);
-            return Ok(());
-        }
-        // Only a read into the daemon's own memory can tell whether the drive is at fault.
-        self.move_cached(memory, at, pages, Room::WaitForIt).await.map(drop)
-    }
-
-    fn count_direct(&self, pages: &Span) {
+    pub(super) fn count_direct(&self, pages: &Span) {
         let moved = &mut *self.moved.lock();
         (moved.direct, moved.waited_for_drive) = (moved.direct + length(pages), true);
     }
 
-    async fn begin_direct_write(&self, pages: &Span) {
+    pub(super) async fn begin_direct_write(&self, pages: &Span) {
         self.has_changed_data.store(true, Relaxed);
         self.handle.volume.cache.discard(&self.handle.file, pages).await;
         self.handle.file.stored.accept_write(pages);
-    }
-
-    /// Gives how far it got.
-    async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span, room: Room) -> Result<u64> {
-        let volume = &self.handle.volume;
-        let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write.then_some(room));
-        let copied = if length(&span) <= SMALL_COPY {
-            copy.await?
-        } else {
-            if !self.is_write {
-                volume.cache.start_reading(&self.handle.file, &span, self.handle.requester());
-            }
-            volume.copiers.run(copy).await?
-        };
-        if self.is_write && volume.options.flush == FlushMode::Close {
-            volume.cache.start_flush(&self.handle.file, &span);
-        }
-        let moved = &mut *self.moved.lock();
-        moved.through_cache += copied.end - span.start;
-        moved.waited_for_drive |= copied.waited_for_drive;
-        Ok(copied.end)
     }
 
     /// Returns the range. A write then has the standing of one that was closed.
@@ -334,40 +134,5 @@ impl Lease {
             handle.volume.cache.count_bypassing_read(moved.direct);
         }
         Ok(moved)
-    }
-}
-
-impl FileRange for Lease {
-    fn span(&self) -> &Span {
-        &self.span
-    }
-
-    fn external_pages(&self) -> Span {
-        let volume = &self.handle.volume;
-        let is_pinned = self.is_write && !volume.cache.pinned(&self.handle.file, &self.span).is_empty();
-        // Checksums are made and checked in host memory.
-        if volume.store.set.checksum || self.stays_in_cache() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
-    }
-
-    async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
-        let segments = self.handle.file.stored.segments(pages, 0)?;
-        match self.is_write {
-            true => self.begin_direct_write(pages).await,
-            false => self.handle.volume.cache.flush(&self.handle.file, pages).await,
-        }
-        Ok(segments)
-    }
-
-    fn end_external(&self, pages: &Span, outcome: &Result<Option<GpuRoute>>) {
-        if self.is_write {
-            self.handle.file.stored.note_written(&pages.clone().into(), &outcome.clone().map(drop));
-        }
-        if let Ok(Some(_)) = outcome {
-            self.count_direct(pages);
-        }
-    }
-
-    async fn move_staged(&self, memory: &Arc<SharedMemory>, at: usize, span: &Span) -> Result<()> {
-        self.move_host(memory, at, span, Chunking::default()).await
     }
 }

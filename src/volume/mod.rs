@@ -19,6 +19,7 @@ mod recent;
 mod resize;
 mod stats;
 mod trace;
+mod transfer;
 mod turns;
 mod write;
 
@@ -36,12 +37,12 @@ pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
 pub use kernel::KernelCache;
 pub use labels::Label;
-pub use lease::Chunking;
 pub use listing::Listing;
 pub use names::Changes;
 pub use paths::{READ, Resolved, WRITE};
 pub use read::Destination;
 pub use read_out::LostRanges;
+pub use transfer::Chunking;
 pub use turns::AssuredTurns;
 pub use write::{QueuedWrite, Source, WriteRequest};
 
@@ -138,7 +139,7 @@ impl Volume {
             invalidators: async_lock::Semaphore::new(task::cores().max(16)),
             transfer_turns: turns::SharedTurns::new(store.set.members.len()),
             parked_bytes: Counter::default(),
-            extra_depth: Quota::new(lease::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
+            extra_depth: Quota::new(transfer::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
             snapshots: Quota::new(listing::MOST_SNAPSHOT_BYTES, options.users, "bytes of names", Errno::NOMEM),
             uncommitted: Mutex::default(),
             next_handle: AtomicU64::new(0),

@@ -12,7 +12,7 @@ use crate::base::ranges::{Span, length};
 use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::{Cache, CachedFile, Prefetch};
-use crate::engine::{PAGE, Requester};
+use crate::engine::{PAGE, Requester, release_freed_memory};
 use crate::policy::{Access, Client, Fetch, PlannedAccess, Prediction, Predictor, PredictorLimits, PredictorStats};
 
 /// Blocks are fetched whole, which is not worth it for a client that reads little of them.
@@ -169,21 +169,27 @@ impl Volume {
         accesses: impl Iterator<Item = Result<PlannedAccess>>,
     ) -> Result<u64> {
         let predictor = &self.prefetcher.predictor;
-        let (mut draft, mut count) = (predictor.draft_plan(owner), 0);
-        for access in accesses {
-            draft.add(&access?)?;
-            predictor.bound_memory();
-            count += 1;
-        }
-        if count == 0 {
-            return Err(Error::invalid("it has no accesses"));
-        }
-        predictor.load_plan(name, draft);
-        Ok(count)
+        let load = || {
+            let (mut draft, mut count) = (predictor.draft_plan(owner), 0);
+            for access in accesses {
+                draft.add(&access?)?;
+                predictor.bound_memory();
+                count += 1;
+            }
+            if count == 0 {
+                return Err(Error::invalid("it has no accesses"));
+            }
+            predictor.load_plan(name, draft);
+            Ok(count)
+        };
+        let loaded = load();
+        release_freed_memory();
+        loaded
     }
 
     /// Without an owner, everyone's.
     pub fn clear_plans(&self, owner: Option<u32>) {
         self.prefetcher.predictor.clear_plans(owner);
+        release_freed_memory();
     }
 }

@@ -73,3 +73,13 @@ def test_one_user_cannot_take_every_session(volume, name):
     for descriptor in taken:
         os.close(descriptor)
     assert (len(taken), refusal) == (768, errno.EMFILE) and min(others) > 0
+
+
+def test_large_plans_that_come_and_go(small_mount):
+    lines = (f"{verb} layer{index} length=48M\n" for verb in ("write", "read") for index in range(100_000))
+    (small_mount / "plan").write_text("".join(lines))
+    (small_mount / "endless").write_text("read plan length=1000T\n")
+    for _ in range(4):
+        small_mount.ctl("plan", "plan")
+        assert small_mount.ctl("plan", "endless", check=False).returncode == 1
+    assert small_mount.memory() < PROMISE

@@ -10,5 +10,5 @@ from kernels.guest_pytest import complaints_of_pytest
 @pytest.mark.timeout(0)
 def test_two_numa_nodes(scratch):
     guest = Guest("6.12", scratch, has_a_node_a_drive=True)
-    if complaints := complaints_of_pytest(guest, ["tests/kernels/numa/placement.py"], 600):
+    if complaints := complaints_of_pytest(guest, ["tests/mount/test_placement.py"], 600):
         pytest.fail(complaints, pytrace=False)

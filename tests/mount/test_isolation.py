@@ -6,6 +6,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import spillfs
 from support.system import MIB, needs_root, noise, wait_until
 
 DATA = noise(3 * MIB)
@@ -46,3 +47,18 @@ def test_writers_to_a_frozen_drive_leave_the_mount_usable(volume, drive):
     for index, file in enumerate(files):
         os.close(file)
         assert (mount / f"file{index}").read_bytes() == 8 * DATA
+
+
+@needs_root
+def test_futures_behind_a_stuck_transfer_hold_up_no_other(volume, drive, scratch):
+    drives = [drive("64M") for _ in range(2)]
+    mount, elsewhere = volume([path / "store" for path in drives]).start(), scratch / "elsewhere"
+    for path in (mount / "file", elsewhere):
+        path.write_bytes(DATA)
+    buffer, into = spillfs.BufferPool().allocate(len(DATA)), bytearray(len(DATA))
+    with frozen(drives[1]):
+        futures = [spillfs.write_async(mount / "file", buffer) for _ in range(20)]
+        spillfs.read(elsewhere, into)
+        assert into == DATA and not any(future.done() for future in futures)
+    assert [future.result().nbytes for future in futures] == [len(DATA)] * 20
+    spillfs.disconnect(mount)

@@ -43,11 +43,11 @@ class Operation(Generic[T]):
 
 
 class InThread(Operation[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], purpose: str = "operations") -> None:
         super().__init__()
         self._future: Future[T] = running_future()
         self._work: Callable[[], T] | None = work
-        run_on("operations", self._run)
+        run_on(purpose, self._run)
 
     def _run(self) -> None:
         try:
@@ -85,7 +85,7 @@ os.register_at_fork(after_in_child=_executors.clear)
 
 
 def workers(purpose: str) -> ThreadPoolExecutor:
-    """Work only ever waits for earlier work of its purpose, or for a later purpose, so no pool can jam."""
+    """Work waits only for work that began earlier, or for a later purpose, so no pool can jam."""
     if purpose not in _executors:
         _executors.setdefault(purpose, ThreadPoolExecutor(16, f"spillfs-{purpose}"))
     return _executors[purpose]

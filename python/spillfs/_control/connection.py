@@ -100,10 +100,13 @@ class Connection:
         self._unreported: collections.deque[Ticket[Any]] = collections.deque()
         self._watcher: queue.SimpleQueue[bool] | None = None
 
-    def send(self, command: bytes, name: str, parse_reply: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
-        """`keep` stays alive until the command is over."""
+    def await_room(self) -> None:
         if len(self._pending) >= _MOST_PENDING:
             self.read_until(lambda: len(self._pending) < _MOST_PENDING)
+
+    def send(self, command: bytes, name: str, parse_reply: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
+        """`keep` stays alive until the command is over."""
+        self.await_room()
         number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep)
         self._pending[number] = ticket
         try:

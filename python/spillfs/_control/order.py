@@ -25,18 +25,15 @@ _start_of = operator.attrgetter("start")
 
 
 class _ByStart:
-    """Transfers of one direction. Those that have ended are dropped as they are met."""
+    """Transfers of one direction and about one length. Those that have ended are dropped as they are met."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: int) -> None:
         self.transfers: list[Started] = []
-        self._longest = 0
-
-    def add(self, started: Started) -> None:
-        self._longest = max(self._longest if self.transfers else 0, started.end - started.start)
-        bisect.insort(self.transfers, started, key=_start_of)
+        self._longest = longest
 
     def overlapping(self, start: int, end: int, *, drop_covered: bool) -> list[Started]:
-        first, last = (bisect.bisect_left(self.transfers, at, key=_start_of) for at in (start - self._longest, end))
+        first = bisect.bisect_left(self.transfers, start - self._longest, key=_start_of)
+        last = bisect.bisect_left(self.transfers, end, key=_start_of)
         near = [one for one in self.transfers[first:last] if one.operation.outcome is None]
         self.transfers[first:last] = [one for one in near if not (drop_covered and start <= one.start < one.end <= end)]
         return [one for one in near if one.end > start]
@@ -46,8 +43,8 @@ class _ByStart:
         return len(self.transfers)
 
 
-#: The reads and the writes of each file.
-_started: dict[Identity, tuple[_ByStart, _ByStart]] = {}
+#: Each file's transfers, by whether they write and by the bits of their length.
+_started: dict[Identity, dict[tuple[bool, int], _ByStart]] = {}
 _until_sweep = 0
 guard = ForkSafeLock()
 os.register_at_fork(after_in_child=_started.clear)
@@ -55,15 +52,13 @@ os.register_at_fork(after_in_child=_started.clear)
 
 def preceding(location: Location, is_write: bool, start: int, end: int) -> list[Operation[Result]]:
     """What a transfer must wait for. The caller holds the guard until it has added that transfer."""
-    if location.identity not in _started:
-        return []
-    reads, writes = _started[location.identity]
-    earlier = writes.overlapping(start, end, drop_covered=False)
-    if is_write:
-        earlier += reads.overlapping(start, end, drop_covered=False)
-    else:
-        # A write further on may be what makes the file long enough.
-        earlier += [one for one in writes.transfers[-1:] if one.start >= end and one.operation.outcome is None]
+    earlier = []
+    for (are_writes, _), some in _started.get(location.identity, {}).items():
+        if are_writes or is_write:
+            earlier += some.overlapping(start, end, drop_covered=False)
+        if are_writes and not is_write:
+            # A write further on may be what makes the file long enough.
+            earlier += [one for one in some.transfers[-1:] if one.start >= end and one.operation.outcome is None]
     return [one.operation for one in earlier]
 
 
@@ -72,16 +67,17 @@ def add(started: Started) -> None:
     global _until_sweep
     _until_sweep -= 1
     if _until_sweep < 0:
-        left = {identity: reads.sweep() + writes.sweep() for identity, (reads, writes) in _started.items()}
+        left = {identity: sum(some.sweep() for some in on_file.values()) for identity, on_file in _started.items()}
         for identity in [identity for identity, count in left.items() if not count]:
             del _started[identity]
         _until_sweep = sum(left.values()) + 64
-    on_file = _started.get(started.location.identity) or (_ByStart(), _ByStart())
-    for earlier in on_file if started.is_write else ():
+    on_file = _started.setdefault(started.location.identity, {})
+    for earlier in on_file.values() if started.is_write else ():
         # Whoever would wait for those will wait for this one, which does.
         earlier.overlapping(started.start, started.end, drop_covered=True)
-    on_file[started.is_write].add(started)
-    _started[started.location.identity] = on_file
+    bits = (started.end - started.start).bit_length()
+    alike = on_file.setdefault((started.is_write, bits), _ByStart(1 << bits))
+    bisect.insort(alike.transfers, started, key=_start_of)
 
 
 def wait_for(operations: Iterable[Operation[Result]]) -> None:
@@ -95,6 +91,8 @@ def wait_for(operations: Iterable[Operation[Result]]) -> None:
 def wait_below(path: bytes) -> None:
     """Waits for the transfers on a file, or on all files below a directory."""
     with guard.lock:
-        everything = [started for on_file in _started.values() for some in on_file for started in some.transfers]
+        everything = [
+            started for on_file in _started.values() for some in on_file.values() for started in some.transfers
+        ]
     prefix = path.rstrip(b"/") + b"/"
     wait_for(started.operation for started in everything if (started.location.path + b"/").startswith(prefix))

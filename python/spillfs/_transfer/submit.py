@@ -23,6 +23,7 @@ from .gpu import GpuTransfer
 from .request import Direction, Request, Tuning
 
 _ACCESS = os.O_ACCMODE | os.O_PATH
+_WAITING_POOLS = 8
 
 
 def read(file: File, into: object, offset: Size = 0) -> Result:
@@ -69,6 +70,8 @@ def submit(
         request = Request(is_write, name, offset, memory.nbytes, tuning)
         connection = connection_if_available(location.mount) if location.mount else None
         place = _place_in(connection, memory) if memory.stream is None else None
+        if connection and place:
+            connection.await_room()
         with order.guard.lock:
             earlier = order.preceding(location, is_write, offset, offset + memory.nbytes)
             operation: Operation[Result]
@@ -77,9 +80,10 @@ def submit(
                 operation = connection.send(request.command(target, *place), name, request.parse_reply, keep=memory)
             else:
                 open_file = functools.partial(_open_for_transfer, handle, descriptor, location, is_write)
-                operation = InThread(
-                    _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate).run
-                )
+                transfer = _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate)
+                # Those that wait for a stuck transfer must not take the threads of all others.
+                purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else "operations"
+                operation = InThread(transfer.run, purpose)
             order.add(order.Started(location, is_write, offset, offset + memory.nbytes, operation))
         return operation
     except OSError as error:

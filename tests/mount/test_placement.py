@@ -10,8 +10,14 @@ from pathlib import Path
 import pytest
 
 from kernels.guest import DRIVES
-from support.control import F_ADD_SEALS, F_SEAL_SHRINK, Control
-from support.system import LIBC, MIB, noise
+from support.control import F_ADD_SEALS, F_SEAL_SHRINK, MFD_ALLOW_SEALING, Control
+from support.system import EMULATED, LIBC, MIB, noise
+
+MFD_HUGETLB = 4
+pytestmark = pytest.mark.skipif(
+    not (EMULATED and Path("/sys/devices/system/node/node1").exists()),
+    reason="runs in the guest of tests/kernels/test_numa.py",
+)
 
 
 def test_rings_run_near_their_drives_and_the_pool_is_spread(volume):
@@ -27,7 +33,7 @@ def test_rings_run_near_their_drives_and_the_pool_is_spread(volume):
 def test_a_hugetlb_buffer_works_and_a_page_that_is_gone_is_an_error(mount):
     huge_pages, data = Path("/proc/sys/vm/nr_hugepages"), noise(4 * MIB)
     huge_pages.write_text("2")
-    descriptor = LIBC.memfd_create(b"huge", os.MFD_ALLOW_SEALING | os.MFD_HUGETLB)
+    descriptor = LIBC.memfd_create(b"huge", MFD_ALLOW_SEALING | MFD_HUGETLB)
     os.ftruncate(descriptor, len(data))
     fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK)
     with Control(mount) as control, mmap.mmap(descriptor, len(data)) as memory:
