@@ -10,18 +10,21 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use async_lock::Semaphore;
-use async_task::Runnable;
+use async_task::{Runnable, ScheduleInfo, WithInfo};
 use futures::{Stream, StreamExt};
 
 thread_local! {
     static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
     static DRIVES_IO: Cell<bool> = const { Cell::new(false) };
+    /// The task that is being polled wants to go on elsewhere.
+    static IS_LEAVING: Cell<bool> = const { Cell::new(false) };
 }
 
-fn schedule(task: Runnable) {
+fn schedule(task: Runnable, info: ScheduleInfo) {
+    let is_leaving = info.woken_while_running && IS_LEAVING.take();
     WOKEN.with_borrow_mut(|woken| match woken {
-        Some(queue) => queue.push_back(task),
-        None => in_background(move || _ = task.run()),
+        Some(queue) if !is_leaving => queue.push_back(task),
+        _ => in_background(move || _ = task.run()),
     });
 }
 
@@ -43,7 +46,7 @@ pub fn in_background(work: impl FnOnce() + Send + 'static) {
 
 /// Queues a task, which is never cancelled.
 pub fn spawn(future: impl Future<Output = ()> + Send + 'static) {
-    let (runnable, task) = async_task::spawn(future, schedule);
+    let (runnable, task) = async_task::spawn(future, WithInfo(schedule));
     task.detach();
     runnable.schedule();
 }
@@ -70,8 +73,9 @@ pub async fn leave_io_thread() {
         if !DRIVES_IO.get() {
             return Poll::Ready(());
         }
-        let waker = context.waker().clone();
-        in_background(|| waker.wake());
+        // A wake-up from the other thread could come before this poll has ended, and would then queue the task here.
+        IS_LEAVING.set(true);
+        context.waker().wake_by_ref();
         Poll::Pending
     })
     .await;
@@ -131,4 +135,27 @@ pub async fn run_all<E>(parts: impl Stream<Item = Result<(), E>>) -> Result<(), 
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(2, usize::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_leaves_the_io_thread_at_once_however_slow_that_thread_is() {
+        let (polls, counted) = std::sync::mpsc::channel();
+        this_thread_drives_io();
+        start(async move {
+            let (mut leaving, mut count) = (std::pin::pin!(leave_io_thread()), 0);
+            poll_fn(|context| {
+                let left = leaving.as_mut().poll(context);
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                count += 1;
+                if count == 5 { Poll::Ready(()) } else { left }
+            })
+            .await;
+            polls.send((count, DRIVES_IO.get())).unwrap();
+        });
+        assert_eq!(counted.recv().unwrap(), (2, false));
+    }
 }
