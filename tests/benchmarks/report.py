@@ -159,7 +159,7 @@ def hardware(_):
 TABLES = {
     "hardware": hardware,
     "training": real_training(zero3.SET_UPS),
-    "cache-sizes": real_training(zero3.CACHE_SIZES),
+    "short-sequences": real_training(zero3.SHORT_SEQUENCES),
     "two-ranks": real_training(zero3.TWO_RANKS),
     "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),

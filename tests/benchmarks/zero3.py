@@ -13,12 +13,12 @@ from pairing import MIB, mounted, plain
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "workloads/zero3_nvme.py"
 #: 127M parameters, and 2.2 GB of swap.
-MODEL = ("--width=1024", "--layers=10", "--sub-group=12000000", "--tokens=64")
+MODEL = ("--width=1024", "--layers=10", "--sub-group=12000000")
 CLIENT = ("-m", "spillfs.deepspeed")
 CACHE = 512 * MIB
 #: The first of each turn is not counted, since it follows a long rest.
-STEPS_A_TURN = 4
-WARM_UP_STEPS = 4
+STEPS_A_TURN = 3
+WARM_UP_STEPS = 3
 
 BASELINE = "native DeepSpeed on ext4"
 
@@ -30,10 +30,12 @@ class SetUp(NamedTuple):
     options: tuple = ()
     cache: int = CACHE
     ranks: int = 1
+    tokens: int = 64
+    offloads: bool = True
 
 
 DEFAULT, LAZY = SetUp((), CLIENT), SetUp(("--flush=lazy",), CLIENT)
-SET_UPS = {
+OFFLOADING = {
     BASELINE: SetUp(),
     "native against itself": SetUp(),
     "native with `--pipeline`": SetUp(options=("--pipeline",)),
@@ -41,12 +43,14 @@ SET_UPS = {
     "`spillfs.deepspeed`": DEFAULT,
     "`spillfs.deepspeed`, `--flush lazy`": LAZY,
 }
-CACHE_SIZES = {BASELINE: SetUp()} | {
-    f"{name}, cache of {share}": SET_UPS[name]._replace(cache=cache)
+SET_UPS = OFFLOADING | {"no offload": SetUp(offloads=False)}
+OTHER_CACHES = {
+    f"{name}, cache of {share}": OFFLOADING[name]._replace(cache=cache)
     for share, cache in (("a tenth", 208 * MIB), ("half", 2 * CACHE))
-    for name in list(SET_UPS)[-3:]
+    for name in list(OFFLOADING)[-2:]
 }
-TWO_RANKS = {name: set_up._replace(ranks=2) for name, set_up in SET_UPS.items()}
+SHORT_SEQUENCES = {name: set_up._replace(tokens=4) for name, set_up in (OFFLOADING | OTHER_CACHES).items()}
+TWO_RANKS = {name: set_up._replace(tokens=4, ranks=2) for name, set_up in OFFLOADING.items()}
 
 
 class Trainer:
@@ -74,29 +78,30 @@ def trainer(set_up):
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": set_up.ranks, "LOCAL_SIZE": set_up.ranks}
     with place as directory, contextlib.ExitStack() as stack:
-        command = [sys.executable, *set_up.launcher, WORKLOAD, directory.path, *MODEL, "--steps-from-input"]
+        command = [sys.executable, *set_up.launcher, WORKLOAD, directory.path if set_up.offloads else "none"]
+        command += [*MODEL, f"--tokens={set_up.tokens}", "--steps-from-input", *set_up.options]
         pipes, ranks = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, []
         for rank in range(set_up.ranks):
             variables = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            process = subprocess.Popen([*command, *set_up.options], text=True, env=os.environ | variables, **pipes)
+            process = subprocess.Popen(command, text=True, env=os.environ | variables, **pipes)
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield Trainer(ranks)
 
 
-def measure(rounds, set_ups=SET_UPS):
+def measure(rounds, set_ups):
     """For each set-up, its median step in each round."""
     leftovers = set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*"))
     with contextlib.ExitStack() as stack:
-        trainers = {}
-        for name, set_up in set_ups.items():
-            trainers[name] = stack.enter_context(trainer(set_up))
-            trainers[name].train(WARM_UP_STEPS)
+        trainers = {name: stack.enter_context(trainer(set_up)) for name, set_up in set_ups.items()}
+        for one in trainers.values():
+            one.train(WARM_UP_STEPS)
         steps = {name: [] for name in trainers}
         for number in range(rounds):
             for name in list(trainers)[:: -1 if number % 2 else 1]:
                 steps[name].append(statistics.median(trainers[name].train(STEPS_A_TURN)[1:]))
     for path in set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*")) - leftovers:
         path.unlink()
-    assert all(one.losses == trainers[BASELINE].losses for one in trainers.values()), "the losses differ"
+    offloading = [one for name, one in trainers.items() if set_ups[name].offloads]
+    assert all(one.losses == trainers[BASELINE].losses for one in offloading), "the losses differ"
     return steps
