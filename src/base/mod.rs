@@ -1,5 +1,6 @@
 //! Small pieces that every layer uses.
 
+pub mod allocator;
 pub mod blocking_limit;
 pub mod credentials;
 pub mod error;

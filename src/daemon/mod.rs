@@ -15,6 +15,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 pub use background::{detach, is_detached};
 
+use crate::base::allocator::bound_unused_memory;
 use crate::base::error::{Context, Result};
 use crate::base::process::raise_limits;
 use crate::base::terminal::Progress;
@@ -75,6 +76,7 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     }
     mountpoint::prepare(&options.mountpoint).context(|| format!("mountpoint {}", quoted(&options.mountpoint)))?;
     raise_limits();
+    bound_unused_memory();
     let volume = Volume::open(&options.set, options.engine, options.volume)?;
     open_log(options, &volume)?;
     log_stores(&volume);

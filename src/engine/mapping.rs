@@ -107,12 +107,3 @@ impl Drop for Mapping {
         _ = unsafe { mm::munmap(self.reservation.cast(), self.len + self.alignment) };
     }
 }
-
-/// The allocator keeps what a thread has freed for that thread, so large structures that come and go would add up.
-pub fn release_freed_memory() {
-    // SAFETY: it takes no pointer, and leaves all live allocations alone.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}

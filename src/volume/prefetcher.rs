@@ -7,12 +7,13 @@ use std::time::Instant;
 
 use super::access::{Direction, FileAccess, Origin};
 use super::{Handle, OpenMode, Volume, VolumeOptions};
+use crate::base::allocator::release_freed_memory;
 use crate::base::error::{Error, Result};
 use crate::base::ranges::{Span, length};
 use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::{Cache, CachedFile, Prefetch};
-use crate::engine::{PAGE, Requester, release_freed_memory};
+use crate::engine::{PAGE, Requester};
 use crate::policy::{Access, Client, Fetch, PlannedAccess, Prediction, Predictor, PredictorLimits, PredictorStats};
 
 /// Blocks are fetched whole, which is not worth it for a client that reads little of them.
