@@ -53,6 +53,8 @@ def test_sigterm_saves_what_open_and_mapped_files_hold(mount):
 
 def test_a_dead_mount_is_cleared(mount):
     mount.kill()
+    # The kernel ends the connection a moment after the process, and aborts what was asked in between.
+    errno_of(os.statvfs, mount)
     assert errno_of(os.statvfs, mount) == errno.ENOTCONN
     assert "cleared" in mount.start().started.stderr
     mount.kill()
