@@ -141,7 +141,7 @@ def stalls(_):
 def learning(_):
     return table(
         ["trace", "bytes read from the drive"],
-        re.findall(r"([A-Za-z][^:\n]*): (\d\.\d{3} .*)", unit_tests("tests::learning", "ten_terabytes")),
+        re.findall(r"(\w[^:\n]*): (\d\.\d{3} .*)", unit_tests("tests::learning", "ten_terabytes")),
     )
 
 
@@ -184,6 +184,8 @@ def main():
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()!r}")
     tempfile.tempdir = os.environ.get("TMPDIR", "/var/tmp")
+    # transformers would take tests/kernels for the package of that name.
+    os.environ["PYTHONPATH"] = str(REPOSITORY / "python")
     devices = Path(tempfile.mkdtemp())
     open_fuse_to_all(devices)
     shutil.rmtree(devices)

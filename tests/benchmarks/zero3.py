@@ -64,12 +64,14 @@ class Trainer:
         return [max(self.next_step_of(rank) for rank in self.ranks) for _ in range(steps)]
 
     def next_step_of(self, rank):
+        output = []
         for line in rank.stdout:
+            output.append(line)
             if line.startswith("LOSS"):
                 self.losses.append(line)
             elif line.startswith("TIME"):
                 return float(line.split()[2])
-        raise AssertionError("a trainer died")
+        raise AssertionError("a trainer died:\n" + "".join(output))
 
 
 @contextlib.contextmanager

@@ -165,7 +165,7 @@ fn ten_terabytes_can_be_planned() {
     }
     let ratio = job.ratio_in(1, &steps, &predictor);
     println!(
-        "the same by plans, second step: {ratio:.3} of the optimum, with {} MiB",
+        "10 TB by plans, second step: {ratio:.3} of the optimum, with {} MiB",
         predictor.stats().memory_bytes / MIB
     );
     assert!(ratio <= 1.05 && predictor.stats().memory_bytes <= MEMORY_BOUND);
