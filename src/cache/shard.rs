@@ -10,7 +10,7 @@ use super::block::{Block, Key, Order, Rank};
 use super::{Cache, CachedFile};
 use crate::base::global_lock::{GlobalLock, Guard, Subject};
 use crate::base::ranges::{Span, length};
-use crate::policy::{Class, EvictionOrder, idle_between};
+use crate::policy::{Class, EvictionOrder, first_address, idle_between};
 
 const ORDERS: usize = 3;
 const NO_TICK: u64 = u64::MAX;
@@ -91,11 +91,10 @@ impl Drop for Slot<'_> {
         if !self.is_waiting {
             block.waiters.drain(..).for_each(Waker::wake);
         }
-        if std::mem::replace(&mut block.is_listed_unclean, block.writing || !block.dirty.is_empty())
-            != block.is_unclean()
-        {
-            _ = if block.is_unclean() { state.unclean.insert(key) } else { state.unclean.remove(&key) };
-            block.file.count_unclean(block.is_unclean());
+        let is_unclean = block.is_unclean();
+        if std::mem::replace(&mut block.is_listed_unclean, is_unclean) != is_unclean {
+            _ = if is_unclean { state.unclean.insert(key) } else { state.unclean.remove(&key) };
+            block.file.count_unclean(is_unclean);
         }
         let is_gone = block.size == 0 || (block.valid.is_empty() && block.is_idle());
         let (rank, must_promote) = (block.rank().filter(|_| !is_gone), self.is_waiting && block.is_in_background);
@@ -125,7 +124,7 @@ impl Drop for Slot<'_> {
 
 impl Cache {
     fn shard_of(&self, (id, index): Key) -> &Shard {
-        let first = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        let first = first_address(id) >> 31;
         &self.shards[(first.wrapping_add(index) % self.shards.len() as u64) as usize]
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::history::{History, LONGEST_EXTENT, first_address};
+use super::history::{History, LONGEST_EXTENT, addresses_of, first_address};
 use super::idle_timer::IdleTimer;
 use super::learned::{Learned, Match};
 use super::lookahead::{Conditions, Fetch};
@@ -43,13 +43,13 @@ impl ClientModel {
     }
 
     pub fn observe(&mut self, access: &Access, tick: u64, plans: &[SharedPlan]) -> Prediction {
-        let (block_size, first) = (self.limits.block_size, first_address(access.path_hash));
+        let block_size = self.limits.block_size;
         let mut pause = self.idle_timer.begin(access.time).as_secs_f32();
         let mut prediction = Prediction { tick, ..Prediction::default() };
         self.last_tick = tick;
         let unit = if length(&access.span) < self.learned.stretch { self.learned.stretch } else { LONGEST_EXTENT };
         for piece in cut(&access.span, unit) {
-            let addresses = first + piece.start / block_size..first + piece.end.div_ceil(block_size);
+            let addresses = addresses_of(access.path_hash, &piece, block_size);
             let (tick, pause) = (tick + (piece.start - access.span.start), std::mem::take(&mut pause));
             let follow = |plan: &SharedPlan| {
                 Some((plan.clone(), plan.lock().follow(access, &piece, &addresses, pause, block_size)?))

@@ -26,8 +26,15 @@ const RUN_BYTES: usize = 48;
 const LINK_BYTES: usize = 32;
 const PATH_OVERHEAD: usize = 32;
 
-pub fn first_address(path_hash: u64) -> u64 {
-    path_hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
+/// Spreads files over one space of block addresses.
+pub fn first_address(file: u64) -> u64 {
+    file.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
+}
+
+/// Of the blocks that `bytes` of a file touch.
+pub fn addresses_of(path_hash: u64, bytes: &Span, block_size: u64) -> Span {
+    let first = first_address(path_hash);
+    first + bytes.start / block_size..first + bytes.end.div_ceil(block_size)
 }
 
 /// Neighbouring blocks that were read or written in one go.

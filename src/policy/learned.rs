@@ -93,7 +93,7 @@ impl Learned {
         let (before, bytes, end) = (extent.pause, extent.bytes, extent.addresses().end);
         extent.pause = before.lengthened(pause, open.earlier_pause);
         extent.bypasses_cache = access.bypasses_cache;
-        let recurring_seconds = extent.pause.recurring() - before.recurring();
+        let recurring_seconds = extent.pause.recurring - before.recurring;
         let found = open.matched.and_then(|index| {
             let repeated = self.history.get(index)?;
             if index == self.cursor.index {

@@ -17,6 +17,7 @@ mod read_ahead;
 
 pub use access::{Access, Prediction, PredictorLimits};
 pub use eviction::{Class, EvictionOrder, Forecast, NextUse, Priority, idle_between};
+pub use history::first_address;
 pub use lookahead::Fetch;
 pub use plan::PlannedAccess;
 pub use predictor::{Client, Predictor, PredictorStats};

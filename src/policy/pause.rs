@@ -22,7 +22,7 @@ pub enum Trust {
 pub struct Pause {
     pub seconds: f32,
     /// The shorter of this one and the one a step earlier.
-    usual: f32,
+    pub recurring: f32,
     /// In how many steps in a row it was seen.
     steps: u8,
 }
@@ -34,17 +34,13 @@ impl Pause {
             return self;
         }
         let seconds = self.seconds + seconds;
-        Self { seconds, usual: seconds.min(earlier.seconds), steps: earlier.steps.saturating_add(1) }
-    }
-
-    pub fn recurring(self) -> f32 {
-        self.usual
+        Self { seconds, recurring: seconds.min(earlier.seconds), steps: earlier.steps.saturating_add(1) }
     }
 
     /// How long it is likely to be in the next step.
     pub fn expected(self, trust: Trust) -> f32 {
-        let is_proven = self.usual > LONGEST_STALL || self.steps >= STEPS_TO_TRUST_A_SHORT_PAUSE;
-        if is_proven || trust == Trust::Convinced { self.usual } else { 0.0 }
+        let is_proven = self.recurring > LONGEST_STALL || self.steps >= STEPS_TO_TRUST_A_SHORT_PAUSE;
+        if is_proven || trust == Trust::Convinced { self.recurring } else { 0.0 }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Access;
-use super::history::{History, LONGEST_EXTENT, NEVER, first_address};
+use super::history::{History, LONGEST_EXTENT, NEVER, addresses_of};
 use super::learned::Match;
 use super::lookahead::{Lookahead, Position};
 use super::pause::Pause;
@@ -44,9 +44,9 @@ impl PlanDraft {
     }
 
     pub fn add(&mut self, access: &PlannedAccess) -> Result<()> {
-        let first = first_address(stable_hash(&access.path));
+        let path_hash = stable_hash(&access.path);
         for piece in cut(&access.span, LONGEST_EXTENT) {
-            let addresses = first + piece.start / self.block_size..first + piece.end.div_ceil(self.block_size);
+            let addresses = addresses_of(path_hash, &piece, self.block_size);
             let index = self.history.push(&access.path, addresses.start, access.is_write, self.ticks);
             self.history.extend(index, addresses, length(&piece));
             self.ticks += length(&piece);
@@ -137,7 +137,7 @@ impl Plan {
         let earlier = self.history.pause_near(self.cursor.index);
         let recurring_seconds = self.fresh_pauses.back_mut().map_or(0.0, |(_, fresh)| {
             let before = std::mem::replace(fresh, fresh.lengthened(pause, earlier));
-            fresh.recurring() - before.recurring()
+            fresh.recurring - before.recurring
         });
         let extent = self.history.get_mut(index)?;
         extent.bypasses_cache = access.bypasses_cache;

@@ -18,7 +18,7 @@ use crate::engine::{PAGE, Segment, SharedMemory};
 use crate::gpu::{FileRange, GpuRoute};
 
 /// A copy up to this size is not worth another thread, and a larger one is shared out in `COPY_SHARE`s.
-const SMALL_COPY: u64 = MIB;
+const LARGEST_INLINE_COPY: u64 = MIB;
 const COPY_SHARE: u64 = 4 * MIB;
 const COPIES_IN_FLIGHT: usize = 16;
 /// With checksums, each such part is summed as soon as it has moved, on a thread of its own.
@@ -197,7 +197,7 @@ impl Lease {
     async fn move_cached(&self, memory: &Arc<SharedMemory>, at: usize, span: Span, room: Room) -> Result<u64> {
         let volume = &self.handle.volume;
         let copy = self.handle.clone().copy(memory.clone(), at, span.clone(), self.is_write.then_some(room));
-        let copied = if length(&span) <= SMALL_COPY {
+        let copied = if length(&span) <= LARGEST_INLINE_COPY {
             copy.await?
         } else {
             if !self.is_write {
