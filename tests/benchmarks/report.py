@@ -64,14 +64,15 @@ def paired(*groups, most_rounds=99):
     return measure
 
 
-def real_training(set_ups):
+def real_training(*groups):
     def measure(rounds):
-        steps = zero3.measure(rounds := max(rounds, 7), set_ups)
-        rows = []
-        for name, seconds in steps.items():
-            ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
-            speed = ["1", ""] if name == zero3.BASELINE else with_range(ratios)
-            rows.append([name, *speed, f"{statistics.median(seconds):.2f} s"])
+        rows, rounds = [], max(rounds, 7)
+        for set_ups in groups:
+            steps = zero3.measure(rounds, set_ups)
+            for name, seconds in steps.items():
+                ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
+                speed = ["1", ""] if name == zero3.BASELINE else with_range(ratios)
+                rows.append([name, *speed, f"{statistics.median(seconds):.2f} s"])
         return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
 
     return measure
@@ -160,7 +161,7 @@ TABLES = {
     "hardware": hardware,
     "training": real_training(zero3.SET_UPS),
     "short-sequences": real_training(zero3.SHORT_SEQUENCES),
-    "two-ranks": real_training(zero3.TWO_RANKS),
+    "two-ranks": real_training(*zero3.TWO_RANKS),
     "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
     "handles": paired(training("handles")),

@@ -50,7 +50,11 @@ OTHER_CACHES = {
     for name in list(OFFLOADING)[-2:]
 }
 SHORT_SEQUENCES = {name: set_up._replace(tokens=4) for name, set_up in (OFFLOADING | OTHER_CACHES).items()}
-TWO_RANKS = {name: set_up._replace(tokens=4, ranks=2) for name, set_up in OFFLOADING.items()}
+#: A rank takes over 2 GB, so these are measured in two groups, each beside a baseline of its own.
+TWO_RANKS = [
+    {name: OFFLOADING[name]._replace(tokens=4, ranks=2) for name in (BASELINE, *names)}
+    for names in (list(OFFLOADING)[1:4], list(OFFLOADING)[4:])
+]
 
 
 class Trainer:
