@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.jobs import Jobs
 from support.mounts import Mount
 from support.system import LIBC, REPOSITORY, TIMEOUT_FACTOR, is_running, open_fuse_to_all, run
 
@@ -20,6 +21,8 @@ def pytest_configure():
         assert LIBC.unshare(CLONE_NEWNS) == 0, "cannot make a mount namespace"
         run("mount", "--make-rprivate", "/")
     os.umask(0o022)
+    # Many tests kill a daemon for good.
+    os.environ["SPILLFS_RESTART_TIMEOUT"] = "0"
     restore_signals()
 
 
@@ -127,6 +130,14 @@ def volume(request, binary, scratch):
     watchdog.cancel()
     for mount in made:
         mount.discard()
+
+
+@pytest.fixture
+def jobs(binary, scratch):
+    """Starts `spillfs run`."""
+    made = Jobs(binary, scratch / "jobs")
+    yield made
+    made.discard()
 
 
 @pytest.fixture

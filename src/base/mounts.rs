@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 pub struct Mount {
     /// Major and minor number.
     pub device: (u32, u32),
+    /// The directory of the filesystem that appears at `point`. It is `/` unless this is a bind of a part.
+    pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
     pub source: String,
@@ -20,7 +22,12 @@ impl Mount {
 }
 
 pub fn all() -> Vec<Mount> {
-    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    seen_by("self")
+}
+
+/// The mounts in a process's namespace, with its paths.
+pub fn seen_by(pid: impl std::fmt::Display) -> Vec<Mount> {
+    let table = std::fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
     table.split(|&byte| byte == b'\n').filter_map(parse).collect()
 }
 
@@ -41,6 +48,7 @@ fn parse(line: &[u8]) -> Option<Mount> {
     let after_separator = |n: usize| Some(String::from_utf8_lossy(fields.get(separator + n)?).into_owned());
     Some(Mount {
         device: (major.parse().ok()?, minor.parse().ok()?),
+        root: unescape(fields.get(3)?),
         point: unescape(fields.get(4)?),
         kind: after_separator(1)?,
         source: after_separator(2)?,

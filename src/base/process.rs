@@ -17,15 +17,28 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Its name, which comes first, may hold any byte, and the parser takes only UTF-8.
     pub(super) fn status(&self) -> Option<Status> {
-        let bytes = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
-        Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+        status_of(self.thread)
     }
 
     pub fn process(&self) -> u32 {
         self.status().map_or(self.thread, |status| status.tgid as u32)
     }
+}
+
+/// A process's name, which comes first, may hold any byte, and the parser takes only UTF-8.
+pub fn status_of(pid: impl std::fmt::Display) -> Option<Status> {
+    let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+}
+
+/// As in `pid:[4026531836]`, which is the same seen from any namespace.
+pub fn pid_namespace_of(pid: impl std::fmt::Display) -> Option<String> {
+    std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok()?.into_os_string().into_string().ok()
+}
+
+pub fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 /// This program again, even if its file has been replaced since.

@@ -56,6 +56,13 @@ pub fn from_hex<const N: usize>(digits: &[u8]) -> Option<[u8; N]> {
     hex::decode(digits).ok()?.try_into().ok()
 }
 
+/// Hex digits that another user cannot guess.
+pub fn random_name() -> Result<String> {
+    let mut bytes = [0; 12];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(hex::encode(bytes))
+}
+
 /// FNV-1a: a hash that stays the same from one release to the next.
 pub fn stable_hash(name: impl AsRef<OsStr>) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);

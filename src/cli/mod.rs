@@ -6,22 +6,28 @@ mod completions;
 mod ctl;
 mod doctor;
 mod export;
+mod interval;
+mod job_summary;
 mod manual;
 mod mount;
+mod mount_flags;
 mod options;
+mod run;
 mod stats;
 mod timeline;
 mod top;
 mod tune;
 mod unmount;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
 use crate::base::terminal::complain;
-use crate::daemon::log;
+use crate::daemon::{become_command, log};
 use crate::tools::probe;
 
 /// NVMe swap space for tensors, as a mountpoint
@@ -34,6 +40,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a command with a scratch volume, which goes when the command ends
+    Run(run::Arguments),
     /// Mount a set of stores, and return once the mount is ready
     Mount(mount::Arguments),
     /// Write everything out, unmount, and wait for the daemon to exit
@@ -67,6 +75,12 @@ enum Command {
     #[command(hide = true)]
     GpuWorker,
     #[command(hide = true)]
+    JobCommand { supervisor: i32, program: OsString, arguments: Vec<OsString> },
+    #[command(hide = true)]
+    JobDaemon(run::DaemonArguments),
+    #[command(hide = true)]
+    JobHolder(run::Flags),
+    #[command(hide = true)]
     Probe { subject: probe::Subject, path: PathBuf },
 }
 
@@ -83,8 +97,11 @@ fn public_command() -> clap::Command {
 /// Runs the `spillfs` command with this process's arguments.
 pub fn run() -> ExitCode {
     let command = Arguments::parse().command;
-    log::start();
+    // What a job prints is its own.
+    let is_part_of_job = matches!(command, Command::Run(_) | Command::JobDaemon(_) | Command::JobHolder(_));
+    log::start(if is_part_of_job { LevelFilter::WARN } else { LevelFilter::INFO });
     let outcome = match command {
+        Command::Run(arguments) => Ok(run::run(&arguments)),
         Command::Mount(arguments) => mount::run(&arguments),
         Command::Unmount(arguments) => unmount::run(&arguments),
         Command::Ctl(arguments) => ctl::run(&arguments),
@@ -101,6 +118,11 @@ pub fn run() -> ExitCode {
         Command::BenchClient => crate::bench::run_client().map(|()| ExitCode::SUCCESS),
         Command::BenchDaemon(arguments) => mount::run_as_child(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
+        Command::JobCommand { supervisor, program, arguments } => {
+            return become_command(supervisor, &program, &arguments);
+        }
+        Command::JobDaemon(arguments) => run::serve(&arguments),
+        Command::JobHolder(flags) => run::hold(&flags),
         Command::Probe { subject, path } => {
             probe::answer(subject, &path);
             Ok(ExitCode::SUCCESS)

@@ -18,7 +18,7 @@ pub struct EngineArguments {
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().queue_depth, value_parser = up_to(4096))]
     pub queue_depth: usize,
 
-    /// Number of rings, each with its own thread [default: a quarter of the cores, from 2 to 8]
+    /// Number of rings, each with its own thread [default: a quarter of the cores, from 2 to 32]
     #[arg(long, value_name = "N", value_parser = up_to(64))]
     pub io_threads: Option<usize>,
 

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use serde_json::Value;
 
+use super::interval::{Interval, number};
 use crate::base::error::Result;
-use crate::base::size::format_size;
 use crate::base::terminal::say;
 use crate::client::{items, mountpoint, notices, read_stats};
 
@@ -25,85 +25,15 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn number(stats: &Value, pointer: &str) -> f64 {
-    stats.pointer(pointer).and_then(Value::as_f64).unwrap_or(0.0)
-}
-
-/// The time between two readings. Fields are named by JSON pointers.
-struct Interval<'a> {
-    now: &'a Value,
-    before: &'a Value,
-}
-
-impl Interval<'_> {
-    fn growth(&self, pointer: &str) -> f64 {
-        (number(self.now, pointer) - number(self.before, pointer)).max(0.0)
-    }
-
-    fn text(&self, pointer: &str) -> &str {
-        self.now.pointer(pointer).and_then(Value::as_str).unwrap_or("?")
-    }
-
-    fn level(&self, pointer: &str) -> String {
-        format_size(number(self.now, pointer) as u64)
-    }
-
-    fn amount(&self, pointer: &str) -> String {
-        format_size(self.growth(pointer) as u64)
-    }
-
-    /// The share of `good` in the two together.
-    fn share(&self, good: &str, bad: &str) -> String {
-        let (good, bad) = (self.growth(good), self.growth(bad));
-        if good + bad > 0.0 { format!("{:.1}%", 100.0 * good / (good + bad)) } else { "-".into() }
-    }
-
-    fn traffic(&self, section: &str, name: &str) -> String {
-        let seconds = self.growth("/uptime_seconds").max(1e-6);
-        let columns = ["read_bytes", "written_bytes"].map(|field| {
-            let pointer = format!("{section}/{field}");
-            format!("{:>12}/s{:>12}", format_size((self.growth(&pointer) / seconds) as u64), self.level(&pointer))
-        });
-        format!("{}  {name}", columns.concat())
-    }
-
-    fn learner(&self) -> String {
-        const REASONS: [(&str, &str); 3] = [
-            ("nothing_repeated", "repeated nothing yet"),
-            ("order_varies", "in an order that varies"),
-            ("step_too_long", "with a step too long to remember"),
-        ];
-        let learner = &self.now["learner"];
-        if learner["enabled"] == false && learner["plans"] == 0 {
-            return "off".into();
-        }
-        let count = |(field, text): &(&str, &str)| {
-            Some(format!(", {} {text}", learner["unlearned"][field].as_u64().filter(|&count| count > 0)?))
-        };
-        let reasons: String = REASONS.iter().filter_map(count).collect();
-        format!("{} of {} processes foreseen{reasons}", learner["predictable_clients"], learner["clients"])
-    }
-
-    fn routes(&self) -> String {
-        let names = self.now["route_bytes"].as_object().into_iter().flat_map(|routes| routes.keys());
-        let used = names.map(|name| (name, self.growth(&format!("/route_bytes/{name}")) as u64));
-        let used = used.filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| format!(", {name} {}", format_size(bytes)));
-        let mount = self.growth("/mount/read_bytes") + self.growth("/mount/written_bytes");
-        format!("mount {}{}", format_size(mount as u64), used.collect::<String>())
-    }
-}
-
 /// Describes the time since the reading `before`, or since mounting if that is null.
 pub fn summary(now: &Value, before: &Value) -> Vec<String> {
     let it = Interval { now, before };
-    let (uptime, stores) = (number(now, "/uptime_seconds") as u64, items(&now["stores"]));
+    let stores = items(&now["stores"]);
     let mut lines = vec![
         format!(
-            "{}: up {}:{:02}:{:02}, pid {}, {}, flush {}",
+            "{}: up {}, pid {}, {}, flush {}",
             it.text("/mountpoint"),
-            uptime / 3600,
-            uptime / 60 % 60,
-            uptime % 60,
+            it.uptime(),
             now["pid"],
             it.text("/modes/engine"),
             it.text("/modes/flush"),

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::options::{parse_duration, up_to};
 use super::stats::summary;
 use crate::base::error::{Errno, Error, Result};
@@ -34,8 +36,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             Errno::NOENT | Errno::NOTCONN | Errno::CONNABORTED => gone(),
             _ => error,
         })?;
-        // A successor's counters start again from zero.
-        if now["pid"] != before["pid"] {
+        // A successor's counters start again from zero. In a container it has the same pid.
+        let uptime = |stats: &Value| stats["uptime_seconds"].as_f64().unwrap_or(0.0);
+        if now["pid"] != before["pid"] || uptime(&now) - uptime(&before) < arguments.interval.as_secs_f64() {
             return Err(gone());
         }
         let lines = summary(&now, &before);

@@ -1,10 +1,12 @@
 //! A mount from the outside: finding it, asking it, and taking it down.
 
 pub mod mountpoint;
+mod processes;
 mod session;
 mod stats;
 mod unmount;
 
+pub use processes::daemon_process;
 pub use session::{ControlClient, field};
 pub use stats::{items, notices, read_stats};
-pub use unmount::unmount;
+pub use unmount::{STOP_JOB_DAEMON, unmount};

@@ -61,7 +61,7 @@ pub fn detach(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
         IfBusy::Refuse => (UnmountFlags::empty(), "-u"),
         IfBusy::Detach => (UnmountFlags::DETACH, "-uz"),
     };
-    let busy = || Error::new(Errno::BUSY, "it is busy: a process has a file or its working directory there");
+    let busy = || Error::new(Errno::BUSY, "it is busy");
     match rustix::mount::unmount(mountpoint, flags) {
         Err(Errno::PERM) => {}
         Err(Errno::BUSY) => return Err(busy()),

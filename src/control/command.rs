@@ -17,7 +17,7 @@ pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
 const LONGEST_NAME: usize = 64;
 const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-gpu, unregister, \
-                     gpu-info, step, stage, label, plan, unplan and hello";
+                     gpu-info, step, stage, label, plan, unplan, join, leave and hello";
 
 #[derive(Debug, PartialEq)]
 pub struct GivenPath {
@@ -69,6 +69,8 @@ pub enum Command {
     Plan(GivenPath),
     Unplan,
     Sync,
+    Join,
+    Leave,
 }
 
 /// Gives the ticket that the line asks for, if any, beside the command.
@@ -145,6 +147,8 @@ fn command(words: &mut Words) -> Result<Command> {
         }
         "plan" => Ok(Command::Plan(path(words)?)),
         "sync" => Ok(Command::Sync),
+        "join" => Ok(Command::Join),
+        "leave" => Ok(Command::Leave),
         "unplan" => Ok(Command::Unplan),
         other => Err(Error::invalid(format!("{} is not a command; there are {VERBS}", shown(other.as_bytes())))),
     }

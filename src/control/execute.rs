@@ -127,6 +127,18 @@ impl Session {
                 let discreet = move |error: Error| if is_privileged { error } else { error.errno.into() };
                 return later(async move { volume.sync_all().await.map(|()| fields).map_err(discreet) });
             }
+            Command::Join => {
+                let job = control.job.get().ok_or_else(|| Error::invalid("`spillfs run` did not make this mount"))?;
+                if self.uid != rustix::process::geteuid().as_raw() {
+                    return Err(Error::new(Errno::PERM, "the job is another user's"));
+                }
+                *self.membership.lock() = Some(job.join()?);
+                fields.with("job", &job.identity.id).with("flags", &job.identity.flags)
+            }
+            Command::Leave => {
+                let remaining = self.membership.lock().take().and_then(|mut membership| membership.leave());
+                fields.with("remaining", remaining.ok_or_else(|| Error::invalid("this session has not joined"))?)
+            }
             Command::Unplan => {
                 volume.clear_plans(Some(self.uid).filter(|_| !caller.is_capable(CapabilitySet::SYS_ADMIN)));
                 fields

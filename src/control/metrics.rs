@@ -6,8 +6,9 @@ use std::fmt::Write;
 use serde_json::Value;
 
 /// Fields, or whole sections, that can go down. Every other number counts up.
-const GAUGES: [&str; 20] = [
+const GAUGES: [&str; 21] = [
     "uptime_seconds",
+    "job_tasks",
     "space",
     "modes",
     "cache.size_bytes",

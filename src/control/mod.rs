@@ -6,6 +6,7 @@ mod command;
 mod connection;
 mod execute;
 mod input;
+mod job;
 mod lines;
 mod metrics;
 mod plan;
@@ -16,6 +17,7 @@ mod typos;
 mod words;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
@@ -23,6 +25,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+pub use job::{Job, JobIdentity};
 pub use lines::LONGEST_LINE;
 pub use session::Session;
 pub use words::significant;
@@ -45,6 +48,10 @@ pub struct Control {
     /// Whether buffered reads pass through the kernel's page cache.
     pub page_cache: AtomicBool,
     pub connection: Arc<Connection>,
+    /// For a mount that `spillfs run` made.
+    pub job: OnceLock<Arc<Job>>,
+    /// Where the metrics are served over HTTP.
+    pub metrics_address: OnceLock<SocketAddr>,
     gpus: Gpus,
     sessions: Arc<Quota>,
     tickets: Arc<Quota>,
@@ -70,6 +77,8 @@ impl Control {
             volume,
             mountpoint,
             device: OnceLock::new(),
+            job: OnceLock::new(),
+            metrics_address: OnceLock::new(),
             page_cache: AtomicBool::new(false),
             sessions: Quota::new(1024, users, "sessions may be open", Errno::MFILE),
             tickets: Quota::new(32_768, users, "tickets may be pending on the mount; wait for some", Errno::AGAIN),
@@ -92,6 +101,8 @@ impl Control {
     pub fn stats(&self) -> Value {
         let mut stats = self.volume.stats();
         stats["mountpoint"] = escaped(&self.mountpoint).into();
+        stats["metrics_address"] = json!(self.metrics_address.get());
+        stats["job_tasks"] = json!(self.job.get().map(|job| job.tasks()));
         stats["modes"]["page_cache"] = json!(self.page_cache);
         stats["route_bytes"] = json!(*self.route_bytes.lock());
         stats["control"] = json!({

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::Control;
 use super::buffers::Buffers;
+use super::job::Membership;
 use super::lines::Lines;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
@@ -25,6 +26,7 @@ pub struct Session {
     pub(super) input: Mutex<Input>,
     pub(super) tickets: Arc<Quota>,
     pub(super) turns: Arc<AssuredTurns>,
+    pub(super) membership: Mutex<Option<Membership>>,
     _share: Share,
 }
 
@@ -47,6 +49,7 @@ impl Session {
             uid: caller.uid,
             input: Mutex::default(),
             turns: Arc::default(),
+            membership: Mutex::default(),
             tickets: Quota::new(
                 MOST_TICKETS,
                 Users::One,

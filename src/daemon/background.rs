@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, Stdio};
 
 use super::log;
 use crate::base::error::{Context, Error, Result};
@@ -16,22 +16,26 @@ pub fn is_detached() -> bool {
     std::env::var_os(DETACHED).is_some()
 }
 
-/// Runs this command again as a daemon, and waits until it is ready or has said why not.
+/// Runs this command again as a daemon.
 pub fn detach() -> Result<ExitCode> {
     let mut arguments = std::env::args_os();
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg0(arguments.next().unwrap_or_default()).args(arguments).env(DETACHED, "1");
-    let mut daemon =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context(|| "cannot start the daemon")?;
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments).stdin(Stdio::null());
+    Ok(start(command)?.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS))
+}
+
+/// Waits until the daemon is ready. `None` if it has ended instead, and said why.
+pub(super) fn start(mut command: Command) -> Result<Option<Child>> {
+    let mut daemon = command.env(DETACHED, "1").stdout(Stdio::piped()).spawn().context(|| "cannot start the daemon")?;
     let mut report = Vec::new();
     if let Some(mut pipe) = daemon.stdout.take() {
         pipe.read_to_end(&mut report)?;
     }
     if report == READY {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(Some(daemon));
     }
     match daemon.wait()? {
-        status if status.code().is_some() => Ok(ExitCode::FAILURE),
+        status if status.code().is_some() => Ok(None),
         status => Err(Error::io(format!("the daemon ended before the mount was ready ({status})"))),
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use rustix::fs;
 
 use super::member::Member;
+use crate::base::process::boot_id;
 use crate::base::text::stable_hash;
 
 /// What must stay the same for unsynced writes to have survived. Zero stands for unknown.
@@ -20,7 +21,7 @@ impl BootIdentity {
         let hash = |text: Option<String>| text.map_or(0, |text| (stable_hash(text) as u32).max(1));
         let instances: Option<Vec<u64>> = members.iter().map(|member| filesystem_instance(member.device)).collect();
         Self {
-            boot: hash(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()),
+            boot: hash(boot_id()),
             filesystems: hash(instances.map(|instances| format!("{instances:?}"))),
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::file::{Backing, StoredFile};
-use super::record::{Intent, Unsynced};
+use super::record::{Intent, Record, Unsynced};
 use super::write_state::Writer;
 use crate::base::error::{Error, Result};
 use crate::base::ranges::{EVERYTHING, Span, round_up};
@@ -30,6 +30,15 @@ impl StoredFile {
     fn save_record(&self, backing: &Backing, next: Option<Intent>) -> Result<()> {
         let (store, lost) = (self.store(), self.lost());
         let needs_identity = self.layout().is_striped() || store.set.checksum;
+        let identify = |record: &mut Record| {
+            if needs_identity && record.identity.is_none() {
+                record.identity = Some(store.next_identity.fetch_add(1, Relaxed));
+            }
+            record.lost = lost.clone();
+        };
+        if !store.set.is_durable {
+            return self.entry.update_record(identify);
+        }
         let so_far = backing.write_state.intent_so_far(self.size());
         // If a sync covered bytes past `keep`, a roll-back must not drop them without a word.
         let trusted_size = if so_far.size == so_far.keep { so_far.keep } else { 0 };
@@ -42,10 +51,8 @@ impl StoredFile {
             let stays_as_synced = still_open.is_none() && next.is_none() && so_far.size == 0 && self.size() == 0;
             let unsynced = (!stays_as_synced).then_some(unsynced);
             self.entry.update_record(|record| {
-                if needs_identity && record.identity.is_none() {
-                    record.identity = Some(store.next_identity.fetch_add(1, Relaxed));
-                }
-                (record.intent, record.unsynced, record.lost) = (next, unsynced, lost.clone());
+                identify(record);
+                (record.intent, record.unsynced) = (next, unsynced);
             })?;
             // An empty file has no bytes to protect, and its size cannot become durable ahead of its record.
             let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();

@@ -28,7 +28,9 @@ impl Store {
         let Some(identity) = record.identity else { return Ok(()) };
         let never_synced = |epoch, synced_size| epoch == self.epochs.current() && synced_size == 0;
         let is_distrusted = record.unsynced.is_some_and(|since| never_synced(since.epoch, since.synced_size));
-        let Some(directory) = last_directory.filter(|_| !is_distrusted) else { return self.unlink_data(identity) };
+        let Some(directory) = last_directory.filter(|_| self.set.is_durable && !is_distrusted) else {
+            return self.unlink_data(identity);
+        };
         let mut waiting = self.deletions.waiting.lock();
         waiting.push((identity, directory));
         if waiting.len() == 1 {

@@ -121,7 +121,7 @@ impl Store {
 
     /// Makes everything that has been committed durable, and trusted after a power loss.
     pub fn sync(&self) -> Result<()> {
-        if !self.set.writable {
+        if !self.set.is_durable {
             return Ok(());
         }
         let (epochs, mut saved) = (&self.epochs, self.epochs.saved.lock());

@@ -57,7 +57,7 @@ impl Entry {
         } else if set.was_unclean {
             tracing::warn!("the last daemon stopped uncleanly or with files open, so the stores are scanned");
         }
-        if set.writable {
+        if set.is_durable {
             // Neither may keep a full or failing drive from mounting, so that files can be read and deleted.
             if let Err(error) = store.record_boot_identity() {
                 tracing::warn!("{}: a power loss may go unnoticed: cannot save its epochs: {error}", set.describe(0));

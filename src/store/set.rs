@@ -27,6 +27,14 @@ pub enum SetAccess {
     Create,
     Existing,
     ReadOnly,
+    /// Makes a set in new [scratch directories](super::ScratchDirectory), which nothing will open again.
+    Scratch,
+}
+
+impl SetAccess {
+    fn is_durable(self) -> bool {
+        matches!(self, Self::Create | Self::Existing)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +75,8 @@ pub struct StoreSet {
     pub checksum: bool,
     pub capacity: Option<u64>,
     pub writable: bool,
+    /// It is writable and outlives this process, so a crash must find it in order.
+    pub is_durable: bool,
     /// This very open made the set.
     pub is_new: bool,
     pub was_unclean: bool,
@@ -105,7 +115,7 @@ impl StoreSet {
         let manifests = put_in_order(&mut candidates)?;
         let mut members = Vec::new();
         for (FoundStore { path, directory, .. }, manifest) in candidates.into_iter().zip(&manifests) {
-            if writable && !manifest.complete {
+            if options.access.is_durable() && !manifest.complete {
                 Manifest { complete: true, ..manifest.clone() }.save(&directory).context(|| about(path))?;
             }
             members.push(Member::open(path, directory, writable, notices).context(|| about(path))?);
@@ -135,6 +145,7 @@ impl StoreSet {
             checksum: options.checksum.unwrap_or(manifest.checksum),
             capacity: options.capacity.unwrap_or(manifest.capacity),
             writable: options.access != SetAccess::ReadOnly,
+            is_durable: options.access.is_durable(),
             is_new: false,
             was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
             boot_identity: BootIdentity::now(&members),
@@ -155,7 +166,7 @@ impl StoreSet {
 
     pub(super) fn save_settings(&self, checksum: bool) -> Result<()> {
         let wanted = Manifest { checksum, capacity: self.capacity, ..self.manifest.clone() };
-        if self.writable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
+        if self.is_durable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
     }
 
     fn holder(&self) -> LockHolder {
@@ -168,11 +179,11 @@ impl StoreSet {
     }
 
     fn announce(&self, holder: LockHolder) -> Result<()> {
-        self.members.iter().filter(|_| self.writable).try_for_each(|member| holder.write(&member.directory))
+        self.members.iter().filter(|_| self.is_durable).try_for_each(|member| holder.write(&member.directory))
     }
 
     pub(super) fn close(&self, is_clean: bool) -> Result<()> {
-        for member in self.members.iter().rev().filter(|_| self.writable && is_clean) {
+        for member in self.members.iter().rev().filter(|_| self.is_durable && is_clean) {
             if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
             // The rings would hold it until the kernel has torn them down.
             fs::flock(&member.directory, fs::FlockOperation::Unlock)?;
@@ -189,6 +200,15 @@ impl StoreSet {
         let locks = self.members.iter().map(|member| member.directory.as_fd()).collect();
         let numa_nodes = self.members.iter().map(|member| crate::engine::node_of_device(member.device)).collect();
         Drives { locks, numa_nodes, sector: self.alignment() as usize }
+    }
+
+    pub fn is_scratch(&self) -> bool {
+        self.writable && !self.is_durable
+    }
+
+    /// The same at every mount of these stores, and for no others.
+    pub fn id(&self) -> &str {
+        &self.manifest.set
     }
 
     pub fn stripe_size(&self) -> u64 {
@@ -236,10 +256,11 @@ fn gather(options: &SetOptions) -> Result<Vec<FoundStore<'_>>> {
 
 /// Lays out a new set. Its manifests say "incomplete", so a crash here leaves nothing in the way.
 fn create(candidates: &mut [FoundStore], options: &SetOptions) -> Result<()> {
-    for found in candidates.iter().filter(|found| found.manifest.is_none() || options.access != SetAccess::Create) {
-        if options.access != SetAccess::Create {
-            return Err(refusal(found.path, format!("it is not a spillfs store: it has no finished {MANIFEST}")));
-        }
+    if let (SetAccess::Existing | SetAccess::ReadOnly, [first, ..]) = (options.access, &candidates) {
+        return Err(refusal(first.path, format!("it is not a spillfs store: it has no finished {MANIFEST}")));
+    }
+    let is_durable = options.access.is_durable();
+    for found in candidates.iter().filter(|found| found.manifest.is_none() && is_durable) {
         for item in std::fs::read_dir(found.path).context(|| about(found.path))? {
             let name = item?.file_name();
             if name != "lost+found" && name != format!("{MANIFEST}{DRAFT_SUFFIX}").as_str() {
@@ -262,14 +283,17 @@ fn create(candidates: &mut [FoundStore], options: &SetOptions) -> Result<()> {
             checksum: options.checksum == Some(true),
             capacity: None,
         };
-        manifest.save(&found.directory).context(|| about(found.path))?;
-        manifest.records = make_areas(&found.directory, index == 0).context(|| about(found.path))?;
+        if is_durable {
+            manifest.save(&found.directory).context(|| about(found.path))?;
+        }
+        manifest.records = make_areas(&found.directory, index == 0, options.access).context(|| about(found.path))?;
         found.manifest = Some(manifest);
     }
     Ok(())
 }
 
-fn make_areas(store: &OwnedFd, holds_names: bool) -> Result<RecordHome> {
+fn make_areas(store: &OwnedFd, holds_names: bool, access: SetAccess) -> Result<RecordHome> {
+    let sync = |directory: OwnedFd| if access.is_durable() { fs::fsync(directory) } else { Ok(()) };
     let make = |parent: &OwnedFd, name: &str, mode: u32| {
         match fs::mkdirat(parent, name, Mode::from(mode)) {
             Ok(()) | Err(Errno::EXIST) => {}
@@ -284,13 +308,13 @@ fn make_areas(store: &OwnedFd, holds_names: bool) -> Result<RecordHome> {
     let data = make(store, DATA, 0o700)?;
     let areas = ["stripes", "files", "unlinked", "sums", "records"];
     for area in &areas[..if holds_names { areas.len() } else { 1 }] {
-        fs::fsync(make(&data, area, 0o755)?)?;
+        sync(make(&data, area, 0o755)?)?;
     }
     let home = match fs::fsetxattr(&data, RECORD_XATTR, &[0], XattrFlags::empty()) {
         Err(Errno::OPNOTSUPP) => RecordHome::Files,
         other => other.map(|()| RecordHome::Xattr)?,
     };
-    fs::fsync(data)?;
+    sync(data)?;
     Ok(home)
 }
 

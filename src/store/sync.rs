@@ -16,6 +16,9 @@ use crate::base::task;
 impl Store {
     /// The files come with the numbers of their stores.
     async fn sync_files(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<()> {
+        if self.set.is_scratch() {
+            return Ok(());
+        }
         self.engine.sync(files).await.map_err(|failure| self.drive_error(failure))
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::text::escaped;
 use crate::client::mountpoint::resolved;
-use crate::store::{MANIFEST, nearest_existing, probe_direct_io, read_manifest, refuse_if_mistyped};
+use crate::store::{MANIFEST, SCRATCH_MARKER, nearest_existing, probe_direct_io, read_manifest, refuse_if_mistyped};
 
 #[derive(Serialize, Deserialize)]
 pub struct StoreReport {
@@ -27,6 +27,7 @@ pub struct StoreReport {
 pub fn examine_mounted(store: &Path) -> StoreReport {
     let outcome = open_directory(store).and_then(|directory| match read_manifest(store)? {
         Some(_) => try_out(&directory),
+        None if store.join(SCRATCH_MARKER).exists() => try_out(&directory),
         None => Err(Error::new(Errno::NOENT, format!("its {MANIFEST} is gone"))),
     });
     report(store, store, outcome)

@@ -242,8 +242,22 @@ impl Volume {
         task::unblock(move || store.sync()).await.and(flushed)
     }
 
-    /// Writes everything out, and refuses changes from then on.
+    /// Leaves nothing for the drives to do. A client that is still there gets errors, and not what the drives have.
+    async fn discard_all(&self) {
+        for file in self.cache.all_files() {
+            let _no_access = file.ranges.exclusive(EVERYTHING).await;
+            self.cache.discard(&file, &EVERYTHING).await;
+            file.stored.abandon();
+        }
+    }
+
+    /// Writes everything out, unless the volume is scratch, and refuses changes from then on.
     pub fn shut_down(&self, clients: Clients) -> Result<()> {
+        if self.store.set.is_scratch() {
+            self.closing.store(true, SeqCst);
+            task::block_on(self.discard_all());
+            return Ok(());
+        }
         _ = self.store.set.announce_closing();
         if let Some(kernel) = self.kernel.get().filter(|_| clients == Clients::Connected) {
             self.nodes.open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));

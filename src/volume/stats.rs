@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::Volume;
 use super::access::{FileAccess, Origin};
 use crate::base::measure::{Counter, Latency};
+use crate::base::process::pid_namespace_of;
 use crate::base::ranges::length;
 use crate::base::text::escaped;
 use crate::store::FORMAT_VERSION;
@@ -71,6 +72,7 @@ impl Volume {
             "flush": self.options.flush,
             "checksum": set.checksum,
             "read_only": self.options.read_only,
+            "scratch": set.is_scratch(),
         });
         let usage = self.store.usage().ok();
         let (unlinked_files, unlinked_bytes) = self.store.unlinked_usage();
@@ -78,7 +80,9 @@ impl Volume {
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "format": FORMAT_VERSION,
+            "volume": set.id(),
             "pid": std::process::id(),
+            "pid_namespace": pid_namespace_of("self"),
             "uptime_seconds": self.started.elapsed().as_secs_f64(),
             "modes": merged(modes, engine.options),
             "notices": self.notices.all(),

@@ -35,9 +35,8 @@ enum LogSink {
 static SINK: Mutex<LogSink> = Mutex::new(LogSink::Stderr);
 static RATE_LIMIT: LazyLock<Mutex<RateLimit>> = LazyLock::new(Mutex::default);
 
-pub fn start() {
-    let level =
-        std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(LevelFilter::INFO);
+pub fn start(usual_level: LevelFilter) {
+    let level = std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(usual_level);
     let of_fuser = if level == LevelFilter::TRACE { level } else { level.min(LevelFilter::ERROR) };
     let targets = Targets::new().with_default(level).with_target("fuser", of_fuser);
     let format = tracing_subscriber::fmt().with_writer(LineWriters).with_target(false).log_internal_errors(false);

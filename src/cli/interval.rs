@@ -1,0 +1,79 @@
+//! What happened between two readings of the stats, in words.
+
+use serde_json::Value;
+
+use crate::base::size::format_size;
+
+pub fn number(stats: &Value, pointer: &str) -> f64 {
+    stats.pointer(pointer).and_then(Value::as_f64).unwrap_or(0.0)
+}
+
+/// The time between two readings. Fields are named by JSON pointers.
+pub struct Interval<'a> {
+    pub now: &'a Value,
+    pub before: &'a Value,
+}
+
+impl Interval<'_> {
+    pub fn growth(&self, pointer: &str) -> f64 {
+        (number(self.now, pointer) - number(self.before, pointer)).max(0.0)
+    }
+
+    pub fn text(&self, pointer: &str) -> &str {
+        self.now.pointer(pointer).and_then(Value::as_str).unwrap_or("?")
+    }
+
+    /// As hours, minutes and seconds.
+    pub fn uptime(&self) -> String {
+        let seconds = number(self.now, "/uptime_seconds") as u64;
+        format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+    }
+
+    pub fn level(&self, pointer: &str) -> String {
+        format_size(number(self.now, pointer) as u64)
+    }
+
+    pub fn amount(&self, pointer: &str) -> String {
+        format_size(self.growth(pointer) as u64)
+    }
+
+    /// The share of `good` in the two together.
+    pub fn share(&self, good: &str, bad: &str) -> String {
+        let (good, bad) = (self.growth(good), self.growth(bad));
+        if good + bad > 0.0 { format!("{:.1}%", 100.0 * good / (good + bad)) } else { "-".into() }
+    }
+
+    pub fn traffic(&self, section: &str, name: &str) -> String {
+        let seconds = self.growth("/uptime_seconds").max(1e-6);
+        let columns = ["read_bytes", "written_bytes"].map(|field| {
+            let pointer = format!("{section}/{field}");
+            format!("{:>12}/s{:>12}", format_size((self.growth(&pointer) / seconds) as u64), self.level(&pointer))
+        });
+        format!("{}  {name}", columns.concat())
+    }
+
+    pub fn learner(&self) -> String {
+        const REASONS: [(&str, &str); 3] = [
+            ("nothing_repeated", "repeated nothing yet"),
+            ("order_varies", "in an order that varies"),
+            ("step_too_long", "with a step too long to remember"),
+        ];
+        let learner = &self.now["learner"];
+        if learner["enabled"] == false && learner["plans"] == 0 {
+            return "off".into();
+        }
+        let count = |(field, text): &(&str, &str)| {
+            Some(format!(", {} {text}", learner["unlearned"][field].as_u64().filter(|&count| count > 0)?))
+        };
+        let reasons: String = REASONS.iter().filter_map(count).collect();
+        format!("{} of {} processes foreseen{reasons}", learner["predictable_clients"], learner["clients"])
+    }
+
+    pub fn routes(&self) -> String {
+        let names = self.now["route_bytes"].as_object().into_iter().flat_map(|routes| routes.keys());
+        let used = names.map(|name| (name, self.growth(&format!("/route_bytes/{name}")) as u64));
+        let used = used.filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| format!(", {name} {}", format_size(bytes)));
+        let mount = self.growth("/mount/read_bytes") + self.growth("/mount/written_bytes");
+        format!("mount {}{}", format_size(mount as u64), used.collect::<String>())
+    }
+}

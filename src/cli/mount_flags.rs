@@ -1,0 +1,184 @@
+//! The flags that `mount` and `run` share.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use super::options::EngineArguments;
+use crate::base::error::{Error, Result};
+use crate::base::mounts;
+use crate::base::process::memory_limit;
+use crate::base::quota::Users;
+use crate::base::size::{format_size, parse_size};
+use crate::base::text::{quoted, stable_hash};
+use crate::cache::{FEWEST_BLOCKS, default_cache_size};
+use crate::client::mountpoint::resolved;
+use crate::daemon::DaemonOptions;
+use crate::fuse::MountOptions;
+use crate::gpu::GpuOptions;
+use crate::store::{SetAccess, SetOptions, refuse_if_mistyped};
+use crate::volume::{FlushMode, VolumeOptions};
+
+#[derive(Debug, clap::Args)]
+pub struct MountFlags {
+    /// A directory for the data; give one on each drive to stripe across them
+    /// [default: one under ~/.local/share/spillfs; for a scratch volume, $TMPDIR or /var/tmp]
+    #[arg(long = "store", value_name = "DIR")]
+    stores: Vec<PathBuf>,
+
+    /// Host memory for the cache [default: 1G, or an eighth of memory if that is less]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    cache: Option<u64>,
+
+    /// The most that the volume may hold, or "none"; the stores remember it
+    #[arg(long, value_name = "SIZE", value_parser = parse_capacity)]
+    capacity: Option<Capacity>,
+
+    /// When written data goes to the drive [default: close; for a scratch volume, lazy]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    flush: Option<FlushMode>,
+
+    /// Keep a checksum of every 4 KiB, so that damage reads as EIO; the stores remember it
+    #[arg(long)]
+    checksum: bool,
+
+    /// Drop the checksums of stores that have them
+    #[arg(long, conflicts_with = "checksum")]
+    no_checksum: bool,
+
+    /// Do not learn the order of accesses; keep what was used last
+    #[arg(long)]
+    no_learn: bool,
+
+    /// Let other users in, under normal permissions
+    #[arg(long)]
+    allow_other: bool,
+
+    /// Refuse to run programs from the volume
+    #[arg(long)]
+    no_exec: bool,
+
+    /// Let the kernel also cache what is read without O_DIRECT: faster tiny reads, unbounded memory
+    #[arg(long)]
+    page_cache: bool,
+
+    /// Where a background daemon logs [default: spillfs.log in the first store]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+
+    /// Serve /metrics over HTTP, on loopback unless an address is given, as in 0.0.0.0:9464
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = parse_listen_address)]
+    metrics: Option<SocketAddr>,
+
+    #[command(flatten)]
+    engine: EngineArguments,
+
+    #[command(flatten, next_help_heading = "GPU")]
+    gpu: GpuOptions,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Capacity(Option<u64>);
+
+fn parse_capacity(text: &str) -> Result<Capacity, String> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        return Ok(Capacity(None));
+    }
+    let size = parse_size(text)?;
+    (size >= 64 << 10).then_some(Capacity(Some(size))).ok_or_else(|| "a capacity is at least 64K, or \"none\"".into())
+}
+
+fn parse_listen_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let on_loopback = text.trim_start_matches("localhost:").parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback.or_else(|_| text.parse()).map_err(|_| "give a port, or an IP address and a port: 9464, 0.0.0.0:9464".into())
+}
+
+/// `spillfs` under one of the user's XDG directories.
+fn user_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(set.or_else(|| Some(std::env::home_dir()?.join(under_home)))?.join("spillfs"))
+}
+
+fn default_store(mountpoint: &Path) -> Result<PathBuf> {
+    let data = user_directory("XDG_DATA_HOME", ".local/share");
+    let data = data.ok_or_else(|| Error::invalid("there is no home directory to keep a store in; give --store"))?;
+    let name = mountpoint.file_name().unwrap_or_default().to_string_lossy();
+    Ok(data.join(format!("{name:.40}-{:016x}", stable_hash(mountpoint))))
+}
+
+/// Schedulers point $TMPDIR at a node's own drive. Swap space in memory would be of no use.
+fn default_scratch_store() -> PathBuf {
+    let named = std::env::var_os("TMPDIR").and_then(|path| Path::new(&path).canonicalize().ok());
+    let is_on_a_drive = |path: &PathBuf| mounts::holding(path).is_some_and(|mount| mount.kind != "tmpfs" && !mount.is_spillfs());
+    named.filter(is_on_a_drive).unwrap_or("/var/tmp".into())
+}
+
+impl MountFlags {
+    fn cache_size(&self) -> Result<u64> {
+        let (memory, least) = (memory_limit(), FEWEST_BLOCKS * self.engine.block_size);
+        let size = self.cache.unwrap_or(default_cache_size().max(least));
+        let why = match size {
+            _ if size < least => format!("it must hold {FEWEST_BLOCKS} blocks, {}", format_size(least)),
+            _ if size > memory / 10 * 9 => format!("there is only {} of memory", format_size(memory)),
+            _ => return Ok(size),
+        };
+        Err(Error::invalid(format!("--cache {} will not do: {why}", format_size(size))))
+    }
+
+    fn store_paths(&self, mountpoint: &Path, access: SetAccess) -> Result<Vec<PathBuf>> {
+        self.stores.iter().try_for_each(|store| refuse_if_mistyped(store))?;
+        let given = match access {
+            _ if !self.stores.is_empty() => self.stores.clone(),
+            SetAccess::Scratch => vec![default_scratch_store()],
+            _ => vec![default_store(mountpoint)?],
+        };
+        let check = |path: &PathBuf| {
+            let path = resolved(path)?;
+            let why = match mounts::holding(&path) {
+                _ if path.starts_with(mountpoint) => "it is inside the mountpoint",
+                _ if mountpoint.starts_with(&path) && access != SetAccess::Scratch => "the mountpoint is inside it",
+                Some(mount) if mount.is_spillfs() => "it is inside another spillfs mount",
+                _ => return Ok(path),
+            };
+            Err(Error::invalid(format!("store {}: {why}", quoted(&path))))
+        };
+        given.iter().map(check).collect()
+    }
+
+    pub fn options(&self, mountpoint: &Path, access: SetAccess) -> Result<DaemonOptions> {
+        let (mountpoint, is_scratch) = (resolved(mountpoint)?, access == SetAccess::Scratch);
+        let state = user_directory("XDG_STATE_HOME", ".local/state").filter(|_| !is_scratch);
+        let set = SetOptions {
+            checksum: (self.checksum || self.no_checksum).then_some(self.checksum),
+            capacity: self.capacity.map(|capacity| capacity.0),
+            drive_notes: state.map(|state| state.join("drives")),
+            ..SetOptions::new(
+                self.store_paths(&mountpoint, access)?,
+                access,
+                &format!("mounted at {}", quoted(&mountpoint)),
+            )
+        };
+        let log = self.log.as_deref().map(resolved).transpose()?;
+        if log.as_ref().is_some_and(|log| log.starts_with(&mountpoint)) {
+            return Err(Error::invalid("--log cannot be inside the mountpoint"));
+        }
+        Ok(DaemonOptions {
+            volume: VolumeOptions {
+                cache_size: self.cache_size()?,
+                flush: self.flush.unwrap_or(if is_scratch { FlushMode::Lazy } else { FlushMode::Close }),
+                learns: !self.no_learn,
+                read_only: false,
+                users: if self.allow_other { Users::Many } else { Users::One },
+                clock: std::time::Instant::elapsed,
+            },
+            engine: (&self.engine).into(),
+            fuse: MountOptions { allow_other: self.allow_other, no_exec: self.no_exec, page_cache: self.page_cache },
+            gpu: self.gpu.clone(),
+            metrics: self.metrics,
+            job: None,
+            log,
+            set,
+            mountpoint,
+        })
+    }
+}

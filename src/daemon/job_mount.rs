@@ -1,0 +1,121 @@
+//! A task's share of its job's mount: starting the daemon or joining it, and leaving.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::{background, scratch};
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::process::is_running;
+use crate::base::text::quoted;
+use crate::client::mountpoint::{self, MountState};
+use crate::client::{ControlClient, daemon_process, field, read_stats};
+use crate::control::JobIdentity;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// How long a mount whose job has ended may take to go.
+const LONGEST_ENDING: Duration = Duration::from_secs(30);
+
+pub struct JobMountRequest {
+    pub mountpoint: PathBuf,
+    /// Whether other tasks may name the same mountpoint.
+    pub is_shared: bool,
+    pub identity: JobIdentity,
+    pub stores: Vec<PathBuf>,
+    pub daemon: Command,
+}
+
+pub struct JobMount {
+    mountpoint: PathBuf,
+    stores: Vec<PathBuf>,
+    /// The membership lasts as long, so it ends however this process does.
+    session: ControlClient,
+    daemon: Option<u32>,
+}
+
+pub enum Departure {
+    OthersRemain,
+    /// With the mount's final stats.
+    Last(Value),
+    DaemonWasGone,
+}
+
+impl JobMount {
+    /// `None` if the daemon could not start, and has said why.
+    pub fn enter(request: JobMountRequest) -> Result<Option<Self>> {
+        let JobMountRequest { mountpoint, is_shared, identity, stores, mut daemon } = request;
+        let about = || format!("mountpoint {}", quoted(&mountpoint));
+        let _one_at_a_time = is_shared.then(|| lock_parent(&mountpoint));
+        let session = match join_if_mounted(&mountpoint, &identity).context(about)? {
+            Some(session) => session,
+            None => {
+                // The pipe stands for this task until it has joined.
+                daemon.stdin(Stdio::piped());
+                let Some(_with_its_pipe) = background::start(daemon)? else { return Ok(None) };
+                join(&mountpoint, &identity).context(about)?
+            }
+        };
+        let daemon = daemon_process(&read_stats(&mountpoint)?);
+        Ok(Some(Self { mountpoint, stores, session, daemon }))
+    }
+
+    /// The last to leave returns once nothing is left of the volume.
+    pub fn leave(self) -> Departure {
+        let Self { mountpoint, stores, mut session, daemon } = self;
+        let is_served = session.call(b"hello").is_ok();
+        let stats = read_stats(&mountpoint).unwrap_or_default();
+        // The daemon may be gone before its answer to the last task is read.
+        if session.call(b"leave").is_ok_and(|fields| field(&fields, "remaining") != Some("0")) {
+            return Departure::OthersRemain;
+        }
+        drop(session);
+        while daemon.is_some_and(is_running) {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        scratch::clear_abandoned(&stores);
+        if is_served { Departure::Last(stats) } else { Departure::DaemonWasGone }
+    }
+}
+
+/// The mountpoint itself would become another directory meanwhile. Python's `mount` takes the same lock.
+fn lock_parent(mountpoint: &Path) -> Option<File> {
+    _ = std::fs::create_dir_all(mountpoint.parent()?);
+    let (path, directory) = mountpoint.ancestors().skip(1).find_map(|path| Some((path, File::open(path).ok()?)))?;
+    let mut patience = Some(Instant::now() + Duration::from_secs(10));
+    while let Err(TryLockError::WouldBlock) = directory.try_lock() {
+        if patience.take_if(|until| *until < Instant::now()).is_some() {
+            tracing::warn!("waiting for the process that holds a lock on {}, perhaps to mount there", quoted(path));
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Some(directory)
+}
+
+fn join_if_mounted(mountpoint: &Path, identity: &JobIdentity) -> Result<Option<ControlClient>> {
+    let started = Instant::now();
+    while mountpoint::state(mountpoint) == MountState::Served {
+        match join(mountpoint, identity) {
+            Err(Error { errno: Errno::SHUTDOWN | Errno::NOENT | Errno::NOTCONN | Errno::CONNABORTED, .. })
+                if started.elapsed() < LONGEST_ENDING => {}
+            joined => return joined.map(Some).context(|| "spillfs is mounted there already"),
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Ok(None)
+}
+
+fn join(mountpoint: &Path, identity: &JobIdentity) -> Result<ControlClient> {
+    let mut session = ControlClient::open(mountpoint)?;
+    let fields = session.call(b"join")?;
+    if let Some(other) = field(&fields, "job").filter(|&job| job != identity.id) {
+        let owner = if other == "none" { "a job outside Slurm".into() } else { format!("Slurm job {other}") };
+        return Err(Error::new(Errno::BUSY, format!("it belongs to {owner}; give each job its own --mountpoint")));
+    }
+    if field(&fields, "flags") != Some(&identity.flags) {
+        tracing::warn!("another task mounted {} with other flags, and those hold", quoted(mountpoint));
+    }
+    Ok(session)
+}
