@@ -1,12 +1,13 @@
 """Moves buffers, arrays and tensors to and from a spillfs mount by the fastest route each can take."""
 
-from ._base.errors import MountError, TransferError
+from ._base.errors import MountError, SlowRouteWarning, TransferError
 from ._base.operation import Result
 from ._control.commands import evict, flush, label, pin, plan, prefetch, stage, stats, step, unpin, unplan
-from ._control.connection import disconnect
 from ._control.daemon import Mount, mount
+from ._control.sessions import disconnect
 from ._memory.buffer import Buffer
 from ._memory.pool import BufferPool, PoolStats, default_pool
+from ._memory.registration import Registration, register
 from ._transfer.submit import read, read_async, write, write_async
 
 __all__ = [
@@ -15,7 +16,9 @@ __all__ = [
     "Mount",
     "MountError",
     "PoolStats",
+    "Registration",
     "Result",
+    "SlowRouteWarning",
     "TransferError",
     "default_pool",
     "disconnect",
@@ -28,6 +31,7 @@ __all__ = [
     "prefetch",
     "read",
     "read_async",
+    "register",
     "stage",
     "stats",
     "step",

@@ -6,6 +6,7 @@ and raises `spillfs.TransferError` where they abort the process.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from ._base.size import Size, parse_size
 from ._control.location import File
 from ._memory.pool import default_pool
 from ._memory.region import address_of, memory_of
+from ._memory.shared import shared_range_holding
 from ._transfer import gpu
 from ._transfer.request import Direction, Tuning
 from ._transfer.submit import submit
@@ -74,6 +76,9 @@ class aio_handle:
     def get_intra_op_parallelism(self) -> int:
         return self._parallelism
 
+    #: Its name in older releases of DeepSpeed.
+    get_thread_count = get_intra_op_parallelism
+
     def get_alignment(self) -> int:
         return _SECTOR * self._parallelism
 
@@ -100,6 +105,8 @@ class aio_handle:
     def _queue(
         self, direction: Direction, buffer: object, file: File, offset: Size, *, validate: bool = False, is_async: bool
     ) -> int:
+        if is_async and direction is Direction.WRITE:
+            buffer = _unless_pinned_a_copy_of(buffer)
         operation = self._start(direction, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
@@ -188,6 +195,16 @@ class aio_handle:
         if not buffer.is_cpu:
             return gpu.is_pinned(buffer.data_ptr())
         return buffer.untyped_storage().data_ptr() in _locked or buffer.is_pinned()
+
+
+def _unless_pinned_a_copy_of(buffer: Any) -> object:
+    """The native handle copies such a tensor at the call, so DeepSpeed may change it while the write runs."""
+    if not getattr(buffer, "is_cpu", False) or shared_range_holding(buffer.data_ptr(), 1) or buffer.is_pinned():
+        return buffer
+    memory = memory_of(buffer, writable=False)
+    copy = default_pool().allocate(memory.nbytes)
+    ctypes.memmove(copy.address, memory.address, memory.nbytes)
+    return copy
 
 
 def _is_async(positional: bool | None, named: dict[str, bool]) -> bool:

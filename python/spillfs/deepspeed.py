@@ -2,6 +2,7 @@
 
 Call `install()` before `deepspeed.initialize` or `zero.Init`, or run a script with no edit at all:
 
+    spillfs run --deepspeed -- ANY-LAUNCHER train.py ARGUMENTS...
     python -m spillfs.deepspeed train.py ARGUMENTS...
     python -m spillfs.deepspeed -m package.module ARGUMENTS...
 """
@@ -18,49 +19,39 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from spillfs import aio
+from spillfs._deepspeed_patches import patch_for
 
 __all__ = ["install"]
 
 
 def install() -> None:
     """Does not import DeepSpeed, which reads its environment on import. Spawned processes are switched too."""
-    if "deepspeed" in sys.modules:
-        _replace_builders()
-    elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
+    for name, module in list(sys.modules.items()):
+        if module is not None and (patch := patch_for(name)):
+            patch(module)
+    if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
         sys.meta_path.insert(0, _AfterImport())
     spawn: Any = multiprocessing.spawn
     if not isinstance(spawn.get_preparation_data, _InSpawnedProcesses):
         spawn.get_preparation_data = _InSpawnedProcesses(spawn.get_preparation_data)
 
 
-def _replace_builders() -> None:
-    from deepspeed.ops import op_builder
-
-    for name, operation in (("AsyncIOBuilder", "async_io"), ("GDSBuilder", "gds")):
-        builder: Any = getattr(op_builder, name, None)
-        # An accelerator that lacks one has a placeholder, which other operations share.
-        if getattr(builder, "NAME", None) == operation:
-            builder.load = lambda *_, **__: aio
-            builder.is_compatible = lambda *_, **__: True
-
-
 class _AfterImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if name != "deepspeed":
+    def find_spec(self, name: str, path: Any, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if (patch := patch_for(name)) is None:
             return None
-        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+        others = (finder.find_spec(name, path) for finder in sys.meta_path[:] if finder is not self)
         spec = next(filter(None, others), None)
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 
-            def execute_and_replace(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _replace_builders()
+                    patch(module)
 
-            loader.exec_module = execute_and_replace
+            loader.exec_module = execute_and_patch
         return spec
 
 

@@ -2,6 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use procfs_core::process::{Stat, Status};
 use procfs_core::{FromBufRead, FromRead};
@@ -16,7 +17,15 @@ pub struct Caller {
     pub thread: u32,
 }
 
+/// If /proc is that of an outer pid namespace, our numbers lead to other processes there.
+static HAS_OWN_PROC: LazyLock<bool> =
+    LazyLock::new(|| status_of("self").is_some_and(|status| status.nspid.is_none_or(|numbers| numbers.len() == 1)));
+
 impl Caller {
+    pub fn new(uid: u32, gid: u32, thread: u32) -> Self {
+        Self { uid, gid, thread: if *HAS_OWN_PROC { thread } else { 0 } }
+    }
+
     pub(super) fn status(&self) -> Option<Status> {
         status_of(self.thread)
     }

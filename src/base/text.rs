@@ -56,11 +56,15 @@ pub fn from_hex<const N: usize>(digits: &[u8]) -> Option<[u8; N]> {
     hex::decode(digits).ok()?.try_into().ok()
 }
 
-/// Hex digits that another user cannot guess.
-pub fn random_name() -> Result<String> {
-    let mut bytes = [0; 12];
+/// Bytes that another user cannot guess. At most 256.
+pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(hex::encode(bytes))
+    Ok(bytes)
+}
+
+pub fn random_name() -> Result<String> {
+    random_bytes::<12>().map(hex::encode)
 }
 
 /// FNV-1a: a hash that stays the same from one release to the next.

@@ -75,11 +75,13 @@ enum Command {
     #[command(hide = true)]
     GpuWorker,
     #[command(hide = true)]
-    JobCommand { supervisor: i32, program: OsString, arguments: Vec<OsString> },
+    JobProcess { supervisor: i32, program: OsString, arguments: Vec<OsString> },
     #[command(hide = true)]
     JobDaemon(run::DaemonArguments),
     #[command(hide = true)]
     JobHolder(run::Flags),
+    #[command(hide = true)]
+    ReceiveMemory { socket: PathBuf },
     #[command(hide = true)]
     Probe { subject: probe::Subject, path: PathBuf },
 }
@@ -118,11 +120,12 @@ pub fn run() -> ExitCode {
         Command::BenchClient => crate::bench::run_client().map(|()| ExitCode::SUCCESS),
         Command::BenchDaemon(arguments) => mount::run_as_child(&arguments),
         Command::GpuWorker => return crate::gpu::run_worker(),
-        Command::JobCommand { supervisor, program, arguments } => {
+        Command::JobProcess { supervisor, program, arguments } => {
             return become_command(supervisor, &program, &arguments);
         }
         Command::JobDaemon(arguments) => run::serve(&arguments),
         Command::JobHolder(flags) => run::hold(&flags),
+        Command::ReceiveMemory { socket } => return crate::control::run_receiver(&socket),
         Command::Probe { subject, path } => {
             probe::answer(subject, &path);
             Ok(ExitCode::SUCCESS)

@@ -90,7 +90,9 @@ fn parse_capacity(text: &str) -> Result<Capacity, String> {
 fn parse_listen_address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim().to_ascii_lowercase();
     let on_loopback = text.trim_start_matches("localhost:").parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback.or_else(|_| text.parse()).map_err(|_| "give a port, or an IP address and a port: 9464, 0.0.0.0:9464".into())
+    on_loopback
+        .or_else(|_| text.parse())
+        .map_err(|_| "give a port, or an IP address and a port: 9464, 0.0.0.0:9464".into())
 }
 
 /// `spillfs` under one of the user's XDG directories.
@@ -109,7 +111,8 @@ fn default_store(mountpoint: &Path) -> Result<PathBuf> {
 /// Schedulers point $TMPDIR at a node's own drive. Swap space in memory would be of no use.
 fn default_scratch_store() -> PathBuf {
     let named = std::env::var_os("TMPDIR").and_then(|path| Path::new(&path).canonicalize().ok());
-    let is_on_a_drive = |path: &PathBuf| mounts::holding(path).is_some_and(|mount| mount.kind != "tmpfs" && !mount.is_spillfs());
+    let is_on_a_drive =
+        |path: &PathBuf| mounts::holding(path).is_some_and(|mount| mount.kind != "tmpfs" && !mount.is_spillfs());
     named.filter(is_on_a_drive).unwrap_or("/var/tmp".into())
 }
 

@@ -86,8 +86,10 @@ impl Flags {
         variables.extend(self.strict.then(|| ("SPILLFS_STRICT", "1".into())));
         if self.deepspeed {
             let before = std::env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
-            let paths = [mountpoint.join(SPECIAL_DIRECTORY)].into_iter().chain(before.iter().flat_map(std::env::split_paths));
-            let refusal = |_| Error::invalid(format!("--deepspeed: PYTHONPATH cannot hold the colon in {}", quoted(mountpoint)));
+            let paths =
+                [mountpoint.join(SPECIAL_DIRECTORY)].into_iter().chain(before.iter().flat_map(std::env::split_paths));
+            let refusal =
+                |_| Error::invalid(format!("--deepspeed: PYTHONPATH cannot hold the colon in {}", quoted(mountpoint)));
             variables.push(("PYTHONPATH", std::env::join_paths(paths).map_err(refusal)?));
         }
         Ok(variables)

@@ -40,7 +40,8 @@ fn listed(mut items: Vec<String>) -> Option<String> {
 
 /// What keeps a mount from being unmounted.
 pub fn users_of(mount: &Mount) -> Option<String> {
-    let inner = mounts::all().into_iter().filter(|other| other.point.parent().is_some_and(|up| up.starts_with(&mount.point)));
+    let inner =
+        mounts::all().into_iter().filter(|other| other.point.parent().is_some_and(|up| up.starts_with(&mount.point)));
     let inner = inner.map(|other| format!("something is mounted at {}", quoted(other.point)));
     let processes = all().filter_map(|pid| Some(format!("{} {}", describe(pid), use_by(pid, mount.device)?)));
     listed(inner.chain(processes).collect())

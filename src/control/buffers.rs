@@ -40,6 +40,13 @@ impl Registered {
         }
     }
 
+    pub fn check_reaches(&self, end: u64) -> Result<()> {
+        match &self.memory {
+            RegisteredMemory::Host(memory) => memory.check(end as usize),
+            RegisteredMemory::Gpu(_) => Ok(()),
+        }
+    }
+
     pub fn size(&self) -> u64 {
         match &self.memory {
             RegisteredMemory::Host(memory) => memory.len() as u64,

@@ -4,11 +4,12 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rustix::fs::{self, AtFlags, MemfdFlags, Mode, OFlags, Statx, StatxFlags};
+use rustix::fs::{self, AtFlags, FileType, MemfdFlags, Mode, OFlags, Statx, StatxFlags};
 
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::mounts::{self, Mount};
 use crate::base::process::Caller;
-use crate::engine::{PAGE, SharedMemory, descriptor_path};
+use crate::engine::{PAGE, descriptor_path};
 
 struct Descriptor {
     /// Opened with `O_PATH`, which has no effect on a device or a pipe.
@@ -21,7 +22,8 @@ struct Descriptor {
 
 fn inspect(caller: &Caller, number: u32) -> Result<Descriptor> {
     if caller.thread == 0 {
-        return Err(Error::new(Errno::SRCH, "the daemon cannot see this process, which is in another pid namespace"));
+        let cause = "the daemon cannot see this process, which is in another pid namespace";
+        return Err(Error::new(Errno::SRCH, format!("{cause}; use register-socket, and paths or handle=")));
     }
     let explain = |error: Error| match error.errno {
         Errno::NOENT => Error::new(Errno::BADF, format!("descriptor {number} is not open")),
@@ -53,27 +55,37 @@ impl Descriptor {
     }
 }
 
-pub fn map_memory(caller: &Caller, number: u32) -> Result<SharedMemory> {
-    let descriptor = inspect(caller, number)?;
-    // The memfds of each page size share one device. Opening anything else could block, or have effects.
-    let device = fs::makedev(descriptor.status.stx_dev_major, descriptor.status.stx_dev_minor);
-    let huge_page =
-        MemfdFlags::from_bits_retain(descriptor.status.stx_blksize.trailing_zeros() << libc::MFD_HUGE_SHIFT);
-    let is_of_kind = |kind| {
+/// Opening anything else could block, or have effects. So could asking its filesystem what it is.
+fn is_shared_memory(caller: &Caller, status: &Statx) -> bool {
+    let device = (status.stx_dev_major, status.stx_dev_minor);
+    // The memfds of each page size share one device.
+    let huge_page = MemfdFlags::from_bits_retain(status.stx_blksize.trailing_zeros() << libc::MFD_HUGE_SHIFT);
+    let is_memfd = |kind| {
         let probe = fs::memfd_create("probe", MemfdFlags::CLOEXEC | kind).and_then(fs::fstat);
-        probe.map(|status| status.st_dev == device)
+        probe.is_ok_and(|probe| probe.st_dev == fs::makedev(device.0, device.1))
     };
-    if !is_of_kind(MemfdFlags::empty())? && is_of_kind(MemfdFlags::HUGETLB | huge_page) != Ok(true) {
-        return Err(Error::invalid(format!("descriptor {number} is not a memfd")));
+    let is_in_memory = |mount: &Mount| mount.device == device && matches!(mount.kind.as_str(), "tmpfs" | "hugetlbfs");
+    FileType::from_raw_mode(status.stx_mode.into()) == FileType::RegularFile
+        && (is_memfd(MemfdFlags::empty())
+            || is_memfd(MemfdFlags::HUGETLB | huge_page)
+            || mounts::seen_by(caller.thread).iter().any(is_in_memory))
+}
+
+pub fn open_memory(caller: &Caller, number: u32) -> Result<OwnedFd> {
+    let descriptor = inspect(caller, number)?;
+    if !is_shared_memory(caller, &descriptor.status) {
+        return Err(Error::invalid(format!("descriptor {number} is not a memfd, or a file on tmpfs or hugetlbfs")));
     }
     // Its owner could reopen it for writing anyway, so the flags need not be verified.
     if descriptor.status.stx_uid != caller.uid || !descriptor.allows(OFlags::RDWR) {
-        return Err(Error::new(Errno::PERM, "the memfd must be the caller's own, and open for reading and writing"));
+        return Err(Error::new(Errno::PERM, "the memory must be the caller's own, and open for reading and writing"));
     }
-    let file = fs::open(descriptor_path(&descriptor.handle), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-    SharedMemory::map(file.context(|| "cannot open the memfd")?)
+    // A lease on the file would make this wait.
+    let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    fs::open(descriptor_path(&descriptor.handle), flags, Mode::empty()).context(|| "cannot open the memory")
 }
 
+#[derive(Clone, Copy)]
 pub struct OpenFile {
     pub id: u64,
     pub reads: bool,

@@ -2,8 +2,10 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::fallbacks::Fallback;
+use super::file_handles::FileHandleName;
 use super::typos::suspected_typo;
 use super::words::{Words, shown};
 use crate::base::error::{Errno, Error, Result};
@@ -16,8 +18,8 @@ use crate::volume::{Chunking, Direction, Hint, Label};
 pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
 const LONGEST_NAME: usize = 64;
-const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-gpu, unregister, \
-                     gpu-info, step, stage, label, plan, unplan, join, leave and hello";
+const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-socket, register-gpu, \
+                     unregister, gpu-info, step, stage, label, plan, unplan, fallback, join, leave and hello";
 
 #[derive(Debug, PartialEq)]
 pub struct GivenPath {
@@ -29,16 +31,39 @@ pub struct GivenPath {
 #[derive(Debug, PartialEq)]
 pub enum Target {
     Path(GivenPath),
-    /// One of the caller's own descriptors.
+    Open(OpenTarget),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OpenTarget {
+    /// One of the caller's own.
     Descriptor(u32),
+    Handle(FileHandleName),
+}
+
+impl std::fmt::Display for OpenTarget {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Descriptor(number) => write!(f, "descriptor {number}"),
+            Self::Handle(_) => f.write_str("the handle's file"),
+        }
+    }
 }
 
 impl Target {
+    /// What the paths below a directory begin with.
+    pub fn path(&self) -> PathBuf {
+        match self {
+            Self::Path(given) if given.path != Path::new(".") => given.path.clone(),
+            _ => PathBuf::new(),
+        }
+    }
+
     /// As the client named it. The file may have other paths, which are not the client's to know.
     pub fn describe(&self) -> String {
         match self {
             Self::Path(given) => quoted(&given.path),
-            Self::Descriptor(number) => format!("descriptor {number}"),
+            Self::Open(open) => open.to_string(),
         }
     }
 }
@@ -56,8 +81,9 @@ pub struct Transfer {
 
 #[derive(Debug, PartialEq)]
 pub enum Command {
-    Hello,
+    Hello { mountpoint: Option<PathBuf> },
     Register { descriptor: u32 },
+    RegisterSocket { name: OsString, token: Vec<u8> },
     RegisterGpu { device: [u8; 16], handle: [u8; 64] },
     Unregister { buffer: u64 },
     GpuInfo { device: [u8; 16] },
@@ -69,6 +95,7 @@ pub enum Command {
     Plan(GivenPath),
     Unplan,
     Sync,
+    Fallback(Fallback),
     Join,
     Leave,
 }
@@ -92,13 +119,25 @@ fn command(words: &mut Words) -> Result<Command> {
     };
     match words.verb.as_str() {
         "hello" => match words.number("version")? {
-            None | Some(PROTOCOL_VERSION) => Ok(Command::Hello),
+            None | Some(PROTOCOL_VERSION) => Ok(Command::Hello { mountpoint: mountpoint(words)? }),
             Some(other) => Err(Error::new(
                 Errno::PROTONOSUPPORT,
                 format!("this daemon speaks version {PROTOCOL_VERSION}, not {other}"),
             )),
         },
         "register" => Ok(Command::Register { descriptor: required_number(words, "fd")? }),
+        "register-socket" => {
+            let given = words.operand().unwrap_or_default();
+            match given.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect::<Vec<_>>()[..] {
+                [name, token] if token.len() <= LONGEST_NAME => {
+                    Ok(Command::RegisterSocket { name: OsString::from_vec(name.into()), token: token.into() })
+                }
+                _ => Err(Error::invalid(format!(
+                    "register-socket needs a name, and a token of at most {LONGEST_NAME} bytes"
+                ))),
+            }
+        }
+        "fallback" => Ok(Command::Fallback(Fallback::named(&words.operand().unwrap_or_default())?)),
         "register-gpu" => {
             let handle = words
                 .option("handle", |text| from_hex(text.as_bytes()).ok_or("an IPC handle is 128 hex digits".into()))?;
@@ -212,8 +251,22 @@ pub fn path(words: &mut Words) -> Result<GivenPath> {
     }
 }
 
+fn mountpoint(words: &mut Words) -> Result<Option<PathBuf>> {
+    match words.operand() {
+        Some(path) if !path.starts_with(b"/") || path.len() >= LONGEST_PATH => {
+            Err(Error::invalid(format!("hello does not take {}, only an absolute path", shown(&path))))
+        }
+        path => Ok(path.map(|path| OsString::from_vec(path).into())),
+    }
+}
+
 fn target(words: &mut Words) -> Result<Target> {
-    words.number("fd")?.map_or_else(|| path(words).map(Target::Path), |number| Ok(Target::Descriptor(number)))
+    if let Some(number) = words.number("fd")? {
+        return Ok(Target::Open(OpenTarget::Descriptor(number)));
+    }
+    let handle =
+        words.option("handle", |text| from_hex(text.as_bytes()).ok_or("a file's handle is 32 hex digits".into()))?;
+    handle.map_or_else(|| path(words).map(Target::Path), |name| Ok(Target::Open(OpenTarget::Handle(name))))
 }
 
 #[cfg(test)]

@@ -1,39 +1,29 @@
 //! Checks a command against its caller's rights, and starts it.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use rustix::thread::CapabilitySet;
 
-use super::buffers::{MOST_BUFFERS, Registered, RegisteredMemory};
-use super::command::{Command, GivenPath, PROTOCOL_VERSION, Target};
+use super::buffers::MOST_BUFFERS;
+use super::command::{Command, GivenPath, OpenTarget, PROTOCOL_VERSION, Target};
 use super::lines::LONGEST_LINE;
 use super::reply::{Fields, Started, later};
 use super::session::MOST_TICKETS;
+use super::view::PathInView;
 use super::{Control, Session, caller, plan};
 use crate::base::credentials::Credentials;
-use crate::base::error::{Context, Errno, Error, Result, if_exists};
-use crate::base::quota::Share;
+use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::range_lock::LockMode;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::text::quoted;
 use crate::store::Entry;
-use crate::volume::{Handle, Hint, OpenMode, READ, Resolved, WRITE};
+use crate::volume::{Handle, Hint, OpenMode, READ, WRITE};
 
 const MOST_ATTEMPTS: usize = 100;
 
 impl Control {
-    /// An absolute path is taken if it lies under the mountpoint, and a doubtful one if it exists.
-    pub(super) fn relative_path<'a>(&self, caller: &Credentials, given: &'a GivenPath) -> Result<&'a Path> {
-        let path = given.path.strip_prefix(&self.mountpoint).unwrap_or(&given.path);
-        let Some(typo) = &given.typo else { return Ok(path) };
-        match if_exists(self.volume.resolve(caller, path))? {
-            Some(Resolved::Found(_)) => Ok(path),
-            _ => Err(Error::invalid(format!("there is no such file, and {typo} (or put the path in double quotes)"))),
-        }
-    }
-
     /// Opens what `find` finds. If that is deleted in between, its name has another file by then, or none.
     pub(super) fn open(&self, mode: OpenMode, find: impl Fn() -> Result<Arc<Entry>>) -> Result<Arc<Handle>> {
         let mut attempts = std::iter::repeat_with(|| self.volume.open_file(&find()?, mode)).take(MOST_ATTEMPTS);
@@ -45,50 +35,50 @@ impl Control {
     pub(super) fn file_behind(
         &self,
         caller: &Credentials,
-        number: u32,
+        open: OpenTarget,
         suffices: impl Fn(&caller::OpenFile) -> bool,
     ) -> Result<Arc<Entry>> {
-        let mut file = caller::open_file(&caller.caller, number, self.device.get().copied())?;
+        let mut file = match open {
+            OpenTarget::Descriptor(number) => caller::open_file(&caller.caller, number, self.device.get().copied())?,
+            OpenTarget::Handle(name) => self.file_handles.find(name)?,
+        };
         let entry = self.volume.entry(file.id);
-        let entry = entry.map_err(|_| Error::invalid(format!("descriptor {number} is not an ordinary file")))?;
+        let entry = entry.map_err(|_| Error::invalid(format!("{open} is not an ordinary file")))?;
         if !file.is_verified {
             // As the kernel would judge reopening it through /proc.
             file.reads &= self.volume.permit(caller, &entry, READ).is_ok();
             file.writes &= self.volume.permit(caller, &entry, WRITE).is_ok();
         }
         if !suffices(&file) {
-            return Err(Error::new(Errno::BADF, format!("descriptor {number} is not open for that kind of access")));
+            return Err(Error::new(Errno::BADF, format!("{open} is not open for that kind of access")));
         }
         Ok(entry)
     }
 }
 
 impl Session {
+    pub(super) fn locate<'a>(&'a self, caller: &Credentials, given: &'a GivenPath) -> Result<PathInView<'a>> {
+        self.view.locate(&self.control, caller, given)
+    }
+
     pub(super) fn start(self: &Arc<Self>, caller: &Credentials, command: Command) -> Result<Started> {
         let (control, volume, fields) = (&self.control, &self.control.volume, Fields::default());
         let done = match command {
-            Command::Hello => fields
-                .with("version", PROTOCOL_VERSION)
-                .with("alignment", volume.store.set.alignment())
-                .with("max-line", LONGEST_LINE)
-                .with("max-tickets", MOST_TICKETS)
-                .with("max-buffers", MOST_BUFFERS)
-                .with("max-registered", control.registered_bytes.limit),
-            Command::Register { descriptor } => {
-                let memory = caller::map_memory(&caller.caller, descriptor)?;
-                let shares = vec![
-                    control.buffers.take(self.uid, 1)?,
-                    control.registered_bytes.take(self.uid, memory.len() as u64)?,
-                ];
-                self.register(RegisteredMemory::Host(Arc::new(memory)), shares)?
+            Command::Hello { mountpoint } => {
+                _ = mountpoint.map(|path| self.view.declared_path.set(path));
+                fields
+                    .with("version", PROTOCOL_VERSION)
+                    .with("alignment", volume.store.set.alignment())
+                    .with("max-line", LONGEST_LINE)
+                    .with("max-tickets", MOST_TICKETS)
+                    .with("max-buffers", MOST_BUFFERS)
+                    .with("max-registered", control.registered_bytes.limit)
+                    .with("volume", volume.store.set.id())
+                    .with("scratch", u8::from(volume.store.set.is_scratch()))
             }
-            Command::RegisterGpu { device, handle } => {
-                let (session, shares) = (self.clone(), vec![control.buffers.take(self.uid, 1)?]);
-                return later(async move {
-                    let import = session.control.gpus.import(device, handle).await?;
-                    session.register(RegisteredMemory::Gpu(import), shares)
-                });
-            }
+            Command::Register { descriptor } => self.register_host(caller::open_memory(&caller.caller, descriptor)?)?,
+            Command::RegisterSocket { name, token } => return self.register_from_socket(name, token),
+            Command::RegisterGpu { device, handle } => return self.register_gpu(device, handle),
             Command::Unregister { buffer } => {
                 let buffer = self.buffers.lock().remove(buffer)?;
                 return later(buffer.release().map(|()| Ok(fields)));
@@ -111,14 +101,15 @@ impl Session {
             }
             Command::Label { path, label } => {
                 let canonical =
-                    control.relative_path(caller, &path).and_then(|inside| volume.canonical(caller, inside, WRITE));
+                    self.locate(caller, &path).and_then(|inside| volume.canonical(caller, inside.rooted(), WRITE));
                 volume.labels.set(self.uid, canonical.context(|| quoted(&path.path))?, label).map(|()| fields)?
             }
             Command::Plan(path) => {
                 let mode = OpenMode { reads: true, ..OpenMode::default() };
-                let opened = control.open(mode, || volume.find(caller, control.relative_path(caller, &path)?, READ));
+                let opened = control.open(mode, || volume.find(caller, self.locate(caller, &path)?.rooted(), READ));
                 let handle = opened.and_then(plan::check_size).context(|| quoted(&path.path))?;
-                let loading = plan::load(control.clone(), caller.captured(), handle);
+                self.view.mounts(control, &caller.caller);
+                let loading = plan::load(self.clone(), caller.captured(), handle);
                 return later(async move { loading.await.context(|| format!("plan {}", quoted(&path.path))) });
             }
             Command::Sync => {
@@ -126,6 +117,10 @@ impl Session {
                 // Anyone may sync, as with sync(1), but the cause of a failure names someone's file.
                 let discreet = move |error: Error| if is_privileged { error } else { error.errno.into() };
                 return later(async move { volume.sync_all().await.map(|()| fields).map_err(discreet) });
+            }
+            Command::Fallback(fallback) => {
+                control.fallbacks.note(fallback, &volume.notices);
+                fields
             }
             Command::Join => {
                 let job = control.job.get().ok_or_else(|| Error::invalid("`spillfs run` did not make this mount"))?;
@@ -147,28 +142,22 @@ impl Session {
         Ok(Started::Done(done))
     }
 
-    fn register(&self, memory: RegisteredMemory, shares: Vec<Share>) -> Result<Fields> {
-        let buffer = Registered::new(memory, shares, self.control.connection.hold()?);
-        let size = buffer.size();
-        Ok(Fields::default().with("buffer", self.buffers.lock().add(buffer)?).with("size", size))
-    }
-
     fn start_hint(&self, caller: &Credentials, hint: Hint, target: &Target, span: Span) -> Result<Started> {
         let (control, volume) = (&self.control, &self.control.volume);
         let name = target.describe();
         let find = || match target {
-            Target::Descriptor(number) => {
-                control.file_behind(caller, *number, |file| file.reads || (file.writes && !hint.loads()))
+            Target::Open(open) => {
+                control.file_behind(caller, *open, |file| file.reads || (file.writes && !hint.loads()))
             }
             Target::Path(path) => {
-                let entry = volume.find(caller, control.relative_path(caller, path)?, 0)?;
+                let entry = volume.find(caller, self.locate(caller, path)?.rooted(), 0)?;
                 volume.permit_hint(caller, &entry, hint).map(|()| entry)
             }
         };
         let handle = match control.open(OpenMode::default(), find) {
             Err(error) if error.errno == Errno::ISDIR => {
                 return find()
-                    .and_then(|directory| self.start_tree_hint(caller, hint, directory, &span))
+                    .and_then(|directory| self.start_tree_hint(caller, hint, (directory, target.path()), &span))
                     .context(|| name);
             }
             opened => opened.context(|| &name)?,
@@ -183,12 +172,18 @@ impl Session {
         })
     }
 
-    fn start_tree_hint(&self, caller: &Credentials, hint: Hint, directory: Arc<Entry>, span: &Span) -> Result<Started> {
+    fn start_tree_hint(
+        &self,
+        caller: &Credentials,
+        hint: Hint,
+        directory: (Arc<Entry>, PathBuf),
+        span: &Span,
+    ) -> Result<Started> {
         if *span != EVERYTHING {
             return Err(Error::invalid("a directory takes no offset= or length="));
         }
         let control = self.control.clone();
-        control.volume.permit_hint(caller, &directory, hint)?;
+        control.volume.permit_hint(caller, &directory.0, hint)?;
         let covering = control.volume.clone().hint_tree(caller.captured(), directory, hint);
         later(async move {
             let _permit = control.bulk_permits.acquire().await;

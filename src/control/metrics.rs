@@ -59,10 +59,9 @@ impl Families {
                 stores.iter().for_each(|store| self.walk(field, &label("store", &store["path"]), store))
             }
             ("gpu.workers", Value::Array(workers)) => self.add(field, "", "gauge", &[("", "", workers.len() as f64)]),
-            ("route_bytes", Value::Object(routes)) => {
-                routes
-                    .iter()
-                    .for_each(|(route, bytes)| self.walk(field, &label("route", &route.as_str().into()), bytes));
+            ("route_bytes" | "fallbacks", Value::Object(counts)) => {
+                let name = if field == "fallbacks" { "cause" } else { "route" };
+                counts.iter().for_each(|(key, count)| self.walk(field, &label(name, &key.as_str().into()), count));
             }
             (_, Value::Object(latency)) if latency.contains_key("p99_us") => {
                 let get = |key: &str| number(&latency[key]).unwrap_or(0.0);

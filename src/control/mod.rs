@@ -5,15 +5,21 @@ mod caller;
 mod command;
 mod connection;
 mod execute;
+mod fallbacks;
+mod file_handles;
 mod input;
 mod job;
 mod lines;
 mod metrics;
 mod plan;
+mod receiver;
+mod register;
 mod reply;
 mod session;
+mod sockets;
 mod transfer;
 mod typos;
+mod view;
 mod words;
 
 use std::collections::BTreeMap;
@@ -23,10 +29,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 pub use job::{Job, JobIdentity};
 pub use lines::LONGEST_LINE;
+pub use receiver::run_receiver;
 pub use session::Session;
 pub use words::significant;
 
@@ -52,10 +60,14 @@ pub struct Control {
     pub job: OnceLock<Arc<Job>>,
     /// Where the metrics are served over HTTP.
     pub metrics_address: OnceLock<SocketAddr>,
+    pub sockets: sockets::Sockets,
+    pub file_handles: file_handles::FileHandles,
     gpus: Gpus,
     sessions: Arc<Quota>,
     tickets: Arc<Quota>,
     buffers: Arc<Quota>,
+    /// Each keeps a descriptor open.
+    shrinkable_buffers: Arc<Quota>,
     registered_bytes: Arc<Quota>,
     /// Transfers under way on GPUs.
     gpu_permits: async_lock::Semaphore,
@@ -65,6 +77,7 @@ pub struct Control {
     unread_bytes: Arc<Counter>,
     commands: Counter,
     failures: Counter,
+    fallbacks: fallbacks::Fallbacks,
     route_bytes: Mutex<BTreeMap<&'static str, u64>>,
 }
 
@@ -83,6 +96,15 @@ impl Control {
             sessions: Quota::new(1024, users, "sessions may be open", Errno::MFILE),
             tickets: Quota::new(32_768, users, "tickets may be pending on the mount; wait for some", Errno::AGAIN),
             buffers: Quota::new(16_384, users, "buffers may be registered on the mount", Errno::NOBUFS),
+            shrinkable_buffers: Quota::new(
+                getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 8,
+                users,
+                "buffers that are not sealed may be registered on the mount; raise the daemon's `ulimit -n`",
+                Errno::NOBUFS,
+            ),
+            sockets: sockets::Sockets::new(users),
+            file_handles: Default::default(),
+            fallbacks: Default::default(),
             registered_bytes: Quota::new(
                 2 * memory_limit(),
                 users,
@@ -105,6 +127,7 @@ impl Control {
         stats["job_tasks"] = json!(self.job.get().map(|job| job.tasks()));
         stats["modes"]["page_cache"] = json!(self.page_cache);
         stats["route_bytes"] = json!(*self.route_bytes.lock());
+        stats["fallbacks"] = json!(self.fallbacks.counts());
         stats["control"] = json!({
             "sessions": self.sessions.used(),
             "pending_tickets": self.tickets.used(),

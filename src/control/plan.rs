@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::command::GivenPath;
 use super::reply::Fields;
 use super::words::{Words, shown, significant};
-use super::{Control, command};
+use super::{Session, command};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::size::{MIB, format_size};
@@ -46,12 +46,13 @@ pub fn check_size(handle: Arc<Handle>) -> Result<Arc<Handle>> {
     (handle.size() <= LARGEST_PLAN).then_some(handle).ok_or_else(refusal)
 }
 
-pub async fn load(control: Arc<Control>, caller: Credentials, handle: Arc<Handle>) -> Result<Fields> {
+pub async fn load(session: Arc<Session>, caller: Credentials, handle: Arc<Handle>) -> Result<Fields> {
+    let control = session.control.clone();
     let _permit = control.bulk_permits.acquire_arc().await;
     task::unblock(move || {
         let name = handle.entry().path().unwrap_or_default();
         let accesses = lines(&handle)?.filter_map(|(number, line)| {
-            let resolve = |line: Line| resolve(&control, &caller, &line).context(|| quoted(&line.path.path));
+            let resolve = |line: Line| resolve(&session, &caller, &line).context(|| quoted(&line.path.path));
             let resolved = line.and_then(|line| parse(&line)?.map(resolve).transpose());
             resolved
                 .map(|access| access.filter(|access| !access.span.is_empty()))
@@ -118,8 +119,9 @@ fn joined(mut requests: impl Iterator<Item = Result<PlannedAccess>>) -> impl Ite
     })
 }
 
-fn resolve(control: &Control, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
-    let (volume, path) = (&control.volume, control.relative_path(caller, &line.path)?);
+fn resolve(session: &Session, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
+    let located = session.locate(caller, &line.path)?;
+    let (volume, path) = (&session.control.volume, located.rooted());
     if volume.find(caller, path, 0).is_ok_and(|entry| entry.kind == FileType::Directory) {
         return Err(Errno::ISDIR.into());
     }

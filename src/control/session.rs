@@ -1,17 +1,21 @@
 //! One open of the control file.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
 use super::Control;
 use super::buffers::Buffers;
+use super::fallbacks::NO_SESSION;
 use super::job::Membership;
 use super::lines::Lines;
+use super::view::View;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
+use crate::store::Entry;
 use crate::volume::AssuredTurns;
 
 pub const MOST_TICKETS: u64 = 4096;
@@ -20,6 +24,7 @@ pub struct Session {
     pub(super) control: Arc<Control>,
     pub(super) buffers: Mutex<Buffers>,
     pub(super) client: u32,
+    pub(super) view: View,
     /// `None` if it was opened only for writing.
     pub replies: Option<Arc<LineQueue>>,
     pub(super) uid: u32,
@@ -38,13 +43,23 @@ pub(super) struct Input {
     pub unreported: Option<Error>,
 }
 
+/// A number that no process has, so that the learner and the drives' queues still tell clients apart.
+fn unseen_client() -> u32 {
+    const FIRST: u32 = 1_000_000_000;
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    FIRST + COUNT.fetch_add(1, Relaxed) % FIRST
+}
+
 impl Session {
-    pub fn open(control: &Arc<Control>, caller: &Caller, is_readable: bool) -> Result<Arc<Self>> {
+    /// Its paths start at `root`.
+    pub fn open(control: &Arc<Control>, caller: &Caller, root: Arc<Entry>, is_readable: bool) -> Result<Arc<Self>> {
+        let share = control.sessions.take(caller.uid, 1);
         Ok(Arc::new(Self {
-            _share: control.sessions.take(caller.uid, 1)?,
+            _share: share.inspect_err(|_| control.fallbacks.note(NO_SESSION, &control.volume.notices))?,
+            view: View::new(root),
             control: control.clone(),
             buffers: Mutex::default(),
-            client: caller.process(),
+            client: if caller.thread == 0 { unseen_client() } else { caller.process() },
             replies: is_readable.then(|| Arc::new(LineQueue::counted_in(control.unread_bytes.clone()))),
             uid: caller.uid,
             input: Mutex::default(),

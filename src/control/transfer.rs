@@ -7,10 +7,12 @@ use rustix::thread::CapabilitySet;
 use super::Session;
 use super::buffers::{Registered, RegisteredMemory};
 use super::command::{Target, Transfer};
+use super::fallbacks::UNALIGNED;
 use super::reply::{Fields, Started, later};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
 use crate::base::ranges::{Span, length};
+use crate::engine::PAGE;
 use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
 use crate::volume::{Chunking, Direction, Handle, OpenMode, READ};
 
@@ -31,14 +33,21 @@ impl Session {
         if at + len > size {
             return Err(Error::invalid(format!("{len} bytes at {at} do not fit buffer {number}, which has {size}")));
         }
+        // Before a file is made for it.
+        buffer.check_reaches(at + len)?;
+        let is_aligned = at.wrapping_sub(offset).is_multiple_of(control.volume.store.set.alignment());
+        if !is_aligned && len >= 2 * PAGE && matches!(buffer.memory, RegisteredMemory::Host(_)) {
+            control.fallbacks.note(UNALIGNED, &control.volume.notices);
+        }
         let (volume, mode) =
             (&control.volume, OpenMode { writes: is_write, client: self.client, ..OpenMode::default() });
         let opened = match &target {
-            Target::Descriptor(number) => control.open(mode, || {
-                control.file_behind(caller, *number, |file| if is_write { file.writes } else { file.reads })
+            Target::Open(open) => control.open(mode, || {
+                control.file_behind(caller, *open, |file| if is_write { file.writes } else { file.reads })
             }),
             Target::Path(path) => control.open(OpenMode { reads: !is_write, ..mode }, || {
-                let inside = control.relative_path(caller, path)?;
+                let located = self.locate(caller, path)?;
+                let inside = located.rooted();
                 if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
             }),
         };
@@ -66,6 +75,8 @@ impl Session {
     ) -> Result<Fields> {
         let is_on_gpu = matches!(buffer.memory, RegisteredMemory::Gpu(_));
         let _permit = if is_on_gpu { Some(self.control.gpu_permits.acquire().await) } else { None };
+        // A write that fails part way loses its range.
+        buffer.check_reaches(at + length(&span))?;
         let lease = handle.lease(span.start, length(&span), direction, self.turns.clone()).await?;
         let (bytes, mut tally) = (length(&lease.span), Vec::new());
         let outcome = match &buffer.memory {

@@ -42,7 +42,7 @@ impl Supervisor {
     /// Gives the command's status, as a shell would.
     pub fn run(&mut self, command: &[OsString], variables: &[(&str, OsString)]) -> Result<ExitCode> {
         self.is_starting.store(false, SeqCst);
-        let mut wrapper = own_subcommand("job-command");
+        let mut wrapper = own_subcommand("job-process");
         wrapper.arg(std::process::id().to_string()).arg("--").args(command).envs(variables.iter().cloned());
         let child = Pid::from_child(&wrapper.spawn().context(|| "cannot start the command")?);
         for signal in self.signals.forever() {

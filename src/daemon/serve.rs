@@ -161,9 +161,8 @@ fn await_ending(control: &Control, endings: &mpsc::Receiver<Ending>) -> Result<(
     let (volume, mut ending) = (&control.volume, endings.recv().unwrap_or(Ending::Stopped));
     _ = volume.store.set.announce_closing();
     // If ours was detached already, another mount may have taken the path.
-    let is_still_ours = || {
-        mounts::spillfs_at(&control.mountpoint).is_some_and(|mount| Some(&mount.device) == control.device.get())
-    };
+    let is_still_ours =
+        || mounts::spillfs_at(&control.mountpoint).is_some_and(|mount| Some(&mount.device) == control.device.get());
     if matches!(ending, Ending::Stopped) {
         if is_still_ours() {
             mountpoint::detach(&control.mountpoint, IfBusy::Detach)

@@ -23,7 +23,7 @@ pub use numa::node_of_device;
 pub use piece::{Operation, Piece, Queues, write_out_cached_pages};
 pub use pool::{Buffer, PAGE, Pool};
 pub use queue::{BACKGROUND_BYTES_IN_FLIGHT, Clock, Requester};
-pub use shared_memory::SharedMemory;
+pub use shared_memory::{SharedMemory, seals_of};
 pub use uring::probe as probe_io_uring;
 
 use crate::base::error::{Error, Result};

@@ -9,6 +9,7 @@ use futures::channel::oneshot;
 use parking_lot::Mutex;
 
 use super::queue::{DriveQueues, Request};
+use super::shared_memory::missing_page;
 use super::{Buffer, DriveError, Engine, EngineStats, Segment, SharedMemory, validate};
 use crate::base::error::{Errno, Error, Result};
 
@@ -176,6 +177,7 @@ impl Piece {
         let reached = match result {
             Ok(count) => self.moved + count,
             Err(Errno::INTR | Errno::AGAIN | Errno::CANCELED | Errno::NOMEM) => self.moved,
+            Err(Errno::FAULT) => return Some(Err(missing_page())),
             Err(errno) => return Some(Err(errno.into())),
         };
         if result.is_ok() && reached >= self.segment.required {
@@ -225,7 +227,7 @@ impl Piece {
         let drive = &self.job.stats.drives[self.segment.drive];
         let (calls, bytes) = match (outcome, self.operation()) {
             (Err(error), _) => {
-                drive.errors.add(1);
+                drive.errors.add(u64::from(error.errno != Errno::FAULT));
                 self.job.failure.lock().get_or_insert(DriveError { drive: self.segment.drive, error });
                 return;
             }

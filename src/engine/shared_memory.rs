@@ -1,4 +1,4 @@
-//! A memfd that another process may change at any time, so it is copied and never borrowed.
+//! Memory that another process may change at any time, so it is copied and never borrowed.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,10 +12,22 @@ use crate::base::error::{Context, Errno, Error, Result};
 
 pub struct SharedMemory {
     mapping: Mapping,
-    /// Its owner can free a hugetlb page that then cannot be had again. So the kernel makes the copies, which
-    /// fail where ours would raise SIGBUS.
+    /// Kept if it is not sealed against shrinking, since the rest of a page that was cut reads as zeros.
+    shrinkable_file: Option<OwnedFd>,
+    /// Its owner can shrink it, or free a hugetlb page that then cannot be had again. So the kernel makes the
+    /// copies, which fail where ours would raise SIGBUS.
     may_fault: bool,
     has_faulted: AtomicBool,
+}
+
+/// Only shared memory has any, and asking another kind of file has no effect.
+pub fn seals_of(file: impl AsFd) -> Result<SealFlags> {
+    fs::fcntl_get_seals(file).map_err(|_| Error::invalid("it is neither a memfd nor a file on tmpfs or hugetlbfs"))
+}
+
+pub(super) fn missing_page() -> Error {
+    let causes = "it was shrunk, its tmpfs or the hugetlb pool is full, or seccomp forbids process_vm_readv";
+    Error::new(Errno::FAULT, format!("a page of the buffer cannot be reached: {causes}"))
 }
 
 impl SharedMemory {
@@ -27,22 +39,28 @@ impl SharedMemory {
         Ok((Self::map(&file)?, file))
     }
 
-    /// Maps a whole memfd.
+    /// Maps the whole of a memfd, or of a file on tmpfs or hugetlbfs.
     pub fn map(file: impl AsFd) -> Result<Self> {
-        if !fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
-            return Err(Error::invalid("the memory must be a memfd sealed with F_SEAL_SHRINK"));
-        }
+        let is_sealed = seals_of(&file)?.contains(SealFlags::SHRINK);
         let (len, filesystem) = (fs::fstat(&file)?.st_size as usize, fs::fstatfs(&file)?);
         if len == 0 {
-            return Err(Error::invalid("the memfd is empty"));
+            return Err(Error::invalid("the memory is empty"));
         }
-        let mapping = Mapping::shared(file, len, filesystem.f_bsize as usize);
-        let mapping = mapping.context(|| "cannot map the memfd for writing")?;
-        let memory = Self { mapping, may_fault: filesystem.f_type != libc::TMPFS_MAGIC, has_faulted: false.into() };
+        let mapping = Mapping::shared(&file, len, filesystem.f_bsize as usize);
+        let memory = Self {
+            mapping: mapping.context(|| "cannot map the memory for writing")?,
+            shrinkable_file: (!is_sealed).then(|| file.as_fd().try_clone_to_owned()).transpose()?,
+            may_fault: !is_sealed || filesystem.f_type != libc::TMPFS_MAGIC,
+            has_faulted: false.into(),
+        };
         if memory.may_fault {
             memory.copy_out(0, &mut [0]);
         }
-        memory.check().map(|()| memory)
+        memory.check(0).map(|()| memory)
+    }
+
+    pub fn can_shrink(&self) -> bool {
+        self.shrinkable_file.is_some()
     }
 
     pub fn len(&self) -> usize {
@@ -53,10 +71,13 @@ impl SharedMemory {
         self.mapping.pointer(at, len)
     }
 
-    /// Fails if any copy so far has.
-    pub fn check(&self) -> Result<()> {
-        let cause = "a hugetlb page of the buffer is gone, or seccomp forbids process_vm_readv";
-        if self.has_faulted.load(Relaxed) { Err(Error::new(Errno::FAULT, cause)) } else { Ok(()) }
+    /// Fails if the memory no longer reaches to `end`, or if any copy so far has failed.
+    pub fn check(&self, end: usize) -> Result<()> {
+        let size = self.shrinkable_file.as_ref().map(fs::fstat).transpose()?.map(|status| status.st_size as usize);
+        if let Some(size) = size.filter(|&size| size < end) {
+            return Err(Error::new(Errno::FAULT, format!("the buffer was shrunk to {size} bytes")));
+        }
+        if self.has_faulted.load(Relaxed) { Err(missing_page()) } else { Ok(()) }
     }
 
     pub fn copy_in(&self, at: usize, from: &[u8]) {

@@ -5,7 +5,7 @@ use fuser::{FileHandle, INodeNo, ReplyAttr, ReplyXattr};
 use super::Adapter;
 use super::convert::{self, TTL};
 use super::reply::or_reply;
-use super::special::Special;
+use super::special_inodes::{Kind, Special};
 use crate::base::error::Result;
 use crate::base::task;
 use crate::volume::Changes;
@@ -30,7 +30,9 @@ impl Adapter {
 
     pub(super) fn change(&self, inode: INodeNo, handle: Option<FileHandle>, mut changes: Changes, reply: ReplyAttr) {
         // A shell's `>` truncates the control file.
-        if Special::of(inode) == Some(Special::Control) && changes.mode.or(changes.uid).or(changes.gid).is_none() {
+        if Special::of(inode).is_some_and(|special| special.kind == Kind::Control)
+            && changes.mode.or(changes.uid).or(changes.gid).is_none()
+        {
             return self.send_attributes(inode, reply);
         }
         let (volume, entry) = (self.volume.clone(), or_reply!(reply, self.entry(inode)));

@@ -23,7 +23,7 @@ impl From<Error> for fuser::Errno {
 }
 
 pub fn caller(request: &Request) -> Caller {
-    Caller { uid: request.uid().unwrap_or(u32::MAX), gid: request.gid().unwrap_or(u32::MAX), thread: request.pid() }
+    Caller::new(request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX), request.pid())
 }
 
 /// The kernel has applied the umask.

@@ -13,7 +13,7 @@ use super::Adapter;
 use super::convert::{self, TTL};
 use super::opened::Opened;
 use super::reply::or_reply;
-use super::special::Special;
+use super::special_inodes::Special;
 use crate::base::error::Result;
 use crate::base::process::Caller;
 use crate::base::ranges::Span;

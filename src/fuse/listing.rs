@@ -5,11 +5,10 @@ use std::ffi::OsStr;
 use fuser::{INodeNo, ReplyDirectory};
 use rustix::fs::FileType;
 
-use super::special::Special;
+use super::special_inodes::Special;
 use super::{Adapter, convert};
 use crate::base::error::Result;
 use crate::base::process::Caller;
-use crate::store::ROOT_ID;
 use crate::volume::Listing;
 
 impl Adapter {
@@ -22,11 +21,12 @@ impl Adapter {
         reply: &mut ReplyDirectory,
     ) -> Result<()> {
         let mut add = |id, next, kind, name: &OsStr| !reply.add(INodeNo(id), next, convert::kind(kind), name);
-        if Special::of(inode).is_none() {
+        let Some(special) = Special::of(inode) else {
             return self.volume.list(caller, &*self.volume.entry(inode.0)?, listing, offset, add);
-        }
-        let dots = [(inode.0, FileType::Directory, "."), (ROOT_ID, FileType::Directory, "..")];
-        let files = Special::files().map(|(id, name)| (id, FileType::RegularFile, name));
+        };
+        let parent = self.specials.directory_of(special)?.id;
+        let dots = [(inode.0, FileType::Directory, "."), (parent, FileType::Directory, "..")];
+        let files = special.files().map(|(file, name)| (file.id(), FileType::RegularFile, name));
         let items = (1..).zip(dots.into_iter().chain(files));
         items.skip(offset as usize).all(|(next, (id, kind, name))| add(id, next, kind, name.as_ref()));
         Ok(())

@@ -10,6 +10,7 @@ mod opened;
 mod operations;
 mod reply;
 mod special;
+mod special_inodes;
 mod stream;
 
 use std::os::fd::AsFd;
@@ -47,6 +48,7 @@ pub struct Adapter {
     volume: Arc<Volume>,
     control: Arc<Control>,
     opened: Arc<opened::HandleTable>,
+    specials: Arc<special_inodes::SpecialInodes>,
     blocked_reads: Arc<stream::BlockedReads>,
     arriving_write_backs: Arc<kernel::ArrivingWriteBacks>,
     /// Open stats and metrics, each of which holds its text.
@@ -136,6 +138,7 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
         volume: volume.clone(),
         control: control.clone(),
         opened: Arc::default(),
+        specials: Arc::new(special_inodes::SpecialInodes::new(&volume.root)),
         blocked_reads: Arc::default(),
         arriving_write_backs: arriving_write_backs.clone(),
         reports: Quota::new(1024, volume.options.users, "stats and metrics files may be open", Errno::MFILE),

@@ -9,9 +9,15 @@ use rustix::fs::AtFlags;
 use super::Adapter;
 use super::convert::{self, TTL};
 use super::reply::or_reply;
-use super::special::Special;
-use crate::base::error::{Errno, Result};
-use crate::store::{Entry, NewEntry};
+use super::special_inodes::{Kind, Special};
+use crate::base::error::{Errno, Result, if_exists};
+use crate::store::{Entry, NewEntry, ROOT_ID};
+use crate::volume::SPECIAL_DIRECTORY;
+
+/// Below the root, a store may hold something of that name from an earlier release.
+fn is_special(parent: &Arc<Entry>, name: &OsStr) -> Result<bool> {
+    Ok(name == SPECIAL_DIRECTORY && (parent.id == ROOT_ID || if_exists(parent.lookup(name))?.is_none()))
+}
 
 impl Adapter {
     /// Nothing in `.spillfs` can be changed.
@@ -20,7 +26,19 @@ impl Adapter {
     }
 
     pub(super) fn parent_of(&self, parent: INodeNo, name: &OsStr) -> Result<Arc<Entry>> {
-        if Special::named(parent, name).is_some() { Err(Errno::PERM.into()) } else { self.entry(parent) }
+        let parent = self.entry(parent)?;
+        if is_special(&parent, name)? { Err(Errno::PERM.into()) } else { Ok(parent) }
+    }
+
+    pub(super) fn look_up(&self, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if let Some(special) = Special::of(parent) {
+            return self.look_up_in_special(special, name, reply);
+        }
+        let parent = or_reply!(reply, self.entry(parent));
+        match or_reply!(reply, is_special(&parent, name)) {
+            true => self.specials.add_lookup(parent, Kind::Directory).answer_lookup(reply),
+            false => self.add_lookup(reply, parent.lookup(name)),
+        }
     }
 
     pub(super) fn add_lookup(&self, reply: ReplyEntry, entry: Result<Arc<Entry>>) {

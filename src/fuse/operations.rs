@@ -7,24 +7,26 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, IoctlFlags, KernelConfig, LockOwner,
-    OpenFlags, PollEvents, PollFlags, PollNotifier, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyPoll, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
-    TimeOrNow, WriteFlags,
+    BsdFileFlags, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags,
+    PollEvents, PollFlags, PollNotifier, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyLseek, ReplyOpen, ReplyPoll, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
+    WriteFlags,
 };
 use rustix::fs::{AtFlags, FallocateFlags, FileType, RenameFlags, XattrFlags};
 
 use super::attributes::send_xattr;
-use super::convert::{self, TTL};
 use super::opened::Opened;
 use super::reply::{finish, or_reply};
-use super::special::Special;
-use super::{Adapter, files};
+use super::special_inodes::Special;
+use super::{Adapter, convert, files};
 use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::engine::PAGE;
 use crate::store::NewEntry;
 use crate::volume::Changes;
+
+/// `_IOR(0xE7, 1, char[16])`, which gives what `handle=` in the control file takes.
+const NAME_HANDLE: u32 = 0x8010_E701;
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
@@ -39,15 +41,14 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match Special::named(parent, name) {
-            Some(special) => reply.entry(&TTL, &convert::attributes(&special.attributes()), Generation(0)),
-            None if Special::of(parent).is_some() => reply.error(fuser::Errno::ENOENT),
-            None => self.add_lookup(reply, self.entry(parent).and_then(|parent| parent.lookup(name))),
-        }
+        self.look_up(parent, name, reply);
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
-        self.changing(move |this| this.volume.forget(inode.0, lookups));
+        self.changing(move |this| match Special::of(inode) {
+            Some(special) => this.specials.forget(special, lookups),
+            None => this.volume.forget(inode.0, lookups),
+        });
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -95,6 +96,7 @@ impl Filesystem for Adapter {
     ) {
         let new_entry = match FileType::from_raw_mode(mode) {
             FileType::RegularFile => NewEntry::File,
+            FileType::Socket if Special::of(parent).is_some() => return self.bind_socket(name, owner.uid, reply),
             kind => NewEntry::Special(kind, device.into()),
         };
         let name = name.to_owned();
@@ -284,6 +286,7 @@ impl Filesystem for Adapter {
     ) {
         self.changing(move |this| {
             if let Some(Opened::File(file)) = this.opened.remove(handle) {
+                this.control.file_handles.forget(handle.0);
                 file.release();
             }
             reply.ok();
@@ -358,14 +361,20 @@ impl Filesystem for Adapter {
         &self,
         _: &Request,
         _: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         _: IoctlFlags,
-        _: u32,
+        command: u32,
         _: &[u8],
         _: u32,
         reply: ReplyIoctl,
     ) {
-        reply.error(fuser::Errno::ENOTTY);
+        match self.opened.file(handle) {
+            Ok(file) if command == NAME_HANDLE => {
+                let name = or_reply!(reply, self.control.file_handles.name(handle.0, &file));
+                reply.ioctl(0, &name);
+            }
+            _ => reply.error(fuser::Errno::ENOTTY),
+        }
     }
 
     fn poll(

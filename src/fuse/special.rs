@@ -2,66 +2,53 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use fuser::{FopenFlags, INodeNo};
+use fuser::{FopenFlags, Generation, INodeNo, ReplyEntry};
 use rustix::fs::FileType;
 
 use super::Adapter;
+use super::convert::{self, TTL};
 use super::opened::Opened;
+use super::reply::or_reply;
+use super::special_inodes::{Kind, Special};
 use super::stream::LineStream;
 use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
 use crate::control::Session;
-use crate::store::{Attributes, Owner, ROOT_ID};
-use crate::volume::{OpenMode, SPECIAL_DIRECTORY};
+use crate::store::{Attributes, Owner};
+use crate::volume::OpenMode;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Special {
-    Directory,
-    Control,
-    Stats,
-    Metrics,
-    Trace,
-}
-
-/// The trace names every user's files, so only the mounting user reads it.
-const FILES: [(Special, &str, u32); 4] = [
-    (Special::Control, "control", 0o666),
-    (Special::Stats, "stats", 0o444),
-    (Special::Metrics, "metrics", 0o444),
-    (Special::Trace, "trace", 0o400),
-];
+/// What `spillfs run --deepspeed` has every Python process of its job import.
+const PYTHON_HOOK: &str = include_str!("../../python/spillfs/_sitecustomize.py");
 
 impl Special {
-    fn id(self) -> u64 {
-        u64::MAX - 16 + self as u64
-    }
-
-    pub fn of(inode: INodeNo) -> Option<Self> {
-        FILES.iter().map(|file| file.0).chain([Self::Directory]).find(|special| special.id() == inode.0)
-    }
-
-    pub fn named(parent: INodeNo, name: &OsStr) -> Option<Self> {
-        match parent.0 {
-            ROOT_ID => (name == SPECIAL_DIRECTORY).then_some(Self::Directory),
-            id if id == Self::Directory.id() => FILES.iter().find(|file| file.1 == name).map(|file| file.0),
-            _ => None,
-        }
+    /// Of a `.spillfs`. The trace names files in every directory.
+    pub fn files(self) -> impl Iterator<Item = (Self, &'static str)> {
+        let everywhere = [(Kind::Control, "control"), (Kind::Stats, "stats"), (Kind::Metrics, "metrics")];
+        let in_root = [(Kind::Trace, "trace"), (Kind::PythonHook, "sitecustomize.py")];
+        let files = everywhere.into_iter().chain(in_root.into_iter().filter(move |_| self.is_in_root()));
+        files.map(move |(kind, name)| (Self { kind, ..self }, name))
     }
 
     pub fn attributes(self) -> Attributes {
-        let file = FILES.iter().find(|file| file.0 == self);
-        let (kind, mode) = file.map_or((FileType::Directory, 0o555), |file| (FileType::RegularFile, file.2));
+        let (kind, mode) = match self.kind {
+            // Anyone may bind a socket in it, which then only the daemon's user can connect to.
+            Kind::Directory => (FileType::Directory, 0o777),
+            Kind::Socket => (FileType::Socket, 0o600),
+            Kind::Control => (FileType::RegularFile, 0o666),
+            Kind::Stats | Kind::Metrics | Kind::PythonHook => (FileType::RegularFile, 0o444),
+            // It names every user's files.
+            Kind::Trace => (FileType::RegularFile, 0o400),
+        };
         let owner = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode };
         let now = SystemTime::now();
-        let id = self.id();
         Attributes {
-            id,
+            id: self.id(),
             kind,
             owner,
             links: 1,
-            size: 0,
+            size: if self.kind == Kind::PythonHook { PYTHON_HOOK.len() as u64 } else { 0 },
             held_bytes: 0,
             device: 0,
             accessed: now,
@@ -70,12 +57,32 @@ impl Special {
         }
     }
 
-    pub fn files() -> impl Iterator<Item = (u64, &'static str)> {
-        FILES.iter().map(|file| (file.0.id(), file.1))
+    pub fn answer_lookup(self, reply: ReplyEntry) {
+        let ttl = if self.kind == Kind::Socket { Duration::ZERO } else { TTL };
+        reply.entry(&ttl, &convert::attributes(&self.attributes()), Generation(0));
     }
 }
 
 impl Adapter {
+    /// A socket is the same inode in every `.spillfs`, so the daemon finds it in the root's.
+    pub(super) fn look_up_in_special(&self, parent: Special, name: &OsStr, reply: ReplyEntry) {
+        let found = match parent.files().find(|(_, known)| *known == name) {
+            Some((file, _)) => {
+                self.specials.add_lookup(or_reply!(reply, self.specials.directory_of(parent)), file.kind)
+            }
+            None => {
+                let slot = or_reply!(reply, self.control.sockets.number_of(name).ok_or(Errno::NOENT));
+                Special { kind: Kind::Socket, slot }
+            }
+        };
+        found.answer_lookup(reply);
+    }
+
+    pub(super) fn bind_socket(&self, name: &OsStr, user: u32, reply: ReplyEntry) {
+        let slot = or_reply!(reply, self.control.sockets.bind(name, user));
+        Special { kind: Kind::Socket, slot }.answer_lookup(reply);
+    }
+
     pub(super) fn open_special(
         &self,
         special: Special,
@@ -83,14 +90,14 @@ impl Adapter {
         mode: OpenMode,
     ) -> Result<(Opened, FopenFlags)> {
         let streaming = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_STREAM;
-        match special {
-            Special::Control => {
-                let session = Session::open(&self.control, caller, mode.reads)?;
+        match special.kind {
+            Kind::Control => {
+                let session = Session::open(&self.control, caller, self.specials.directory_of(special)?, mode.reads)?;
                 let stream = session.replies.clone().map(|lines| LineStream::new(lines, &self.blocked_reads));
                 Ok((Opened::Control(session, stream), streaming))
             }
             _ if mode.writes => Err(Errno::ACCESS.into()),
-            Special::Trace => {
+            Kind::Trace => {
                 Ok((Opened::Trace(LineStream::new(self.volume.trace.subscribe()?, &self.blocked_reads)), streaming))
             }
             _ => {
@@ -103,8 +110,9 @@ impl Adapter {
     /// `text` is made afresh at each read from its start.
     pub(super) fn read_report<'a>(&self, inode: INodeNo, text: &'a mut Vec<u8>, offset: u64, size: u32) -> &'a [u8] {
         if offset == 0 || text.is_empty() {
-            *text = match Special::of(inode) {
-                Some(Special::Metrics) => self.control.metrics().into(),
+            *text = match Special::of(inode).map(|special| special.kind) {
+                Some(Kind::Metrics) => self.control.metrics().into(),
+                Some(Kind::PythonHook) => PYTHON_HOOK.into(),
                 _ => format!("{:#}\n", self.control.stats()).into(),
             };
         }

@@ -20,10 +20,7 @@ impl BootIdentity {
     pub fn now(members: &[Member]) -> Self {
         let hash = |text: Option<String>| text.map_or(0, |text| (stable_hash(text) as u32).max(1));
         let instances: Option<Vec<u64>> = members.iter().map(|member| filesystem_instance(member.device)).collect();
-        Self {
-            boot: hash(boot_id()),
-            filesystems: hash(instances.map(|instances| format!("{instances:?}"))),
-        }
+        Self { boot: hash(boot_id()), filesystems: hash(instances.map(|instances| format!("{instances:?}"))) }
     }
 
     pub fn was_cut_since(self, earlier: Self) -> bool {

@@ -22,7 +22,7 @@ use crate::engine::descriptor_path;
 
 pub const ROOT_ID: u64 = 1;
 /// Ids from here up are left to the layers above.
-const FIRST_RESERVED_ID: u64 = u64::MAX - 255;
+pub const FIRST_RESERVED_ID: u64 = u64::MAX << 44;
 /// An id is the backing inode number, plus as many of these as make it unique among live entries.
 const ID_STEP: u64 = 1 << 48;
 

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use super::Store;
 use super::file::StoredFile;
 use super::sums::sum_of;
-use crate::base::error::{Error, Result, if_exists};
+use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up};
 use crate::base::task;
 use crate::engine::{Buffer, DriveError, Operation, PAGE, Requester, Segment, SharedMemory, descriptor_path};
@@ -22,7 +22,11 @@ const MOST_UNSYNCED_RANGES: usize = 64;
 impl Store {
     /// Whatever the drive said, the client's bytes did not move: that is EIO.
     pub(super) fn drive_error(&self, failure: DriveError) -> Error {
-        Error::io(format!("{}: {}", self.set.describe(failure.drive), failure.error))
+        match failure.error.errno {
+            // The client's own memory is at fault.
+            Errno::FAULT => failure.error,
+            _ => Error::io(format!("{}: {}", self.set.describe(failure.drive), failure.error)),
+        }
     }
 }
 

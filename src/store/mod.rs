@@ -36,7 +36,7 @@ use parking_lot::Mutex;
 
 pub use allocation::Growth;
 pub use attributes::Attributes;
-pub use entry::{Entry, ROOT_ID};
+pub use entry::{Entry, FIRST_RESERVED_ID, ROOT_ID};
 pub use file::StoredFile;
 pub use manifest::{FORMAT_VERSION, MANIFEST};
 pub use member::probe_direct_io;

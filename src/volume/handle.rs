@@ -114,6 +114,10 @@ impl Volume {
 }
 
 impl Handle {
+    pub fn mode(&self) -> OpenMode {
+        self.mode
+    }
+
     /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.
     pub async fn empty(&self) -> Result<()> {
         self.volume.truncate(&self.file, 0, self.mode.writes.then(|| self.as_overwriter())).await

@@ -96,8 +96,13 @@ impl Volume {
         }
     }
 
-    /// Applies a hint to every file below a directory that the caller may use.
-    pub async fn hint_tree(self: Arc<Self>, caller: Credentials, top: Arc<Entry>, hint: Hint) -> Result<Covered> {
+    /// Applies a hint to every file below a directory that the caller may use. It comes with the caller's path for it.
+    pub async fn hint_tree(
+        self: Arc<Self>,
+        caller: Credentials,
+        top: (Arc<Entry>, PathBuf),
+        hint: Hint,
+    ) -> Result<Covered> {
         let volume = self.clone();
         let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
         let apply = async |(entry, path, span): HintTarget| {
@@ -115,11 +120,15 @@ impl Volume {
         Ok(covered)
     }
 
-    fn files_below(&self, caller: &Credentials, top: Arc<Entry>, hint: Hint) -> Result<(Vec<HintTarget>, Covered)> {
+    fn files_below(
+        &self,
+        caller: &Credentials,
+        top: (Arc<Entry>, PathBuf),
+        hint: Hint,
+    ) -> Result<(Vec<HintTarget>, Covered)> {
         let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
         let mut room = self.cache.holding_limit();
-        while let Some(directory) = directories.pop() {
-            let directory_path = directory.path().unwrap_or_default();
+        while let Some((directory, directory_path)) = directories.pop() {
             let mut listed = directory.list().unwrap_or_default();
             listed.sort_by(|a, b| a.name.cmp(&b.name));
             // Only a file that the cache knows has anything to evict, flush or unpin.
@@ -133,7 +142,7 @@ impl Volume {
                 if self.permit_hint(caller, &entry, hint).is_err() {
                     covered.skipped += 1;
                 } else if entry.kind == FileType::Directory {
-                    directories.push(entry);
+                    directories.push((entry, path));
                 } else if hint.loads() {
                     let size = self.attributes(&entry)?.size;
                     if size > room {

@@ -39,7 +39,7 @@ pub use kernel::KernelCache;
 pub use labels::Label;
 pub use listing::Listing;
 pub use names::Changes;
-pub use paths::{READ, Resolved, WRITE};
+pub use paths::{READ, Resolved, RootedPath, WRITE};
 pub use read::Destination;
 pub use read_out::LostRanges;
 pub use transfer::Chunking;
@@ -55,7 +55,7 @@ use crate::cache::{Cache, CachedFile};
 use crate::engine::{Clock, Engine, EngineOptions, Pool};
 use crate::store::{Entry, SetOptions, Store, StoreSet};
 
-/// The name, in the root, that the mount keeps for its control files.
+/// The name, in every directory, that the mount keeps for its control files.
 pub const SPECIAL_DIRECTORY: &str = ".spillfs";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]

@@ -19,6 +19,13 @@ pub(super) const SEARCH: u32 = 1;
 const MOST_LINKS: usize = 40;
 const STICKY_AND_OPEN: u32 = 0o1002;
 
+/// A relative path, and the directory that it starts from and may not leave.
+#[derive(Clone, Copy)]
+pub struct RootedPath<'a> {
+    pub root: &'a Arc<Entry>,
+    pub path: &'a Path,
+}
+
 /// Where a path leads.
 pub enum Resolved {
     Found(Arc<Entry>),
@@ -66,9 +73,9 @@ impl Volume {
         path.iter().try_fold(self.root.clone(), |parent, name| parent.lookup(name))
     }
 
-    /// Follows symbolic links, as long as they stay inside the volume.
-    pub fn resolve(&self, caller: &Credentials, path: &Path) -> Result<Resolved> {
-        let (mut above, mut here) = (Vec::new(), self.root.clone());
+    /// Follows symbolic links, as long as they stay below the root.
+    pub fn resolve(&self, caller: &Credentials, RootedPath { root, path }: RootedPath) -> Result<Resolved> {
+        let (mut above, mut here) = (Vec::new(), root.clone());
         let (mut names, mut links) = (names_of(path)?, 0);
         while let Some(name) = names.pop() {
             if here.kind != FileType::Directory {
@@ -103,7 +110,7 @@ impl Volume {
     }
 
     /// The entry at `path`, if the caller has `wanted` access to it.
-    pub fn find(&self, caller: &Credentials, path: &Path, wanted: u32) -> Result<Arc<Entry>> {
+    pub fn find(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<Arc<Entry>> {
         match self.resolve(caller, path)? {
             Resolved::Found(entry) => self.permit(caller, &entry, wanted).map(|()| entry),
             Resolved::Absent(..) => Err(Errno::NOENT.into()),
@@ -111,15 +118,15 @@ impl Volume {
     }
 
     /// As `open` with `O_WRONLY | O_CREAT` and mode 0666.
-    pub fn find_or_create(&self, caller: &Credentials, path: &Path) -> Result<Arc<Entry>> {
+    pub fn find_or_create(&self, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
         let (parent, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
             Resolved::Absent(parent, name) => (parent, name),
         };
-        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        if path.path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(Errno::ISDIR.into());
         }
-        if parent.id == self.root.id && name == super::SPECIAL_DIRECTORY {
+        if name == super::SPECIAL_DIRECTORY {
             return Err(Errno::PERM.into());
         }
         self.permit(caller, &parent, WRITE | SEARCH)?;
@@ -137,7 +144,7 @@ impl Volume {
 
     /// The path, free of links, of something that need not exist yet. The caller needs `wanted` access to it,
     /// or to its directory. For a hard link it may be another path, which the caller must not be shown.
-    pub fn canonical(&self, caller: &Credentials, path: &Path, wanted: u32) -> Result<std::path::PathBuf> {
+    pub fn canonical(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<std::path::PathBuf> {
         let (entry, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => (entry, None),
             Resolved::Absent(parent, name) => (parent, Some(name)),

@@ -122,7 +122,7 @@ impl Lease {
             Ok(())
         };
         let both = future::join(chunked, run_all(copies.buffer_unordered(COPIES_IN_FLIGHT))).await;
-        both.0.and(both.1).and(memory.check())
+        memory.check(at + length(span) as usize).and(both.0).and(both.1)
     }
 
     /// What a write finds no room for goes straight to the drives, which it would have had to wait for anyway.

@@ -155,13 +155,13 @@ def test_limits_are_refused_at_once(mount):
         assert errno.EOVERFLOW in [control.send(*["hello"] * 5000) for _ in range(4)]
 
 
-def test_only_a_sealed_memfd_can_be_registered(mount, scratch):
-    unsealed = LIBC.memfd_create(b"test", 0)
-    os.ftruncate(unsealed, 4096)
+def test_only_writable_shared_memory_can_be_registered(mount, scratch):
+    empty, device = LIBC.memfd_create(b"test", 0), os.open("/dev/zero", os.O_RDWR)
     read_only = os.open(f"/proc/self/fd/{sealed_memory(4096)[0]}", os.O_RDONLY)
     with Control(mount) as control, open(scratch / "plain", "w+") as plain, open(mount / "ours", "w+") as ours:
         causes = {
-            unsealed: "sealed",
+            empty: "empty",
+            device: "not a memfd",
             read_only: "own",
             plain.fileno(): "not a memfd",
             ours.fileno(): "not a memfd",

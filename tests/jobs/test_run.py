@@ -197,6 +197,8 @@ def test_as_a_containers_first_process(jobs):
 
 def test_the_python_hook_is_idle_until_deepspeed_and_hides_no_other(jobs):
     (jobs.home / "sitecustomize.py").write_text("MARK = 'theirs'")
-    script = "import sys, sitecustomize; print(sitecustomize.MARK, 'spillfs' in sys.modules, '.spillfs' in str(sys.path))"
+    script = (
+        "import sys, sitecustomize; print(sitecustomize.MARK, 'spillfs' in sys.modules, '.spillfs' in str(sys.path))"
+    )
     task = jobs.run("--deepspeed", command=(sys.executable, "-c", script), env={"PYTHONPATH": str(jobs.home)})
     assert task.output == "theirs False False\n"

@@ -196,7 +196,7 @@ def test_tensor_being_written_is_handed_back_without_a_read(offload, model, monk
     assert_exact(model, offloader)
     offloader.plan.entries[1].swap_out = 0
     gate = threading.Event()
-    monkeypatch.setattr(_swapper, "write", lambda path, data: gate.wait(20) and spillfs.write(path, data))
+    monkeypatch.setattr(_swapper, "write", lambda *arguments: gate.wait(20) and spillfs.write(*arguments))
 
     def step(model):
         train(model)

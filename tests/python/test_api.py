@@ -61,9 +61,9 @@ def test_the_route_is_chosen_and_reported(mount, scratch):
 
 
 @needs_root
-def test_a_daemon_that_cannot_see_the_client_means_file_io(volume):
+def test_a_daemon_that_cannot_see_the_client_still_gives_zero_copy(volume):
     mount = volume(user=NOBODY).start("--allow-other")
-    assert spillfs.write(mount / "file", filled(spillfs.default_pool())).route == "file"
+    assert spillfs.write(mount / "file", filled(spillfs.default_pool())).route == "zero-copy"
     assert (mount / "file").read_bytes() == DATA
 
 

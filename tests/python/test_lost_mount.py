@@ -9,7 +9,7 @@ import pytest
 import spillfs
 import spillfs.aio
 from spillfs._control import location
-from spillfs._transfer import submit
+from spillfs._transfer import route
 from spillfs.torch import Offloader
 from support.system import Child, run
 
@@ -114,7 +114,7 @@ def test_a_working_directory_under_the_mount(mount, monkeypatch):
     os.close(bare)
 
 
-@pytest.mark.parametrize("module, function", [(location, "_create"), (submit, "connection_if_available")])
+@pytest.mark.parametrize("module, function", [(location, "_create"), (route, "connection_if_available")])
 @pytest.mark.parametrize("has_session", [False, True])
 def test_a_mount_that_goes_in_the_middle_of_a_call(mount, monkeypatch, module, function, has_session):
     original = getattr(module, function)

@@ -57,7 +57,9 @@ class Jobs:
         return task
 
     def mounts(self):
-        points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines() if "spillfs" in line]
+        points = [
+            line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines() if "spillfs" in line
+        ]
         return [point.replace("\\040", " ") for point in points if point.startswith(f"{self.home}/")]
 
     def daemons(self):

@@ -16,6 +16,10 @@ class MountError(OSError):
     """`spillfs mount` or `spillfs unmount` failed."""
 
 
+class SlowRouteWarning(RuntimeWarning):
+    """Transfers on a mount take a slower route than they could. Each cause is reported once."""
+
+
 def failure(number: int | None, cause: str | None, name: str) -> TransferError:
     number = number or errno.EIO
     kind = MissingFileError if number == errno.ENOENT else TransferError

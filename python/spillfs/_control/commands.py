@@ -5,15 +5,20 @@ from __future__ import annotations
 import errno
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from .._base.errors import MissingFileError, about, failure
+from .._base.errors import MissingFileError, TransferError, about, failure
 from .._base.operation import Operation
 from .._base.size import Size, parse_size
 from . import order
-from .connection import Connection, connection_to, quote
+from .connection import Connection, Fields, Retry
 from .location import Location, Path, locate, open_special_file
+from .quoting import quote
+from .restart import outlasting_restarts
+from .sessions import connection_to
+from .sharing import with_target
 
 
 def _find(path: Path) -> tuple[Connection, Location]:
@@ -26,54 +31,77 @@ def _find(path: Path) -> tuple[Connection, Location]:
     raise failure(errno.EXDEV, "it is not on a spillfs mount", os.fsdecode(path))
 
 
-def _hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> Operation[int]:
+def _call(mount: Path, command: bytes) -> Fields:
+    return outlasting_restarts(mount, lambda: _find(mount)[0].call(command))
+
+
+def _start_hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> Operation[int]:
     span = b" offset=%d" % start if (start := parse_size(offset, "offset")) else b""
     span += b"" if length is None else b" length=%d" % parse_size(length, "length")
     connection, location = _find(path)
     if verb != b"prefetch":
         order.wait_below(location.path)
-    command = b"%b %b%b" % (verb, quote(location.inside), span)
-    return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]))
+
+    def send(target: bytes, retry: Retry[int] | None = None) -> Operation[int]:
+        command = b"%b %b%b" % (verb, target, span)
+        return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]), retry=retry)
+
+    def by_descriptor() -> int:
+        """The kernel knows the groups and capabilities that the daemon may not see."""
+        try:
+            with open(location.path, "rb", buffering=0) as file:
+                return with_target(connection, file.fileno(), lambda target: send(target).wait())
+        except OSError as error:
+            raise about(os.fsdecode(path), error) from None
+
+    def retry(error: TransferError) -> Callable[[], int] | None:
+        return by_descriptor if error.errno == errno.EACCES and os.path.isfile(location.path) else None
+
+    return send(quote(location.inside), retry)
+
+
+def _hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> int:
+    return outlasting_restarts(path, lambda: _start_hint(verb, path, offset, length).wait())
 
 
 def prefetch(path: Path, offset: Size = 0, length: Size | None = None) -> Future[int]:
     """Starts to load a range, file or directory into the cache. The future gives the bytes covered."""
-    return _hint(b"prefetch", path, offset, length).future()
+    return outlasting_restarts(path, lambda: _start_hint(b"prefetch", path, offset, length)).future()
 
 
 def evict(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Writes it out and drops it from the cache, unless it is pinned."""
-    return _hint(b"evict", path, offset, length).wait()
+    return _hint(b"evict", path, offset, length)
 
 
 def flush(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Returns once it is with the drive."""
-    return _hint(b"flush", path, offset, length).wait()
+    return _hint(b"flush", path, offset, length)
 
 
 def pin(path: Path, offset: Size = 0, length: Size | None = None) -> int:
     """Loads it and keeps it in the cache."""
-    return _hint(b"pin", path, offset, length).wait()
+    return _hint(b"pin", path, offset, length)
 
 
 def unpin(path: Path, offset: Size = 0, length: Size | None = None) -> int:
-    return _hint(b"unpin", path, offset, length).wait()
+    return _hint(b"unpin", path, offset, length)
 
 
 def step(mount: Path, number: int | None = None) -> int:
     """Says that this process begins a step, by default the next. `mount` is any path on the mount."""
-    return int(_find(mount)[0].call(b"step" if number is None else b"step %d" % number)[b"step"])
+    return int(_call(mount, b"step" if number is None else b"step %d" % number)[b"step"])
 
 
 def stage(mount: Path, name: str) -> None:
     """Names the part of the step that this process is in, for the trace."""
-    _find(mount)[0].call(b"stage " + quote(name.encode()))
+    _call(mount, b"stage " + quote(name.encode()))
 
 
 def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
     """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
     try:
-        connection, location = _find(path)
+        connection, location = outlasting_restarts(path, lambda: _find(path))
     except MissingFileError:
         whole = os.path.realpath(os.fsencode(path))
         connection, location = _find(os.path.dirname(whole))
@@ -89,17 +117,21 @@ def label(path: Path, *, kind: str | None = None, priority: Literal["low", "norm
 
 def plan(path: Path) -> int:
     """Loads a plan file that lies on the mount, and gives its number of accesses."""
-    connection, location = _find(path)
+    connection, location = outlasting_restarts(path, lambda: _find(path))
     return int(connection.call(b"plan " + quote(location.inside), os.fsdecode(path))[b"accesses"])
 
 
 def unplan(mount: Path) -> None:
     """Drops this user's plans."""
-    _find(mount)[0].call(b"unplan")
+    _call(mount, b"unplan")
 
 
 def stats(mount: Path) -> dict[str, Any]:
     """The stats of the mount that a path lies on."""
+    return outlasting_restarts(mount, lambda: read_stats(mount))
+
+
+def read_stats(mount: Path) -> dict[str, Any]:
     try:
         if (found := locate(mount).mount) is not None:
             with open(open_special_file(found, b"stats", os.O_RDONLY), "rb") as file:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import errno
@@ -10,47 +9,48 @@ import functools
 import itertools
 import os
 import queue
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._base.errors import TransferError, about, failure
-from .._base.operation import ForkSafeLock, Operation, run_on, running_future, settle
-from .._memory.segment import Segment
-from . import order
-from .location import Path, open_special_file
+from .._base.operation import Operation, run_on, running_future, settle, workers
+from .location import open_special_file
 from .mount_table import MountId
+from .quoting import unescape
 
 T = TypeVar("T")
 Fields = dict[bytes, bytes]
+#: Gives the work that is to stand in for a failed command, if there is any.
+Retry = Callable[[TransferError], Callable[[], T] | None]
 
 _MOST_PENDING = 2048
 _WAKE, _STOP = True, False
-_NEEDS_ESCAPE = re.compile(rb'[\x00-\x1f"\\]')
-#: What the daemon answers when it cannot reach this process's descriptors.
-CANNOT_SEE_US = (errno.ESRCH, errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ENOBUFS, errno.ENOMEM)
-
-
-def quote(path: bytes) -> bytes:
-    return b'"%b"' % _NEEDS_ESCAPE.sub(lambda found: b"\\x%02x" % found[0][0], path)
-
-
-def _unquote(text: bytes) -> str:
-    plain = re.sub(rb"\\(x..|.)", lambda m: bytes([int(m[1][1:], 16)]) if len(m[1]) == 3 else m[1], text[1:-1])
-    return plain.decode(errors="replace")
 
 
 class Ticket(Operation[T]):
-    def __init__(self, connection: Connection, name: str, parse_reply: Callable[[Fields], T], keep: object) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        name: str,
+        parse_reply: Callable[[Fields], T],
+        keep: object,
+        retry: Retry[T] | None,
+    ) -> None:
         super().__init__()
         self._connection, self._name, self._parse_reply = connection, name, parse_reply
-        self._keep = keep
+        self._keep, self._retry = keep, retry
+        self._second_attempt: Future[None] | None = None
         self.futures: list[Future[T]] = []
 
+    def is_answered(self) -> bool:
+        return self.outcome is not None or self._second_attempt is not None
+
     def drive(self) -> None:
-        self._connection.read_until(lambda: self.outcome is not None)
+        self._connection.read_until(self.is_answered)
+        if self._second_attempt is not None:
+            self._second_attempt.result()
 
     def future(self) -> Future[T]:
         future: Future[T] = running_future()
@@ -66,17 +66,37 @@ class Ticket(Operation[T]):
                 self.end(error)
         else:
             number, _, message = fields.partition(b" message=")
-            self.end(failure(int(number.removeprefix(b"errno=")), _unquote(message), self._name))
+            self.end(
+                failure(
+                    int(number.removeprefix(b"errno=")), unescape(message[1:-1]).decode(errors="replace"), self._name
+                )
+            )
 
     def fail(self, error: OSError) -> None:
         self.end(about(self._name, error))
 
     def end(self, outcome: tuple[T] | BaseException) -> None:
-        if self.outcome is None:
+        retry, self._retry = self._retry, None
+        if retry and isinstance(outcome, TransferError) and (work := retry(outcome)):
+            # No thread can be had once the interpreter is shutting down.
+            with contextlib.suppress(RuntimeError):
+                self._second_attempt = workers("retries").submit(self._attempt_again, [work])
+        if not self.is_answered():
             self._keep = None
             self.outcome = outcome
         if self.futures:
             self._connection.note_end(self)
+
+    def _attempt_again(self, work: list[Callable[[], T]]) -> None:
+        outcome: tuple[T] | BaseException
+        try:
+            outcome = (work.pop()(),)
+        except BaseException as error:
+            outcome = error
+        self._keep = None
+        self.outcome = outcome
+        self._connection.note_end(self)
+        self._connection.report()
 
 
 class Connection:
@@ -86,15 +106,22 @@ class Connection:
         self.name = os.fsdecode(mount.point)
         self.descriptor = open_special_file(mount, b"control", os.O_RDWR)
         self.broken: OSError | None = None
-        #: False once the daemon has said that it cannot reach this process.
-        self.shares_memory = True
+        self.point, self.alignment = mount.point, 1
+        #: The generation of the mount table at which the daemon last answered.
+        self.mounts_seen = 0
+        #: False once the daemon has said that it cannot look at this process's descriptors.
+        self.is_seen = True
+        #: False once it has refused a path for want of this process's groups or capabilities.
+        self.takes_paths = True
+        #: By the serial of each shared range: the daemon's number for it, or why it has none.
+        self.buffers: dict[int, int | TransferError] = {}
+        self.reported_fallbacks: set[str] = set()
         self._numbers = itertools.count(1)
         self._pending: dict[int, Ticket[Any]] = {}
         self._received: list[bytes] = []
         self._reading = threading.RLock()
         self._has_reader = False
         self._progress = threading.Condition()
-        self._buffers: dict[int, int] = {}
         self._user = os.geteuid()
         self._watched: set[Ticket[Any]] = set()
         self._unreported: collections.deque[Ticket[Any]] = collections.deque()
@@ -104,10 +131,17 @@ class Connection:
         if len(self._pending) >= _MOST_PENDING:
             self.read_until(lambda: len(self._pending) < _MOST_PENDING)
 
-    def send(self, command: bytes, name: str, parse_reply: Callable[[Fields], T], keep: object = None) -> Ticket[T]:
+    def send(
+        self,
+        command: bytes,
+        name: str,
+        parse_reply: Callable[[Fields], T],
+        keep: object = None,
+        retry: Retry[T] | None = None,
+    ) -> Ticket[T]:
         """`keep` stays alive until the command is over."""
         self.await_room()
-        number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep)
+        number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep, retry)
         self._pending[number] = ticket
         try:
             if self.broken is None:
@@ -121,7 +155,7 @@ class Connection:
                 del self._pending[number]
                 fewer = len(self._pending) // 2
                 self.read_until(lambda: len(self._pending) <= fewer)
-                return self.send(command, name, parse_reply, keep)
+                return self.send(command, name, parse_reply, keep, retry)
             elif error.errno == errno.EPERM and os.geteuid() != self._user:
                 self._pending.pop(number).fail(error)
         except BaseException:
@@ -149,7 +183,7 @@ class Connection:
                     self._reading.release()
                     with self._progress:
                         self._progress.notify_all()
-                self._report()
+                self.report()
             else:
                 with self._progress:
                     if not is_over():
@@ -185,13 +219,13 @@ class Connection:
         """Has a thread read replies for as long as futures wait for them."""
         with self._progress:
             self._watched.add(ticket)
-            if ticket.outcome is not None:
+            if ticket.is_answered():
                 self.note_end(ticket)
             if self._watcher is None:
                 self._watcher = queue.SimpleQueue()
                 threading.Thread(target=self._watch, args=(self._watcher,), name="spillfs-replies", daemon=True).start()
             self._watcher.put(_WAKE)
-        self._report()
+        self.report()
 
     def note_end(self, ticket: Ticket[Any]) -> None:
         self._unreported.append(ticket)
@@ -200,9 +234,9 @@ class Connection:
     def _watch(self, calls: queue.SimpleQueue[bool]) -> None:
         while calls.get() is _WAKE:
             self.read_until(lambda: not self._watched)
-            self._report()
+            self.report()
 
-    def _report(self) -> None:
+    def report(self) -> None:
         """Futures end on other threads, since their callbacks may wait for more replies."""
         while self._unreported:
             # Another thread may take the last of either.
@@ -211,31 +245,11 @@ class Connection:
                 while ticket.outcome is not None and ticket.futures:
                     run_on("callbacks", functools.partial(settle, ticket.futures.pop(), ticket.outcome))
 
-    def buffer_for(self, segment: Segment) -> int | None:
-        """The daemon's number for a segment, or None if it cannot reach it."""
-        if segment.serial not in self._buffers and self.shares_memory:
-            try:
-                number = int(self.call(b"register fd=%d" % segment.descriptor)[b"buffer"])
-            except TransferError as error:
-                if error.errno not in CANNOT_SEE_US:
-                    raise
-                self.shares_memory = error.errno in (errno.ENOBUFS, errno.ENOMEM)
-                return None
-            if self._buffers.setdefault(segment.serial, number) != number:
-                self.call(b"unregister buffer=%d" % number)
-            segment.on_close.append(self._forget)
-        return self._buffers.get(segment.serial)
-
-    def _forget(self, segment: Segment) -> None:
-        number = self._buffers.pop(segment.serial, None)
-        if number is not None and self.broken is None:
-            self.send(b"unregister buffer=%d" % number, self.name, lambda _: None)
-
     def close(self) -> None:
         """Lets what is under way finish first."""
         self.read_until(lambda: not self._pending)
         self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
-        self._report()
+        self.report()
         if self._watcher is not None:
             self._watcher.put(_STOP)
         self.abandon()
@@ -248,49 +262,3 @@ class Connection:
 
 
 _never_reused: list[object] = []
-_connections: dict[MountId, Connection] = {}
-_guard = ForkSafeLock()
-
-
-def connection_to(mount: MountId) -> Connection:
-    connection = _connections.get(mount)
-    if connection is not None and connection.broken is None:
-        return connection
-    with _guard.lock:
-        for known in [known for known, connection in _connections.items() if connection.broken]:
-            _connections.pop(known).close()
-        if mount not in _connections:
-            _connections[mount] = Connection(mount)
-        return _connections[mount]
-
-
-def connection_if_available(mount: MountId) -> Connection | None:
-    """None on a read-only mount, and while every session is taken. Each call asks again."""
-    try:
-        return connection_to(mount)
-    except OSError as error:
-        if error.errno not in (errno.EROFS, errno.EMFILE):
-            raise
-        return None
-
-
-def disconnect(path: Path | None = None) -> None:
-    """Waits for transfers, then closes this process's session on a mount, or on all, so that it can be unmounted."""
-    point = None if path is None else os.fsencode(os.path.realpath(path)) + b"/"
-    for mount in list(_connections):
-        if point is None or point.startswith(mount.point + b"/"):
-            order.wait_below(mount.point)
-    with _guard.lock:
-        wanted = [mount for mount in _connections if point is None or point.startswith(mount.point + b"/")]
-        closing = [_connections.pop(mount) for mount in wanted]
-    for connection in closing:
-        connection.close()
-
-
-def _forget_parents_connections() -> None:
-    while _connections:
-        _connections.popitem()[1].abandon()
-
-
-os.register_at_fork(after_in_child=_forget_parents_connections)
-atexit.register(disconnect)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import fcntl
 import os
 import pathlib
 import shutil
@@ -9,14 +12,15 @@ import site
 import subprocess
 import sysconfig
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._base.errors import MountError
 from . import commands
-from .connection import disconnect
 from .location import Path
 from .mount_table import mount_table
+from .quoting import unescape
+from .sessions import disconnect
 
 
 def _program() -> str:
@@ -38,11 +42,12 @@ def _run(*arguments: str) -> str:
 
 
 class Mount:
-    """A mount that this process made. It stands for its path, and leaving its `with` block unmounts it."""
+    """A mount that this process made or attached to. It stands for its path, and leaving its `with` block unmounts."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
         self._owner: int | None = os.getpid()
+        self._end: Callable[[], object] = lambda: _run("unmount", str(path))
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -57,10 +62,13 @@ class Mount:
         return commands.stats(self.path)
 
     def unmount(self) -> None:
-        """Returns once everything is written. Does nothing the second time, or in a forked child."""
+        """Returns once everything is written. Does nothing the second time, or in a forked child.
+
+        A mount that others made, or a scratch mount that others are attached to, stays.
+        """
         if self._owner == os.getpid():
             disconnect(self.path)
-            _run("unmount", str(self.path))
+            self._end()
             self._owner = None
 
     def __enter__(self) -> Mount:
@@ -76,19 +84,91 @@ class Mount:
             warnings.warn(str(error), stacklevel=2)
 
 
-def mount(mountpoint: Path, store: Path | Sequence[Path] = (), **options: str | float | bool | None) -> Mount:
-    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=True`."""
+def mount(
+    mountpoint: Path, store: Path | Sequence[Path] = (), *, attach: bool = False, **options: str | float | bool | None
+) -> Mount:
+    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=True`.
+
+    With `attach`, a live mount there is used as it is. With `scratch`, the volume goes when this process does,
+    or the last of those that attached with `scratch`.
+    """
     stores = [store] if isinstance(store, str | bytes | os.PathLike) else store
     flags = [f"--store={os.fsdecode(path)}" for path in stores]
     if options.get("foreground"):
         raise ValueError("a mount made from Python cannot stay in the foreground")
+    is_scratch = options.pop("scratch", False)
     for name, value in options.items():
         if value is not None and value is not False:
             flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
     path = os.fsdecode(os.path.realpath(mountpoint))
-    messages = _run("mount", path, *flags)
+    made, messages = Mount(pathlib.Path(path)), ""
+    # The holder of a scratch mount takes the lock itself.
+    with _one_at_a_time(made.path) if attach and not is_scratch else contextlib.nullcontext():
+        live = _live_stats(path) if attach or is_scratch else None
+        if live is not None and not attach:
+            raise MountError(f"spillfs is mounted at {path!r} already; pass attach=True to use that mount")
+        if live is not None:
+            _check_stores(path, live, stores)
+        if is_scratch and (live is None or live.get("job_tasks") is not None):
+            made._end, messages = _hold_scratch(f"--mountpoint={path}", *flags)
+            atexit.register(made.unmount)
+        elif live is None:
+            messages = _run("mount", path, *flags)
+        else:
+            made._end = lambda: None
+    if live is None:
+        # Whatever volume this process had there before, it has now asked for this one.
+        disconnect(path)
     mount_table.note_as_used(os.fsencode(path))
     for line in messages.splitlines():
         if " WARN " in line:
             warnings.warn(line.split(" WARN ", 1)[1], stacklevel=2)
-    return Mount(pathlib.Path(path))
+    return made
+
+
+@contextlib.contextmanager
+def _one_at_a_time(mountpoint: pathlib.Path) -> Iterator[None]:
+    """The lock that `spillfs run` takes."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            mountpoint.parent.mkdir(parents=True, exist_ok=True)
+            directory = os.open(next(up for up in mountpoint.parents if os.access(up, os.R_OK)), os.O_RDONLY)
+            stack.callback(os.close, directory)
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            # A child that another thread forks meanwhile would keep it.
+            stack.callback(fcntl.flock, directory, fcntl.LOCK_UN)
+        yield
+
+
+def _live_stats(path: str) -> dict[str, Any] | None:
+    try:
+        stats = commands.read_stats(path)
+    except OSError:
+        return None
+    return stats if os.path.ismount(path) else None
+
+
+def _check_stores(path: str, stats: dict[str, Any], wanted: Sequence[Path]) -> None:
+    found = {unescape(store["path"].encode()) for store in stats["stores"]}
+    if stats["modes"].get("scratch"):
+        found = set(map(os.path.dirname, found))
+    if wanted and found != {os.path.realpath(os.fsencode(store)) for store in wanted}:
+        raise MountError(f"the mount at {path!r} has other stores: {sorted(map(os.fsdecode, found))}")
+
+
+def _hold_scratch(*flags: str) -> tuple[Callable[[], object], str]:
+    """Starts a process that keeps the mount until its input ends. Gives what ends that, and its messages."""
+    pipe = subprocess.PIPE
+    holder = subprocess.Popen(
+        [_program(), "job-holder", *flags], stdin=pipe, stdout=pipe, stderr=pipe, errors="replace"
+    )
+    assert holder.stdout is not None and holder.stderr is not None
+    try:
+        messages = holder.stderr.read()
+        if not holder.stdout.readline():
+            raise MountError(messages.strip())
+    except BaseException:
+        holder.communicate()
+        raise
+    # A byte, since a forked child may hold the pipe open.
+    return lambda: holder.communicate("\n"), messages

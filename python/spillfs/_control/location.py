@@ -39,6 +39,11 @@ class Location(NamedTuple):
     identity: Identity
 
     @property
+    def lasting_identity(self) -> object:
+        """Outlasts a restart of the daemon too, which may change the device. Files on two mounts may share it."""
+        return self.identity if self.mount is None else self.identity[0]
+
+    @property
     def inside(self) -> bytes:
         assert self.mount is not None
         return self.path[len(self.mount.point) + 1 :] or b"."

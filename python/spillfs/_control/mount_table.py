@@ -25,6 +25,8 @@ class _MountTable:
 
     def __init__(self) -> None:
         self._guard = ForkSafeLock()
+        #: Counts the times that it was read.
+        self.generation = 0
         self._process = 0
         self._descriptor = -1
         self._is_current = False
@@ -51,6 +53,7 @@ class _MountTable:
             self._is_current = False
             self._read()
             self._is_current = True
+            self.generation += 1
 
     def _read(self) -> None:
         with open("/proc/self/mountinfo", "rb") as table:
@@ -61,9 +64,8 @@ class _MountTable:
             point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), row[4])
             major, minor = map(int, row[2].split(b":"))
             self._devices.add((major, minor))
-            # A bind mount of a subdirectory has no control file.
             kind, source = row[row.index(b"-") + 1 :][:2]
-            is_ours = kind.startswith(b"fuse") and source == b"spillfs" and row[3] == b"/"
+            is_ours = kind.startswith(b"fuse") and source == b"spillfs"
             mounts[point + b"/"] = MountId(point, (major, minor)) if is_ours else None
         ours = tuple(prefix for prefix, mount in mounts.items() if mount)
         self._mounts = sorted((item for item in mounts.items() if item[0].startswith(ours)), key=lambda m: -len(m[0]))

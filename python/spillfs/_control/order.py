@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._base.operation import ForkSafeLock, Operation, Result
-from .location import Identity, Location
+from .location import Location
 
 
 class Started(NamedTuple):
@@ -44,7 +44,7 @@ class _ByStart:
 
 
 #: Each file's transfers, by whether they write and by the bits of their length.
-_started: dict[Identity, dict[tuple[bool, int], _ByStart]] = {}
+_started: dict[object, dict[tuple[bool, int], _ByStart]] = {}
 _until_sweep = 0
 guard = ForkSafeLock()
 os.register_at_fork(after_in_child=_started.clear)
@@ -53,7 +53,7 @@ os.register_at_fork(after_in_child=_started.clear)
 def preceding(location: Location, is_write: bool, start: int, end: int) -> list[Operation[Result]]:
     """What a transfer must wait for. The caller holds the guard until it has added that transfer."""
     earlier = []
-    for (are_writes, _), some in _started.get(location.identity, {}).items():
+    for (are_writes, _), some in _started.get(location.lasting_identity, {}).items():
         if are_writes or is_write:
             earlier += some.overlapping(start, end, drop_covered=False)
         if are_writes and not is_write:
@@ -71,7 +71,7 @@ def add(started: Started) -> None:
         for identity in [identity for identity, count in left.items() if not count]:
             del _started[identity]
         _until_sweep = sum(left.values()) + 64
-    on_file = _started.setdefault(started.location.identity, {})
+    on_file = _started.setdefault(started.location.lasting_identity, {})
     for earlier in on_file.values() if started.is_write else ():
         # Whoever would wait for those will wait for this one, which does.
         earlier.overlapping(started.start, started.end, drop_covered=True)

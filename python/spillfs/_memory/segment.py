@@ -6,12 +6,11 @@ import bisect
 import contextlib
 import ctypes
 import fcntl
-import itertools
 import mmap
 import os
-from collections.abc import Callable
 
 from .._cuda import driver
+from .shared import SharedRange
 
 HUGE_PAGE = 2 << 20
 # Python builds made against an old C library, such as conda's, lack these.
@@ -20,7 +19,6 @@ _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
-_serials = itertools.count()
 
 
 def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
@@ -34,16 +32,13 @@ def _range(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     return ctypes.c_void_p(address), ctypes.c_size_t(size)
 
 
-class Segment:
+class Segment(SharedRange):
     def __init__(self, size: int) -> None:
-        self.serial, self.size = next(_serials), size
+        self._reservation = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        super().__init__(-(-self._reservation // HUGE_PAGE) * HUGE_PAGE, size, descriptor=-1)
         #: Sorted (offset, length) of what is not allocated.
         self.free = [(0, size)]
-        self.on_close: list[Callable[[Segment], None]] = []
         self.cuda_context: int | None = None
-        self._reservation = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        self.address = -(-self._reservation // HUGE_PAGE) * HUGE_PAGE
-        self.descriptor = -1
         try:
             self.descriptor = _libc.memfd_create(b"spillfs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
             if self.descriptor < 0:
@@ -59,7 +54,7 @@ class Segment:
             ctypes.memset(self.address + offset, 0, 1)
         _libc.madvise(*_range(self.address, size), _MADV_COLLAPSE)
         self.is_locked: bool = _libc.mlock(*_range(self.address, size)) == 0
-        _live[:] = sorted([*_live, self], key=_address)
+        self.publish()
 
     def lock_for_cuda(self) -> None:
         if self.cuda_context is None and (context := driver.context_in_use()):
@@ -87,28 +82,10 @@ class Segment:
         self.free.insert(index, (offset, length))
 
     def close(self) -> None:
-        _live[:] = [segment for segment in _live if segment is not self]
-        for callback in self.on_close:
-            callback(self)
+        self.withdraw()
         if self.cuda_context is not None:
             with contextlib.suppress(driver.CudaError), driver.using(self.cuda_context):
                 driver.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
         _libc.munmap(*_range(self._reservation, self.size + HUGE_PAGE))
         if self.descriptor >= 0:
             os.close(self.descriptor)
-
-
-def _address(segment: Segment) -> int:
-    return segment.address
-
-
-#: Every pool's segments, by address. Changed only under the pools' lock.
-_live: list[Segment] = []
-
-
-def segment_holding(address: int, size: int) -> Segment | None:
-    segments = _live[:]
-    index = bisect.bisect(segments, address, key=_address) - 1
-    if index >= 0 and address + max(size, 1) <= segments[index].address + segments[index].size:
-        return segments[index]
-    return None

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 from .._base.errors import TransferError
 from .._base.operation import Result
-from .._control.connection import CANNOT_SEE_US, Connection
+from .._control import fallbacks, sharing
+from .._control.connection import Connection
 from .._cuda import driver
 from .._memory.pool import default_pool
 from .._memory.region import Memory, memory_of
@@ -68,11 +69,11 @@ class GpuTransfer:
     def run(self, connection: Connection | None, descriptor: int, on_host: HostMove) -> Result:
         self.earlier_work.wait()
         with driver.using(self.context):
-            if connection is not None and connection.shares_memory:
+            if connection is not None:
                 try:
-                    return self._through_daemon(connection, b"fd=%d" % descriptor)
-                except _Unreachable:
-                    pass
+                    return self._through_daemon(connection, descriptor)
+                except _Unreachable as cause:
+                    fallbacks.note("gpu-host-copy", connection, self.request.name, cause.error)
             return self._through_host(on_host)
 
     def _chunks(self) -> Iterator[tuple[Request, int]]:
@@ -80,13 +81,14 @@ class GpuTransfer:
             size = min(_STAGING_SIZE, self.request.nbytes - skip)
             yield self.request._replace(offset=self.request.offset + skip, nbytes=size), self.memory.address + skip
 
-    def _through_daemon(self, connection: Connection, target: bytes) -> Result:
+    def _through_daemon(self, connection: Connection, descriptor: int) -> Result:
         def move(request: Request, buffer: int, at: int) -> Result:
             try:
-                return connection.send(request.command(target, buffer, at), request.name, request.parse_reply).wait()
-            except TransferError as error:
-                if error.errno in CANNOT_SEE_US:
-                    raise _Unreachable from error
+                return request.run_on(connection, descriptor, buffer, at)
+            except OSError as error:
+                # ENOTTY is from an earlier release's daemon, which gives no handles.
+                if error.errno in (*sharing.AT_A_LIMIT, errno.ENOTTY):
+                    raise _Unreachable(error) from error
                 raise
 
         if exported := driver.export(self.memory.address):
@@ -95,7 +97,7 @@ class GpuTransfer:
         with driver.plain_allocation(min(self.request.nbytes, _STAGING_SIZE)) as staging:
             exported = driver.export(staging)
             if exported is None:
-                raise _Unreachable
+                raise _Unreachable(None)
             with self._registered(connection, exported[0], None) as buffer:
                 for request, address in self._chunks():
                     if request.is_write:
@@ -117,7 +119,7 @@ class GpuTransfer:
                 )
             except TransferError as error:
                 if error.errno in (errno.ENODEV, errno.EINVAL):
-                    raise _Unreachable from error
+                    raise _Unreachable(error) from error
                 raise
             buffer = int(reply[b"buffer"])
         is_kept = pinned is not None and pinned.buffers.setdefault(connection, buffer) == buffer
@@ -153,3 +155,6 @@ class GpuTransfer:
 
 class _Unreachable(Exception):
     """The daemon has no way to this GPU's memory."""
+
+    def __init__(self, error: OSError | None) -> None:
+        self.error = error

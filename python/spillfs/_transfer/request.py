@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from .._base.errors import TransferError, failure
 from .._base.operation import Result
-from .._control.connection import Fields
+from .._control.connection import Connection, Fields
+from .._control.sharing import with_target
 
 
 class Direction(enum.Enum):
@@ -42,6 +43,12 @@ class Request(NamedTuple):
             return line
         refill = b"block" if self.tuning.overlap else b"batch"
         return b"%b block=%d depth=%d refill=%b" % (line, self.tuning.block_size, self.tuning.depth, refill)
+
+    def run_on(self, connection: Connection, descriptor: int, buffer: int, at: int) -> Result:
+        def run(target: bytes) -> Result:
+            return connection.send(self.command(target, buffer, at), self.name, self.parse_reply).wait()
+
+        return with_target(connection, descriptor, run)
 
     def parse_reply(self, fields: Fields) -> Result:
         if int(fields[b"bytes"]) != self.nbytes:

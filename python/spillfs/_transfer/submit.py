@@ -1,9 +1,8 @@
-"""Chooses each transfer's route, and keeps the transfers on one file in order."""
+"""Starts transfers, and keeps those on one file in order."""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
+import errno
 import functools
 import os
 from collections.abc import Callable
@@ -13,16 +12,18 @@ from typing import Any
 from .._base.errors import TransferError, about
 from .._base.operation import InThread, Operation, Result
 from .._base.size import Size, parse_size
-from .._control import order
-from .._control.connection import Connection, connection_if_available, quote
-from .._control.location import File, Location, descriptor_of, locate_descriptor, open_handle
+from .._control import fallbacks, order, sessions
+from .._control.connection import Connection
+from .._control.location import File, Location, Path, descriptor_of, locate, locate_descriptor, open_handle
+from .._control.mount_table import mount_table
+from .._control.quoting import quote
+from .._control.restart import DAEMON_IS_GONE, outlasting_restarts
+from .._control.sharing import target_for
 from .._memory.region import Memory, memory_of
-from .._memory.segment import segment_holding
-from . import files
-from .gpu import GpuTransfer
+from . import route
 from .request import Direction, Request, Tuning
+from .threaded import ThreadedTransfer
 
-_ACCESS = os.O_ACCMODE | os.O_PATH
 _WAITING_POOLS = 8
 
 
@@ -60,108 +61,68 @@ def submit(
     memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
-    handle = None
+    request = Request(is_write, name, offset, memory.nbytes, tuning)
     try:
         if descriptor is None:
-            handle, location = open_handle(path, mode if is_write else None)
-        else:
-            location = locate_descriptor(descriptor)
-            name = os.fsdecode(location.path)
-        request = Request(is_write, name, offset, memory.nbytes, tuning)
-        connection = connection_if_available(location.mount) if location.mount else None
-        place = _place_in(connection, memory) if memory.stream is None else None
-        if connection and place:
-            connection.await_room()
-        with order.guard.lock:
-            earlier = order.preceding(location, is_write, offset, offset + memory.nbytes)
-            operation: Operation[Result]
-            if connection and place and not earlier and not validate and memory.copy_back is None:
-                target = quote(location.inside) if descriptor is None else b"fd=%d" % descriptor
-                operation = connection.send(request.command(target, *place), name, request.parse_reply, keep=memory)
-            else:
-                open_file = functools.partial(_open_for_transfer, handle, descriptor, location, is_write)
-                transfer = _ThreadedTransfer(request, location, connection, open_file, memory, earlier, validate)
-                # Those that wait for a stuck transfer must not take the threads of all others.
-                purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else "operations"
-                operation = InThread(transfer.run, purpose)
-            order.add(order.Started(location, is_write, offset, offset + memory.nbytes, operation))
-        return operation
+            return outlasting_restarts(path, lambda: _start_by_path(request, path, memory, validate, mode))
+        location = locate_descriptor(descriptor)
+        name = os.fsdecode(location.path)
+        return _start(request._replace(name=name), location, memory, validate, descriptor, is_callers=True)
     except OSError as error:
         raise about(name, error) from None
+
+
+def _start_by_path(request: Request, path: Path, memory: Memory, validate: bool, mode: int) -> Operation[Result]:
+    try:
+        if request.is_write and fallbacks.is_strict() and not os.path.exists(path):
+            # What is refused must leave no file.
+            route.choose(request, locate(os.path.dirname(os.path.realpath(path))), memory)
+        handle, location = open_handle(path, mode if request.is_write else None)
+    except FileNotFoundError:
+        # It may be missing because the volume is another, which this raises.
+        if sessions.volumes and os.path.isabs(path) and (mount := mount_table.holding(os.fsencode(path))):
+            sessions.connection_if_available(mount)
+        raise
+    try:
+        return _start(request, location, memory, validate, handle, is_callers=False)
     finally:
-        if handle is not None:
-            os.close(handle)
+        os.close(handle)
 
 
-def _open_for_transfer(handle: int | None, descriptor: int | None, location: Location, is_write: bool) -> int:
-    """Never by path, which may lead under the mount by now."""
-    if descriptor is not None:
-        # On a mount, closing a duplicate would commit whatever the caller has half written through it.
-        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS
-        if location.mount is not None and access != os.O_RDONLY:
-            with contextlib.suppress(OSError):
-                return os.open(f"/proc/self/fd/{descriptor}", access)
-        return os.dup(descriptor)
-    return os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if is_write else os.O_RDONLY)
-
-
-def _place_in(connection: Connection | None, memory: Memory) -> tuple[int, int] | None:
-    """The registered buffer that holds the memory, and where in it."""
-    segment = segment_holding(memory.address, memory.nbytes) if connection else None
-    buffer = connection.buffer_for(segment) if connection and segment else None
-    return None if segment is None or buffer is None else (buffer, memory.address - segment.address)
-
-
-class _ThreadedTransfer:
-    """A transfer that needs a thread: it must wait for earlier ones, copy, check, or do the I/O itself."""
-
-    def __init__(
-        self,
-        request: Request,
-        location: Location,
-        connection: Connection | None,
-        open_file: Callable[[], int],
-        memory: Memory,
-        earlier: list[Operation[Result]],
-        validate: bool,
-    ) -> None:
-        self.request, self.memory, self.earlier, self.validate = request, memory, earlier, validate
-        self.connection, self.is_on_mount = connection, location.mount is not None
-        self.gpu = GpuTransfer(request, memory) if memory.stream is not None and memory.nbytes else None
-        # Opened now, so that the caller may close, rename or remove the file meanwhile.
-        self.descriptor = open_file()
-
-    def run(self) -> Result:
-        try:
-            try:
-                result = self._move()
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.close(self.descriptor)
-                raise
-            # On a mount, this is where a lost write is reported.
-            os.close(self.descriptor)
-            return result
-        except TransferError:
-            raise
-        except OSError as error:
-            raise about(self.request.name, error) from None
-
-    def _move(self) -> Result:
-        order.wait_for(self.earlier)
-        if self.gpu:
-            result = self.gpu.run(self.connection, self.descriptor, self._move_on_host)
+def _start(
+    request: Request, location: Location, memory: Memory, validate: bool, descriptor: int, *, is_callers: bool
+) -> Operation[Result]:
+    """A descriptor that is not the caller's is an O_PATH one."""
+    connection, place = route.choose(request, location, memory)
+    target = None
+    if connection and place and not validate and memory.copy_back is None and (is_callers or connection.takes_paths):
+        target = target_for(connection, descriptor) if is_callers else quote(location.inside)
+        connection.await_room()
+    end = request.offset + request.nbytes
+    with order.guard.lock:
+        earlier = order.preceding(location, request.is_write, request.offset, end)
+        operation: Operation[Result]
+        if connection and place and target and not earlier:
+            retry = None if is_callers else functools.partial(_second_attempt, connection, request, location, memory)
+            command = request.command(target, *place)
+            operation = connection.send(command, request.name, request.parse_reply, memory, retry)
         else:
-            result = self._move_on_host(self.request, self.memory)
-        if self.validate and self.request.nbytes:
-            files.compare(self.request, self.descriptor, self.gpu.on_host() if self.gpu else self.memory)
-        if self.memory.copy_back:
-            self.memory.copy_back()
-        return result
+            transfer = ThreadedTransfer(request, location, memory, validate)
+            transfer.earlier = earlier
+            (transfer.open_descriptor if is_callers else transfer.open_handle)(descriptor, connection)
+            # Those that wait for a stuck transfer must not take the threads of all others.
+            purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else "operations"
+            operation = InThread(transfer.run, purpose)
+        order.add(order.Started(location, request.is_write, request.offset, end, operation))
+    return operation
 
-    def _move_on_host(self, request: Request, memory: Memory) -> Result:
-        if self.connection and (place := _place_in(self.connection, memory)):
-            command = request.command(b"fd=%d" % self.descriptor, *place)
-            return self.connection.send(command, request.name, request.parse_reply).wait()
-        with files.positioned(self.descriptor, request) as descriptor:
-            return files.move(request, descriptor, memory, try_direct=not self.is_on_mount)
+
+def _second_attempt(
+    connection: Connection, request: Request, location: Location, memory: Memory, error: TransferError
+) -> Callable[[], Result] | None:
+    if error.errno == errno.EACCES and not connection.is_seen:
+        # The kernel knows the groups and capabilities that the daemon cannot see.
+        connection.takes_paths = False
+    elif error.errno not in DAEMON_IS_GONE:
+        return None
+    return ThreadedTransfer(request, location, memory, validate=False).run

@@ -19,7 +19,7 @@ from .._control.location import Location, open_handle
 class SwapDirectory:
     def __init__(self, parent: str | os.PathLike[str], reuse_files: bool) -> None:
         try:
-            self.path, self._is_on_mount = _make_private_directory(os.fspath(parent))
+            self.path, self.is_on_mount = _make_private_directory(os.fspath(parent))
         except OSError as error:
             if error.errno != errno.ENOTCONN:
                 raise
@@ -62,7 +62,7 @@ class SwapDirectory:
 
     def mark(self, stage: str | None) -> None:
         """Tells the daemon of a stage, or with None of a step. It is only a hint, so it never fails a step."""
-        if self._is_on_mount:
+        if self.is_on_mount:
             with contextlib.suppress(OSError):
                 if stage is None:
                     commands.step(self.path)

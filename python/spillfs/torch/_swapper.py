@@ -13,13 +13,16 @@ from typing import Any
 import torch
 
 from .._base.operation import Result, workers
-from .._memory.pool import BufferPool
+from .._memory.pool import BufferPool, default_pool
+from .._memory.shared import shared_range_holding
 from .._transfer.submit import read, write
 from ._bandwidth import BandwidthMeter
 from ._directory import SwapDirectory
 from ._heap import HeapTrimmer
 from ._report import Event, EventKind, Report
 from ._tensors import as_bytes, identity, is_sole_owner
+
+_PIECE_SIZE = 4 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,6 +58,17 @@ def _start(move: Callable[[str, torch.Tensor], Result], record: SavedStorage, da
             return move(path, handover.pop())
 
     return workers("activations").submit(run)
+
+
+def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
+    """For ordinary memory, when the budget has no room for a whole copy in the pool."""
+    try:
+        staging = default_pool().tensor(min(data.nbytes, _PIECE_SIZE), torch.uint8)
+    except (MemoryError, OSError):
+        return write(path, data)
+    for index, piece in enumerate(data.split(_PIECE_SIZE)):
+        result = write(path, staging[: piece.nbytes].copy_(piece), index * _PIECE_SIZE)
+    return result._replace(nbytes=data.nbytes)
 
 
 class Swapper:
@@ -124,16 +138,19 @@ class Swapper:
             self._release(record)
             return
         data = as_bytes(record.storage)
+        move: Callable[[str, torch.Tensor], Result] = write
         # One copy into the pool costs less than passing through the kernel and the daemon's cache.
         if may_copy and self.has_room(record.nbytes) and (copy := self._pool_bytes(record)) is not None:
             self.report.peak_bytes = max(self.report.peak_bytes, self.resident_bytes + record.nbytes)
             data = copy.copy_(data)
             self._release(record)
             self.hold(record, data.untyped_storage())
+        elif data.is_cpu and self.directory.is_on_mount and not shared_range_holding(data.data_ptr(), data.nbytes):
+            move = _write_in_pieces
         record.file, record.is_wanted, record.is_stale = self.directory.take(record.nbytes), False, False
         started = time.perf_counter()
         try:
-            future = self.writing[record] = _start(write, record, data)
+            future = self.writing[record] = _start(move, record, data)
         except BaseException:
             record.file = None
             raise

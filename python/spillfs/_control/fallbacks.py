@@ -1,0 +1,68 @@
+"""Saying that a transfer takes a slower route: once to the user, and once to the daemon for its stats."""
+
+from __future__ import annotations
+
+import errno
+import inspect
+import os
+import warnings
+
+from .._base.errors import SlowRouteWarning, failure
+from .connection import Connection
+
+#: By the names that the control file has for them.
+_CAUSES = {
+    "private-memory": (
+        "file I/O, since the memory is not contiguous and shared with the daemon",
+        "allocate it from spillfs.default_pool(), or give shared memory to spillfs.register()",
+    ),
+    "unreachable": (
+        "file I/O, since the daemon cannot map the memory",
+        "use a memfd or a /dev/shm file, and a daemon of this release",
+    ),
+    "limit": ("file I/O, since a limit on registered memory is reached", "register fewer, larger buffers"),
+    "no-session": (
+        "file I/O, since the mount gives no session",
+        "mount it without --read-only, or close sessions that are idle",
+    ),
+    "unaligned": (
+        "a copy through the cache, since the address and the offset in the file do not line up",
+        "keep both multiples of 4096",
+    ),
+    "gpu-host-copy": (
+        "a copy through the host, since the daemon cannot open this GPU's memory",
+        "give the daemon the same GPUs, and under Docker --ipc=host",
+    ),
+}
+#: The daemon sees these for itself.
+_UNREPORTED = ("unaligned", "no-session")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_warned: set[str] = set()
+
+
+def is_strict() -> bool:
+    setting = os.environ.get("SPILLFS_STRICT", "").strip().lower()
+    if setting not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ValueError(f"SPILLFS_STRICT is 1 or 0, not {setting!r}")
+    return setting in ("1", "true", "yes", "on")
+
+
+def note(cause: str, connection: Connection | None, name: str, error: OSError | None = None) -> None:
+    """Under SPILLFS_STRICT it raises instead."""
+    route, fix = _CAUSES[cause]
+    explanation = f"{route}{f' ({error.strerror})' if error else ''}; {fix}"
+    if is_strict():
+        raise failure(errno.ENOTSUP, f"SPILLFS_STRICT forbids {explanation}", name)
+    if connection is not None and cause not in _UNREPORTED and cause not in connection.reported_fallbacks:
+        connection.reported_fallbacks.add(cause)
+        connection.send(b"fallback " + cause.encode(), name, lambda _: None)
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"spillfs: {name!r} is moved by {explanation}", SlowRouteWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,56 @@
+"""Whether the daemon can move a piece of host memory itself, and saying so if not."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+from typing import NamedTuple
+
+from .._base.errors import TransferError, failure
+from .._control import fallbacks, sharing
+from .._control.connection import Connection
+from .._control.location import Location
+from .._control.sessions import connection_if_available
+from .._memory.region import Memory
+from .._memory.shared import shared_range_holding
+from .request import Request
+
+
+class Place(NamedTuple):
+    """A registered buffer, and where in it."""
+
+    buffer: int
+    at: int
+
+
+def place_in(connection: Connection, memory: Memory) -> Place | TransferError | None:
+    """None for private memory, and for shared memory that has no place, the reason."""
+    shared = shared_range_holding(memory.address, memory.nbytes)
+    if shared is None:
+        return None
+    buffer = sharing.buffer_for(connection, shared)
+    return Place(buffer, shared.offset + memory.address - shared.address) if isinstance(buffer, int) else buffer
+
+
+def choose(request: Request, location: Location, memory: Memory) -> tuple[Connection | None, Place | None]:
+    if location.mount is None:
+        if fallbacks.is_strict():
+            raise failure(errno.EXDEV, "SPILLFS_STRICT forbids a path that is not on a spillfs mount", request.name)
+        return None, None
+    connection = connection_if_available(location.mount)
+    place = place_in(connection, memory) if connection and memory.stream is None else None
+    if isinstance(place, Place):
+        assert connection is not None
+        if (place.at - request.offset) % connection.alignment and request.nbytes >= 2 * mmap.PAGESIZE:
+            fallbacks.note("unaligned", connection, request.name)
+        return connection, place
+    # Less than a page is copied by any route.
+    if request.nbytes >= mmap.PAGESIZE:
+        if connection is None:
+            fallbacks.note("no-session", None, request.name)
+        elif place is not None:
+            cause = "limit" if place.errno in sharing.AT_A_LIMIT else "unreachable"
+            fallbacks.note(cause, connection, request.name, place)
+        elif memory.stream is None:
+            fallbacks.note("private-memory", connection, request.name)
+    return connection, None

@@ -1,0 +1,99 @@
+"""A transfer that needs a thread: it must wait for earlier ones, copy, check, or do the I/O itself."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+
+from .._base.errors import TransferError, about, failure
+from .._base.operation import Operation, Result
+from .._control import order
+from .._control.connection import Connection
+from .._control.location import Location, open_handle
+from .._control.restart import outlasting_restarts
+from .._control.sessions import connection_if_available
+from .._memory.region import Memory
+from . import files
+from .gpu import GpuTransfer
+from .request import Request
+from .route import Place, place_in
+
+_ACCESS = os.O_ACCMODE | os.O_PATH
+
+
+class ThreadedTransfer:
+    def __init__(self, request: Request, location: Location, memory: Memory, validate: bool) -> None:
+        self.request, self.location, self.memory, self.validate = request, location, memory, validate
+        self.gpu = GpuTransfer(request, memory) if memory.stream is not None and memory.nbytes else None
+        self.earlier: list[Operation[Result]] = []
+        self._connection: Connection | None = None
+        #: Opened ahead, so that the caller may close, rename or remove the file meanwhile.
+        self._descriptor: int | None = None
+        self._has_path = True
+
+    def open_handle(self, handle: int, connection: Connection | None) -> None:
+        """Never by path, which may lead under the mount by now."""
+        self._connection = connection
+        self._descriptor = os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if self.request.is_write else os.O_RDONLY)
+
+    def open_descriptor(self, descriptor: int, connection: Connection | None) -> None:
+        self._connection, self._has_path = connection, False
+        # On a mount, closing a duplicate would commit whatever the caller has half written through it.
+        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS
+        if self.location.mount is not None and access != os.O_RDONLY:
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(f"/proc/self/fd/{descriptor}", access)
+        if self._descriptor is None:
+            self._descriptor = os.dup(descriptor)
+
+    def _open_again(self) -> None:
+        handle, location = open_handle(self.location.path)
+        try:
+            connection = connection_if_available(location.mount) if location.mount else None
+            if location.lasting_identity != self.location.lasting_identity:
+                raise failure(
+                    errno.ESTALE, "the file was replaced before the transfer could be repeated", self.request.name
+                )
+            self.open_handle(handle, connection)
+        finally:
+            os.close(handle)
+
+    def run(self) -> Result:
+        try:
+            return outlasting_restarts(self.location.path, self._attempt) if self._has_path else self._attempt()
+        except TransferError:
+            raise
+        except OSError as error:
+            raise about(self.request.name, error) from None
+
+    def _attempt(self) -> Result:
+        if self._descriptor is None:
+            self._open_again()
+        descriptor, self._descriptor = self._descriptor, None
+        assert descriptor is not None
+        try:
+            result = self._move(descriptor)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+            raise
+        # On a mount, this is where a lost write is reported.
+        os.close(descriptor)
+        return result
+
+    def _move(self, descriptor: int) -> Result:
+        def on_host(request: Request, memory: Memory) -> Result:
+            if self._connection and isinstance(place := place_in(self._connection, memory), Place):
+                return request.run_on(self._connection, descriptor, *place)
+            with files.positioned(descriptor, request) as plain:
+                return files.move(request, plain, memory, try_direct=self.location.mount is None)
+
+        order.wait_for(self.earlier)
+        result = self.gpu.run(self._connection, descriptor, on_host) if self.gpu else on_host(self.request, self.memory)
+        if self.validate and self.request.nbytes:
+            files.compare(self.request, descriptor, self.gpu.on_host() if self.gpu else self.memory)
+        if self.memory.copy_back:
+            self.memory.copy_back()
+        return result
