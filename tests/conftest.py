@@ -46,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.timeout(marker.args[0] * TIMEOUT_FACTOR, **marker.kwargs), append=False)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and os.environ.get("SPILLFS_LONG") != "1":
+        pytest.skip("runs only under tests/run --long")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_litter_from_openmp():
     """Once torch is loaded, its OpenMP runtime leaves a file behind for every fork."""

@@ -59,7 +59,15 @@ class _PinningInThePool:
         return bool(tensor.is_cpu and shared_range_holding(tensor.data_ptr(), tensor.nbytes))
 
 
+class _Builder:
+    def load(self, *_: object, **__: object) -> object:
+        return aio
+
+
 def _pin_in_the_pool(module: Any) -> None:
+    # Older releases have only a placeholder for it without a GPU.
+    if getattr(getattr(module, "AsyncIOBuilder", None), "NAME", "async_io") != "async_io":
+        module.AsyncIOBuilder = _Builder
     if hasattr(module, "get_accelerator"):
         module.get_accelerator = _PinningInThePool
 

@@ -12,11 +12,6 @@ pub struct Fallback {
     notice: &'static str,
 }
 
-pub const UNALIGNED: Fallback = Fallback {
-    name: "unaligned",
-    notice: "a transfer was copied through the cache, since its address and its offset in the file do not line up; \
-             keep both multiples of 4096",
-};
 pub const NO_SESSION: Fallback = Fallback {
     name: "no-session",
     notice: "a client got no session on the control file, and may use file I/O instead; close sessions that are idle",
@@ -40,7 +35,11 @@ const ALL: [Fallback; 6] = [
         notice: "a client copied GPU memory through the host, since the daemon cannot open it; \
                  give the daemon the same GPUs, and under Docker --ipc=host",
     },
-    UNALIGNED,
+    Fallback {
+        name: "unaligned",
+        notice: "a transfer was copied through the cache, since its address and its offset in the file do not line up; \
+             keep both multiples of 4096",
+    },
     NO_SESSION,
 ];
 

@@ -7,12 +7,10 @@ use rustix::thread::CapabilitySet;
 use super::Session;
 use super::buffers::{Registered, RegisteredMemory};
 use super::command::{Target, Transfer};
-use super::fallbacks::UNALIGNED;
 use super::reply::{Fields, Started, later};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Error, Result};
 use crate::base::ranges::{Span, length};
-use crate::engine::PAGE;
 use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
 use crate::volume::{Chunking, Direction, Handle, OpenMode, READ};
 
@@ -35,10 +33,6 @@ impl Session {
         }
         // Before a file is made for it.
         buffer.check_reaches(at + len)?;
-        let is_aligned = at.wrapping_sub(offset).is_multiple_of(control.volume.store.set.alignment());
-        if !is_aligned && len >= 2 * PAGE && matches!(buffer.memory, RegisteredMemory::Host(_)) {
-            control.fallbacks.note(UNALIGNED, &control.volume.notices);
-        }
         let (volume, mode) =
             (&control.volume, OpenMode { writes: is_write, client: self.client, ..OpenMode::default() });
         let opened = match &target {

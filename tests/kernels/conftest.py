@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from kernels import debian
@@ -12,8 +10,6 @@ def pytest_runtest_setup(item):
         pytest.skip("this is a guest already")
     if reason := debian.why_unusable():
         pytest.skip(reason)
-    if item.get_closest_marker("long") and os.environ.get("SPILLFS_LONG") != "1":
-        pytest.skip("runs only under tests/run --long")
 
 
 @pytest.fixture

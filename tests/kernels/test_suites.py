@@ -34,3 +34,11 @@ def test_coherence_where_direct_writes_leave_cached_pages_alone(new_guest):
 @pytest.mark.parametrize("version", RELEASES)
 def test_mounts_and_the_control_file(new_guest, version, sector_size):
     require_passes(new_guest(version, sector_size), ALL_BUT_SHEER_SCALE, seconds=7200)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("version", RELEASES)
+def test_jobs_and_containers(new_guest, version):
+    files = [f"tests/jobs/test_{name}.py" for name in ("containers", "run", "scratch", "unmount")]
+    if complaints := complaints_of_pytest(new_guest(version), files, 3600):
+        pytest.fail(complaints, pytrace=False)

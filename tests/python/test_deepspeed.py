@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -29,11 +30,13 @@ ENVIRONMENT = {
 }
 
 
-def python(*arguments, **options):
+def python(*arguments, prefix=(), env=None, **options):
     leftovers = functools.partial(Path("/dev/shm").glob, "deepspeed_allreduce_buffer_*")
     before = set(leftovers())
     try:
-        return run(sys.executable, *arguments, env=os.environ | ENVIRONMENT, timeout=1400, **options).stdout
+        return run(
+            *prefix, sys.executable, *arguments, env=os.environ | ENVIRONMENT | (env or {}), timeout=1400, **options
+        ).stdout
     finally:
         for path in set(leftovers()) - before:
             path.unlink(missing_ok=True)
@@ -81,3 +84,71 @@ def test_ds_io_runs_on_the_client(mount, scratch):
     options = ["--folder", mount.path, "--io_size", "16M", "--loops", "2", "--multi_process", "2"]
     assert "Write Speed" in python(*CLIENT, "ds_io", *options, cwd=scratch)
     assert mount.stats()["route_bytes"]["zero-copy"] >= 64 * MIB
+
+
+def under_run(jobs, *arguments, **options):
+    """Strictly, so that any slower route fails it."""
+    flags = ("--deepspeed", "--strict", "--flush=close", "--cache=64M", *jobs.store_flags)
+    output = python(*arguments, prefix=(jobs.binary, "run", *flags, "--"), cwd=jobs.home, **options)
+    assert jobs.leftovers() == []
+    return output
+
+
+def release(version):
+    """The variables under which Python finds that release of DeepSpeed."""
+    home = CACHE / f"deepspeed-{version}"
+    if not (home / f"deepspeed-{version}.dist-info").exists():
+        python("-m", "pip", "install", "--no-deps", "--no-build-isolation", f"--target={home}", f"deepspeed=={version}")
+    return {"PYTHONPATH": f"{home}:{ENVIRONMENT['PYTHONPATH']}"}
+
+
+@pytest.mark.parametrize(
+    "version, options",
+    [
+        # The oldest that imports with this torch. It has a fault of its own with parameters on NVMe.
+        ("0.14.4", ("--param=cpu",)),
+        ("0.17.6", ()),
+        pytest.param("0.14.5", (), marks=pytest.mark.long),
+        pytest.param("0.19.3", ("--pipeline",), marks=pytest.mark.long),
+    ],
+)
+def test_older_releases_train_with_the_reference_losses_and_no_copy(jobs, version, options):
+    common, variables = ("--steps=3", "--width=256", "--no-compile"), release(version)
+    found = re.findall("LOSS.*", under_run(jobs, WORKLOAD, "${SPILLFS_DIR}/swap", *common, *options, env=variables))
+    assert len(found) == 3 and found == re.findall("LOSS.*", python(WORKLOAD, "none", *common, env=variables))
+
+
+FAST_PERSIST = """
+import os, torch, spillfs
+from deepspeed.io import FastFileWriter, FastFileWriterConfig
+from deepspeed.ops.op_builder import AsyncIOBuilder
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+path, state = os.environ["SPILLFS_DIR"] + "/checkpoint", {"weights": torch.randn(5 << 20)}
+staging = torch.zeros(4 << 20, dtype=torch.uint8)
+# As on a GPU machine, where the handle would not copy it.
+torch.Tensor.is_pinned = lambda tensor: tensor.data_ptr() - staging.data_ptr() in range(staging.nbytes)
+writer = FastFileWriter(path, FastFileWriterConfig(AsyncIOBuilder().load().aio_handle(), staging))
+torch.save(state, writer)
+writer.close()
+print("ZERO-COPY", spillfs.stats(path)["route_bytes"]["zero-copy"] >> 20)
+assert torch.equal(torch.load(path)["weights"], state["weights"])
+
+del os.environ["SPILLFS_DIR"]
+try:
+    DeepSpeedZeroConfig(offload_param={"nvme_path": "$SPILLFS_DIR"})
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_fast_persist_needs_no_copy_and_an_unset_directory_is_an_error(jobs):
+    output = under_run(jobs, "-c", FAST_PERSIST)
+    assert "ZERO-COPY 20\n" in output and "$SPILLFS_DIR, which is not set" in output
+
+
+@pytest.mark.parametrize("launcher", [("-m", "deepspeed.launcher.runner"), TWO_RANKS], ids=["deepspeed", "torchrun"])
+def test_the_example_trains_as_it_stands(jobs, launcher):
+    output = under_run(jobs, *launcher, REPOSITORY / "docs/examples/train.py")
+    first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", output))
+    assert last < first - 1 and (jobs.home / "output/model.safetensors").exists() == (launcher == TWO_RANKS)

@@ -40,6 +40,12 @@ def test_each_cause_is_reported_once_with_its_fix(mount, cause, make, route, fix
     assert f'spillfs_fallbacks_total{{cause="{cause}"}}' in (mount / ".spillfs/metrics").read_text()
 
 
+def test_aio_tolerates_unaligned_transfers_while_they_are_the_fewer(mount, monkeypatch):
+    monkeypatch.setenv("SPILLFS_STRICT", "1")
+    write = aio.aio_handle().sync_pwrite
+    assert [errno_of(write, pooled(skip), mount / "file") for skip in (0, 0, 3, 3, 3)] == [None] * 4 + [errno.ENOTSUP]
+
+
 def test_a_limit_is_reported_and_passes(volume):
     mount = volume().start(limits={resource.RLIMIT_NOFILE: 200})
     tensors = [torch.zeros(4096).share_memory_() for _ in range(26)]

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import re
+import shutil
 import stat
 import subprocess
 import time
@@ -48,6 +49,17 @@ def open_fuse_to_all(spare_directory):
     run("mount", "--bind", spare_directory / "fuse", "/dev/fuse")
     run("mount", "--bind", spare_directory / "fuse.conf", "/etc/fuse.conf")
     run("umount", spare_directory)
+
+
+def conda_package(specification):
+    """The directory of an environment that has it, from conda-forge."""
+    if shutil.which("micromamba") is None:
+        pytest.skip(f"needs micromamba, to install {specification}")
+    home = CACHE / f"conda-{specification}"
+    if not (home / "installed").exists():
+        run("micromamba", "create", "-y", "-q", "-p", home, "-c", "conda-forge", specification, timeout=800)
+        (home / "installed").touch()
+    return home
 
 
 def noise(size, seed=0):

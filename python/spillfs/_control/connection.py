@@ -115,6 +115,8 @@ class Connection:
         self.takes_paths = True
         #: By the serial of each shared range: the daemon's number for it, or why it has none.
         self.buffers: dict[int, int | TransferError] = {}
+        #: Bytes of `spillfs.aio` transfers that were not aligned, less those that were.
+        self.unaligned_excess = 0
         self.reported_fallbacks: set[str] = set()
         self._numbers = itertools.count(1)
         self._pending: dict[int, Ticket[Any]] = {}

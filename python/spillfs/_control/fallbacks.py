@@ -34,8 +34,6 @@ _CAUSES = {
         "give the daemon the same GPUs, and under Docker --ipc=host",
     ),
 }
-#: The daemon sees these for itself.
-_UNREPORTED = ("unaligned", "no-session")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _warned: set[str] = set()
 
@@ -53,7 +51,7 @@ def note(cause: str, connection: Connection | None, name: str, error: OSError | 
     explanation = f"{route}{f' ({error.strerror})' if error else ''}; {fix}"
     if is_strict():
         raise failure(errno.ENOTSUP, f"SPILLFS_STRICT forbids {explanation}", name)
-    if connection is not None and cause not in _UNREPORTED and cause not in connection.reported_fallbacks:
+    if connection is not None and cause not in connection.reported_fallbacks:
         connection.reported_fallbacks.add(cause)
         connection.send(b"fallback " + cause.encode(), name, lambda _: None)
     if cause not in _warned:
