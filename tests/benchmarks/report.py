@@ -168,6 +168,8 @@ TABLES = {
     "checkpoints": paired(training("checkpoints"), most_rounds=3),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
+    "scratch-files": paired(throughput.scratch_volumes),
+    "scratch-training": real_training(zero3.SCRATCH),
     "limits": limits,
     "locks": locks,
     "unprivileged": paired(throughput.unprivileged, most_rounds=3),

@@ -153,3 +153,29 @@ def scaling():
                 fio(large, LIBAIO, work, 8 * SIZE),
                 fio(usual, LIBAIO, work, 820 * MIB),
             )
+
+
+def swap_files(place, size, count, *, are_new):
+    """A callable for `pair`: writes every file, then reads every file, as a step does."""
+    data, paths = spillfs.default_pool().allocate(size), [place.path / str(index) for index in range(count)]
+
+    def step():
+        for path in paths:
+            spillfs.write(path, data)
+        for path in paths:
+            spillfs.read(path, data)
+            if are_new:
+                path.unlink()
+
+    step()
+    return lambda: place.timed(2 * size * count, step)
+
+
+def scratch_volumes():
+    shapes = {"2,000 new files of 64 KiB": (64 << 10, 2000, True), "1,000 files of 1 MiB": (MIB, 1000, False)}
+    shapes["16 files of 64 MiB"] = (64 * MIB, 16, False)
+    for name, (size, count, are_new) in shapes.items():
+        for other, flags in ("itself", ("--scratch",)), ("the default", ()), ("`--flush lazy`", ("--flush=lazy",)):
+            with mounted("--scratch") as ours, mounted(*flags) as theirs:
+                steps = (swap_files(place, size, count, are_new=are_new) for place in (ours, theirs))
+                yield f"{name}, against {other}", *steps

@@ -50,6 +50,8 @@ OTHER_CACHES = {
     for name in list(OFFLOADING)[-2:]
 }
 SHORT_SEQUENCES = {name: set_up._replace(tokens=4) for name, set_up in (OFFLOADING | OTHER_CACHES).items()}
+SCRATCH = {name: SHORT_SEQUENCES[name] for name in (*list(OFFLOADING)[:2], *list(OFFLOADING)[4:])}
+SCRATCH["`spillfs.deepspeed`, `--scratch`"] = SetUp(("--scratch",), CLIENT, tokens=4)
 #: A rank takes over 2 GB, so these are measured in two groups, each beside a baseline of its own.
 TWO_RANKS = [
     {name: OFFLOADING[name]._replace(tokens=4, ranks=2) for name in (BASELINE, *names)}

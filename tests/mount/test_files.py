@@ -216,10 +216,22 @@ def test_a_listing_is_stable_while_names_come_and_go(mount):
 def test_the_special_directory_is_unlisted_and_cannot_be_changed(mount):
     (mount / "file").touch()
     assert os.listdir(mount) == ["file"]
-    assert sorted(os.listdir(mount / ".spillfs")) == ["control", "metrics", "stats", "trace"]
+    assert sorted(os.listdir(mount / ".spillfs")) == ["control", "metrics", "sitecustomize.py", "stats", "trace"]
     assert errno_of(shutil.rmtree, mount / ".spillfs") and errno_of(os.rename, mount / ".spillfs", mount / "x")
     assert errno_of(open, mount / ".spillfs/stats", "w") and errno_of(open, mount / ".spillfs/new", "w")
     assert os.statvfs(mount).f_bsize == 4096
+
+
+def test_a_stored_file_with_the_special_name_hides_it_until_it_is_removed(mount):
+    (mount / "directory").mkdir()
+    (mount / "directory/stored").write_text("from an earlier release")
+    mount.stop()
+    (mount.stores[0] / "data/files/directory/stored").rename(mount.stores[0] / "data/files/directory/.spillfs")
+    special = mount.start() / "directory/.spillfs"
+    assert special.read_text() == "from an earlier release"
+    special.unlink()
+    assert (special / "stats").read_text() and os.listdir(special.parent) == []
+    special.parent.rmdir()
 
 
 def test_a_tree_deeper_than_any_path(volume):
