@@ -119,8 +119,8 @@ def test_older_releases_train_with_the_reference_losses_and_no_copy(jobs, versio
 
 
 FAST_PERSIST = """
-import os, torch, spillfs
-from deepspeed.io import FastFileWriter, FastFileWriterConfig
+import os, unittest.mock, torch, spillfs
+from deepspeed.io import FastFileWriter, FastFileWriterConfig, fast_file_writer
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
@@ -128,6 +128,8 @@ path, state = os.environ["SPILLFS_DIR"] + "/checkpoint", {"weights": torch.randn
 staging = torch.zeros(4 << 20, dtype=torch.uint8)
 # As on a GPU machine, where the handle would not copy it.
 torch.Tensor.is_pinned = lambda tensor: tensor.data_ptr() - staging.data_ptr() in range(staging.nbytes)
+# DeepSpeed has this only with a GPU, and uses it only for torch's legacy format.
+fast_file_writer.UtilsBuilder = unittest.mock.Mock()
 writer = FastFileWriter(path, FastFileWriterConfig(AsyncIOBuilder().load().aio_handle(), staging))
 torch.save(state, writer)
 writer.close()
