@@ -32,16 +32,20 @@ def place_in(connection: Connection, memory: Memory) -> Place | TransferError | 
     return Place(buffer, shared.offset + memory.address - shared.address) if isinstance(buffer, int) else buffer
 
 
-def _is_notably_unaligned(connection: Connection, request: Request, place: Place) -> bool:
+def _is_notably_unaligned(connection: Connection, request: Request, place: Place, is_trial: bool) -> bool:
     is_unaligned = (place.at - request.offset) % connection.alignment != 0 and request.nbytes >= 2 * mmap.PAGESIZE
     if request.tuning is None:
         return is_unaligned
     # DeepSpeed cuts some gradients at any element, and no setting changes that.
-    connection.unaligned_excess += request.nbytes if is_unaligned else -request.nbytes
-    return is_unaligned and connection.unaligned_excess > 0
+    excess = connection.unaligned_excess + (request.nbytes if is_unaligned else -request.nbytes)
+    if not is_trial:
+        connection.unaligned_excess = excess
+    return is_unaligned and excess > 0
 
 
-def choose(request: Request, location: Location, memory: Memory) -> tuple[Connection | None, Place | None]:
+def choose(
+    request: Request, location: Location, memory: Memory, *, is_trial: bool = False
+) -> tuple[Connection | None, Place | None]:
     if location.mount is None:
         if fallbacks.is_strict():
             raise failure(errno.EXDEV, "SPILLFS_STRICT forbids a path that is not on a spillfs mount", request.name)
@@ -50,7 +54,7 @@ def choose(request: Request, location: Location, memory: Memory) -> tuple[Connec
     place = place_in(connection, memory) if connection and memory.stream is None else None
     if isinstance(place, Place):
         assert connection is not None
-        if _is_notably_unaligned(connection, request, place):
+        if _is_notably_unaligned(connection, request, place, is_trial):
             fallbacks.note("unaligned", connection, request.name)
         return connection, place
     # Less than a page is copied by any route.

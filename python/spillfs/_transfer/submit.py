@@ -76,7 +76,7 @@ def _start_by_path(request: Request, path: Path, memory: Memory, validate: bool,
     try:
         if request.is_write and fallbacks.is_strict() and not os.path.exists(path):
             # What is refused must leave no file.
-            route.choose(request, locate(os.path.dirname(os.path.realpath(path))), memory)
+            route.choose(request, locate(os.path.dirname(os.path.realpath(path))), memory, is_trial=True)
         handle, location = open_handle(path, mode if request.is_write else None)
     except FileNotFoundError:
         # It may be missing because the volume is another, which this raises.
