@@ -8,6 +8,8 @@ from ._control.sessions import disconnect
 from ._memory.buffer import Buffer
 from ._memory.pool import BufferPool, PoolStats, default_pool
 from ._memory.registration import Registration, register
+from ._safetensors.load import load
+from ._safetensors.save import save, save_async
 from ._transfer.submit import read, read_async, write, write_async
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "evict",
     "flush",
     "label",
+    "load",
     "mount",
     "pin",
     "plan",
@@ -32,6 +35,8 @@ __all__ = [
     "read",
     "read_async",
     "register",
+    "save",
+    "save_async",
     "stage",
     "stats",
     "step",

@@ -115,6 +115,26 @@ def open_handle(path: Path, create_mode: int | None = None, start: int | None = 
     return handle, location
 
 
+def open_making_parents(path: str) -> tuple[int, Location]:
+    """As `os.makedirs`, but never under a mount that has gone."""
+    try:
+        return open_handle(path)
+    except FileNotFoundError:
+        directory, name = os.path.split(path.rstrip("/"))
+        if not directory and name in ("", "."):
+            raise
+    parent, _ = open_making_parents(directory or ".")
+    try:
+        os.mkdir(name, dir_fd=parent)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(parent)
+    return open_handle(path)
+
+
 def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -> int:
     """A file counts as missing, and is made, only in a directory that has been judged."""
     directory = os.path.dirname(path.rstrip(b"/"))

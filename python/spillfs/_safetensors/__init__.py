@@ -1,0 +1,1 @@
+"""Tensors by name, in the safetensors format."""

@@ -1,0 +1,241 @@
+"""Writes a draft through pool buffers, and renames it over the file."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from .._base.errors import about
+from .._base.operation import ForkSafeLock, InThread, Operation, Result
+from .._control.location import Path, open_making_parents
+from .._memory.buffer import Buffer
+from .._memory.pool import default_pool
+from .._memory.region import Memory, memory_of
+from .._memory.shared import shared_range_holding
+from .._transfer.request import Direction
+from .._transfer.submit import submit
+from . import header
+
+_BUFFER_SIZE, _BUFFERS = 4 << 20, 8
+_CODES = {data_type.name: code for code, data_type in header.DATA_TYPES.items()}
+
+_guard = ForkSafeLock()
+#: The last save under way of each path.
+_pending: dict[str, Future[None]] = {}
+os.register_at_fork(after_in_child=_pending.clear)
+
+
+def save(
+    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None, *, sync: bool = True
+) -> None:
+    """Writes torch tensors or numpy arrays as a safetensors file, which appears whole or not at all."""
+    draft = _write_draft(tensors, path, metadata, may_wait=True)
+    draft.publish(_pending.get(draft.path), sync=sync)
+
+
+def save_async(
+    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None, *, sync: bool = True
+) -> Future[None]:
+    """As `save`, but returns once the tensors have been copied, and so may change again."""
+    draft = _write_draft(tensors, path, metadata, may_wait=False)
+    with _guard.lock:
+        publish = functools.partial(draft.publish, _pending.get(draft.path), sync=sync)
+        future = _pending[draft.path] = InThread(publish, "saves").future()
+    future.add_done_callback(functools.partial(_forget, draft.path))
+    return future
+
+
+def _forget(path: str, future: Future[None]) -> None:
+    with _guard.lock:
+        if _pending.get(path) is future:
+            del _pending[path]
+
+
+def await_saves(path: Path) -> None:
+    if _pending and (future := _pending.get(_resolved(path))):
+        concurrent.futures.wait([future])
+
+
+def _resolved(path: Path) -> str:
+    """A link at the path itself is replaced, not followed."""
+    directory, name = os.path.split(os.fsdecode(path))
+    return os.path.join(os.path.realpath(directory), name)
+
+
+def _is_torch(tensor: object) -> bool:
+    return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
+
+
+def _describe(name: object, tensor: Any) -> tuple[str, tuple[int, ...]]:
+    if not isinstance(name, str) or name == header.METADATA:
+        raise ValueError(f"{name!r} cannot be the name of a tensor")
+    if _is_torch(tensor):
+        torch = sys.modules["torch"]
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested and (tensor.is_cpu or tensor.is_cuda)
+        # Such a subclass, as DTensor is, has no bytes of its own.
+        if not is_dense or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name!r} is not a plain, dense tensor on the CPU or a GPU")
+        type_name = str(tensor.dtype).removeprefix("torch.")
+    elif "numpy" in sys.modules and isinstance(tensor, sys.modules["numpy"].ndarray):
+        type_name = tensor.dtype.name
+    else:
+        raise TypeError(f"{name!r} must be a torch tensor or a numpy array, not {type(tensor).__name__}")
+    if type_name not in _CODES:
+        raise TypeError(f"{name!r} has the dtype {type_name}, which safetensors lacks")
+    code, shape = _CODES[type_name], tuple(tensor.shape)
+    # torch counts these in pairs.
+    return code, (*shape[:-1], 2 * (shape or (1,))[-1]) if code == "F4" else shape
+
+
+def _lay_out(tensors: Mapping[str, Any]) -> dict[str, header.Entry]:
+    """The format allows no gaps, so the widest elements go first, and each is aligned."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
+    described = {name: _describe(name, tensor) for name, tensor in tensors.items()}
+    entries, end = {}, 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
+        entries[name] = header.Entry(*described[name], end, end + tensors[name].nbytes)
+        end = entries[name].end
+    return {name: entries[name] for name in tensors}
+
+
+def _write_draft(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool) -> _Draft:
+    entries = _lay_out(tensors)
+    if metadata is not None and not header.is_text(metadata):
+        raise TypeError("metadata must map strings to strings")
+    framework = "pt" if any(map(_is_torch, tensors.values())) else "np"
+    prefix = header.encode(entries, {"format": framework, **(metadata or {})})
+    draft = _Draft(path, may_wait)
+    with draft.removed_on_failure():
+        draft.create(len(prefix) + sum(tensor.nbytes for tensor in tensors.values()))
+        draft.append(memory_of(bytearray(prefix), writable=False))
+        for name in sorted(entries, key=lambda name: entries[name].start):
+            tensor = tensors[name]
+            if not _is_torch(tensor):
+                tensor = tensor.astype(tensor.dtype.newbyteorder("<"), copy=False)
+            draft.append(memory_of(tensor, writable=False))
+        draft.write_buffer()
+    return draft
+
+
+class _Draft:
+    def __init__(self, path: Path, may_wait: bool) -> None:
+        """Unless it may wait for writes, it takes as much memory as they need."""
+        self._given, self.path, self._may_wait = os.fsdecode(path), _resolved(path), may_wait
+        self._name = f".draft-{secrets.token_hex(8)}"
+        self._directory = self._file = -1
+        self._writes: collections.deque[tuple[Operation[Result], Buffer | None]] = collections.deque()
+        self._buffer: Buffer | None = None
+        self._written = self._filled = self._size = 0
+
+    @contextlib.contextmanager
+    def removed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._file >= 0:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._name, dir_fd=self._directory)
+            for write, _ in self._writes:
+                with contextlib.suppress(OSError):
+                    write.wait()
+            self._close()
+            if isinstance(error, OSError):
+                raise about(self._given, error) from None
+            raise
+
+    def _close(self) -> None:
+        for descriptor in (self._file, self._directory):
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        self._file = self._directory = -1
+
+    def create(self, size: int) -> None:
+        if os.path.isdir(self._given) or not os.path.basename(self._given):
+            raise OSError(errno.EISDIR, "it must name a file, not a directory")
+        self._directory, _ = open_making_parents(os.path.dirname(self._given) or ".")
+        self._file = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._directory)
+        # Writes that extend a file cannot run side by side.
+        os.ftruncate(self._file, size)
+        self._size = size
+
+    def append(self, memory: Memory) -> None:
+        done = 0
+        is_aligned = (memory.address | (self._written + self._filled)) % mmap.PAGESIZE == 0
+        is_large = memory.nbytes >= _BUFFER_SIZE
+        if self._may_wait and is_aligned and is_large and shared_range_holding(memory.address, memory.nbytes):
+            self.write_buffer()
+            done = memory.nbytes - memory.nbytes % mmap.PAGESIZE
+            self._start_write(_bytes_of(memory)[:done], None)
+        while done < memory.nbytes:
+            buffer = self._buffer = self._buffer or self._free_buffer()
+            count = min(memory.nbytes - done, buffer.nbytes - self._filled)
+            if memory.stream is None:
+                ctypes.memmove(buffer.address + self._filled, memory.address + done, count)
+            else:
+                staging = sys.modules["torch"].frombuffer(buffer.data, dtype=sys.modules["torch"].uint8)
+                staging[self._filled : self._filled + count].copy_(_bytes_of(memory)[done : done + count])
+            done, self._filled = done + count, self._filled + count
+            if self._filled == buffer.nbytes:
+                self.write_buffer()
+
+    def _free_buffer(self) -> Buffer:
+        while self._writes and (self._may_wait and len(self._writes) >= _BUFFERS or self._writes[0][0].outcome):
+            write, buffer = self._writes.popleft()
+            write.wait()
+            if buffer is not None:
+                return buffer
+        return default_pool().allocate(min(_BUFFER_SIZE, self._size))
+
+    def write_buffer(self) -> None:
+        if self._buffer is not None:
+            self._start_write(self._buffer.data[: self._filled], self._buffer)
+            self._buffer, self._filled = None, 0
+
+    def _start_write(self, data: Any, buffer: Buffer | None) -> None:
+        write = submit(Direction.WRITE, self._file, data, self._written)
+        self._writes.append((write, buffer))
+        self._written += data.nbytes
+        if not self._may_wait:
+            # So that another thread notes its end, and its buffer can serve again.
+            write.future()
+
+    def publish(self, earlier: Future[None] | None, *, sync: bool) -> None:
+        with self.removed_on_failure():
+            while self._writes:
+                self._writes.popleft()[0].wait()
+            if sync:
+                os.fsync(self._file)
+            # This is where a lost write is reported.
+            os.close(os.dup(self._file))
+            concurrent.futures.wait([earlier] if earlier else [])
+            name = os.path.basename(self.path)
+            os.replace(self._name, name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
+            if sync:
+                _sync_directory(self._directory)
+        self._close()
+
+
+def _bytes_of(memory: Memory) -> Any:
+    """A flat view that keeps the memory alive."""
+    byte = sys.modules["torch"].uint8 if _is_torch(memory.owner) else "uint8"
+    return memory.owner.reshape(-1).view(byte)
+
+
+def _sync_directory(handle: int) -> None:
+    descriptor = os.open(".", os.O_RDONLY, dir_fd=handle)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
