@@ -16,59 +16,20 @@ torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from spillfs.torch import FormatError, Offloader, Plan, Profile, TensorProfile, _swapper, make_plan  # noqa: E402
+from support.training import (  # noqa: E402
+    ACTIVATION,
+    BUDGET,
+    LAYERS,
+    ROWS,
+    WIDTH,
+    assert_exact,
+    gradients,
+    kinds,
+    loss_of,
+    train,
+)
 
-WIDTH, ROWS, LAYERS = 128, 512, 12
-ACTIVATION = ROWS * WIDTH * 4
-BUDGET = 5 * ACTIVATION
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning")
-
-
-@pytest.fixture
-def offload(mount):
-    made = []
-
-    def make(budget=BUDGET, directory=mount, **options):
-        made.append(Offloader(directory, budget, **{"min_size": "16K"} | options))
-        return made[-1]
-
-    yield make
-    for offloader in made:
-        offloader.close()
-    spillfs.disconnect()
-
-
-@pytest.fixture
-def model():
-    torch.manual_seed(0)
-    return torch.nn.Sequential(*(m for _ in range(LAYERS) for m in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh())))
-
-
-def loss_of(model, rows=ROWS):
-    return model(torch.randn(rows, WIDTH)).square().sum()
-
-
-def train(model, rows=ROWS):
-    loss_of(model, rows).backward()
-
-
-def gradients(model, step, context=None):
-    model.zero_grad()
-    torch.manual_seed(1)
-    with context or contextlib.nullcontext():
-        step(model)
-    return [parameter.grad.numpy().tobytes() for parameter in model.parameters()]
-
-
-def assert_exact(model, offloader, step=train, steps=1):
-    expected = gradients(model, step)
-    for _ in range(steps):
-        assert gradients(model, step, offloader) == expected
-        assert offloader.report.peak_bytes <= offloader.budget
-        assert offloader.resident_bytes == 0
-
-
-def kinds(offloader):
-    return {event.kind for event in offloader.report.events}
 
 
 def push_out():
@@ -374,8 +335,8 @@ def test_ranks_share_a_directory(offload, model, mount):
     assert list((mount / "shared").iterdir()) == [ranks[1].directory]
 
 
-@pytest.mark.parametrize("changed", [lambda model: train(model, 600), micro_batches, lambda m: loss_of(m) and train(m)])
-def test_new_shape_is_planned_again(offload, model, changed):
+@pytest.mark.parametrize("changed", [micro_batches, lambda model: loss_of(model) and train(model)])
+def test_another_step_is_planned_again(offload, model, changed):
     offloader = offload()
     assert_exact(model, offloader, steps=2)
     for step in (changed, train):
@@ -478,10 +439,10 @@ def test_out_of_memory_that_ends_the_step_spills_and_is_raised(offload, model):
 def test_out_of_memory_while_reading_back_is_retried(offload, model, monkeypatch):
     offloader, swap_in = offload(), _swapper.Swapper.swap_in
 
-    def fail_until_relieved(store, record):
+    def fail_until_relieved(store, record, cause):
         if "out-of-memory" not in kinds(offloader):
             raise torch.OutOfMemoryError("the device is full")
-        swap_in(store, record)
+        swap_in(store, record, cause)
 
     monkeypatch.setattr(_swapper.Swapper, "swap_in", fail_until_relieved)
     assert_exact(model, offloader)

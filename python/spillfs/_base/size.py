@@ -16,11 +16,11 @@ class _NotASizeError(ValueError, TypeError):
     """Callers catch either for an argument of the wrong type."""
 
 
-def parse_size(size: Size, name: str) -> int:
-    """`name` is the argument's, for the error."""
+def parse_size(size: Size, name: str, others: str = "") -> int:
+    """`name` is the argument's, and `others` what else it may be, for the error."""
     nbytes = size if type(size) is int else _bytes_in(size)
     if nbytes is None:
-        raise _NotASizeError(f'{name} must be a whole number of bytes or a size such as "512M", not {size!r}')
+        raise _NotASizeError(f'{name} must be {others}a whole number of bytes or a size such as "512M", not {size!r}')
     if nbytes < 0:
         raise ValueError(f"{name} must not be negative, and is {nbytes}")
     return nbytes

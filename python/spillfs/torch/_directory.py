@@ -1,4 +1,4 @@
-"""One offloader's files, in a directory of their own so that ranks can share the parent."""
+"""One offloader's or optimizer's files, in a directory of their own so that ranks can share the parent."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import weakref
 
 from .._base.errors import about
 from .._control import commands
-from .._control.location import Location, open_handle
+from .._control.location import open_making_parents
 
 
 class SwapDirectory:
-    def __init__(self, parent: str | os.PathLike[str], reuse_files: bool) -> None:
+    def __init__(self, parent: str | os.PathLike[str], kind: str, reuse_files: bool = True) -> None:
         try:
-            self.path, self.is_on_mount = _make_private_directory(os.fspath(parent))
+            self.path, self.is_on_mount = _make_private_directory(os.fspath(parent), f"{kind}s")
         except OSError as error:
             if error.errno != errno.ENOTCONN:
                 raise
@@ -31,7 +31,7 @@ class SwapDirectory:
         self._spare: dict[int, list[str]] = collections.defaultdict(list)
         self._unused: set[str] = set()
         with contextlib.suppress(OSError):
-            commands.label(self.path, kind="activation")
+            commands.label(self.path, kind=kind)
 
     def take(self, nbytes: int) -> str:
         """Overwriting a file of the same size saves making it and allocating its blocks."""
@@ -70,36 +70,16 @@ class SwapDirectory:
                     commands.stage(self.path, stage)
 
 
-def _make_private_directory(parent: str) -> tuple[str, bool]:
+def _make_private_directory(parent: str, prefix: str) -> tuple[str, bool]:
     """Gives its path, and whether it is on a mount."""
-    handle, location = _open_making_parents(parent)
+    handle, location = open_making_parents(parent)
     try:
-        made = tempfile.mkdtemp(prefix=f"activations-{os.getpid()}-", dir=f"/proc/self/fd/{handle}")
+        made = tempfile.mkdtemp(prefix=f"{prefix}-{os.getpid()}-", dir=f"/proc/self/fd/{handle}")
     except OSError as error:
         raise OSError(error.errno, error.strerror, parent) from None
     finally:
         os.close(handle)
     return os.path.join(os.path.abspath(parent), os.path.basename(made)), location.mount is not None
-
-
-def _open_making_parents(path: str) -> tuple[int, Location]:
-    """As `os.makedirs`, but never under a mount that has gone."""
-    try:
-        return open_handle(path)
-    except FileNotFoundError:
-        directory, name = os.path.split(path.rstrip("/"))
-        if not directory and name in ("", "."):
-            raise
-    parent, _ = _open_making_parents(directory or ".")
-    try:
-        os.mkdir(name, dir_fd=parent)
-    except FileExistsError:
-        pass
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        os.close(parent)
-    return open_handle(path)
 
 
 def _remove(path: str, owner: int) -> None:

@@ -1,22 +1,33 @@
-"""The saved-tensor hooks, and the budget that they keep whatever the plan says."""
+"""The saved-tensor hooks: which saves count, and what autograd gets in their place."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 
 import torch
 
+from ._autocast import CastCache, Recast, is_too_large_to_hold, weight_behind
 from ._modules import ModuleTracker
 from ._out_of_memory import is_out_of_memory
+from ._spill import make_room, spill_everything
 from ._step import Step
 from ._swapper import SavedStorage, Swapper
-from ._tensors import Saved, View, identity, is_in_backward, is_plain
+from ._tensors import (
+    Saved,
+    View,
+    base_of,
+    identity,
+    is_in_backward,
+    is_in_compiled_backward,
+    is_plain,
+    outside_compilation,
+)
 
 
 class _Swappable(View):
@@ -27,6 +38,7 @@ class _Swappable(View):
         record.views += 1
         super().__init__(tensor, module)
 
+    @outside_compilation
     def __del__(self) -> None:
         self._hooks.drop(self.record)
 
@@ -36,7 +48,11 @@ class SavedTensorHooks:
         self.swapper, self.min_size = swapper, max(min_size, 1)
         self.step: Step | None = None
         self.modules = ModuleTracker()
+        #: The modules and storages that the user has said never to swap.
+        self.kept: weakref.WeakSet[torch.nn.Module | torch.UntypedStorage] = weakref.WeakSet()
         self.is_closed = False
+        self._casts = CastCache()
+        self._uncounted: collections.Counter[str] = collections.Counter()
         self._process = os.getpid()
         # Backward has a thread for each device.
         self._lock = threading.RLock()
@@ -91,14 +107,28 @@ class SavedTensorHooks:
             if step:
                 step.start_transfers()
 
+    def keep(self, storage: torch.UntypedStorage) -> None:
+        with self.exclusively():
+            self.kept.add(storage)
+            if record := self.swapper.resident.get(identity(storage)):
+                record.is_kept = True
+
+    @outside_compilation
     def pack(self, tensor: torch.Tensor) -> Saved:
         with self._tick():
-            module = self.modules.current
-            reason = self._reason_to_skip(tensor)
-            if reason is None:
-                return _Swappable(tensor, module, self._record_for(tensor, module), self)
-            self._count_skip(reason)
-            return Saved(tensor, module)
+            running = self.modules.running()
+            module = self.modules.name_of_innermost(running)
+            if reason := self._reason_to_skip(tensor):
+                return self._skip(tensor, module, reason)
+            if (weight := weight_behind(tensor)) is not None:
+                self._casts.add(tensor, self.swapper.budget)
+                if is_too_large_to_hold(tensor, self.swapper.budget):
+                    self._count_skip("cast", base_of(tensor).nbytes)
+                    return Recast(tensor, module, weight)
+            record = self._record_for(tensor, module)
+            if self.kept and not self.kept.isdisjoint([tensor.untyped_storage(), *running]):
+                record.is_kept = True
+            return _Swappable(tensor, module, record, self)
 
     def _reason_to_skip(self, tensor: torch.Tensor) -> str | None:
         if not is_plain(tensor):
@@ -107,8 +137,20 @@ class SavedTensorHooks:
             return "parameter"
         return "small" if tensor.untyped_storage().nbytes() < self.min_size else None
 
-    def _count_skip(self, reason: str) -> None:
-        self.swapper.report.skipped[reason] = self.swapper.report.skipped.get(reason, 0) + 1
+    def _skip(self, tensor: torch.Tensor, module: str, reason: str) -> Saved:
+        saved = Saved(tensor, module)
+        is_weight = reason == "parameter" or isinstance(base_of(tensor), torch.nn.Parameter)
+        if not is_weight and tensor.layout == torch.strided:
+            self._uncounted[reason] += tensor.nbytes
+            weakref.finalize(saved, self._uncounted.subtract, {reason: tensor.nbytes}).atexit = False
+        self._count_skip(reason, self._uncounted[reason])
+        return saved
+
+    def _count_skip(self, reason: str, nbytes: int = 0) -> None:
+        report = self.swapper.report
+        report.skipped[reason] = report.skipped.get(reason, 0) + 1
+        if nbytes > report.uncounted_bytes.get(reason, 0):
+            report.uncounted_bytes[reason] = nbytes
 
     def _record_for(self, tensor: torch.Tensor, module: str) -> SavedStorage:
         storage = tensor.untyped_storage()
@@ -120,13 +162,14 @@ class SavedTensorHooks:
                 self.step.recorder.saved_again(record)
             return record
         stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        record = SavedStorage(storage.nbytes(), tensor.device, stream)
-        self._make_room(record.nbytes)
+        record = SavedStorage(storage.nbytes(), tensor.device, stream, module)
+        make_room(self.swapper, self.step, record.nbytes)
         self.swapper.hold(record, storage)
         if self.step:
             self.step.schedule(record, self.step.recorder.saved(record, tensor, module))
         return record
 
+    @outside_compilation
     def unpack(self, saved: Saved) -> torch.Tensor:
         saved.check_unchanged()
         with self._tick():
@@ -135,9 +178,11 @@ class SavedTensorHooks:
             record = saved.record
             record.is_wanted = True
             if self.step:
-                self.step.recorder.used(record)
-                self.step.cancel_write(record)
+                self.step.used(record)
             tensor = saved.over(self._storage_of(record))
+            if (excess := self.swapper.resident_bytes - self.swapper.budget) > 0 and is_in_compiled_backward():
+                cause = "a compiled graph needs all that it saved at once, so compile smaller parts, such as each block"
+                self.swapper.note("overrun", excess, cause)
             if record.stream is not None:
                 tensor.record_stream(torch.cuda.current_stream(record.device))
             return tensor
@@ -148,54 +193,18 @@ class SavedTensorHooks:
         if record.storage is None:
             if self.is_closed:
                 raise RuntimeError("backward needs a tensor that was swapped out, but its offloader has been closed")
-            self._make_room(record.nbytes)
+            make_room(self.swapper, self.step, record.nbytes)
             try:
-                self.swapper.swap_in(record)
+                self.swapper.swap_in(record, "demand")
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._spill_everything(error)
-                self.swapper.swap_in(record)
+                spill_everything(self.swapper, self.step, error)
+                self.swapper.swap_in(record, "out-of-memory")
             if failure := self.swapper.finish(record):
                 raise failure
         assert record.storage is not None
         return record.storage
-
-    def _make_room(self, nbytes: int) -> None:
-        swapper = self.swapper
-        if swapper.has_room(nbytes):
-            return
-        limit = swapper.budget - nbytes
-        self._await_writes(limit)
-        if spilled := self._spill(limit):
-            swapper.note("over-budget", spilled, f"spilled at once, to make room for {nbytes} bytes")
-        if not swapper.has_room(nbytes):
-            swapper.note(
-                "overrun", swapper.resident_bytes - limit, "all that is in memory is in use or cannot be written"
-            )
-
-    def _await_writes(self, limit: float) -> None:
-        while self.swapper.writing and self.swapper.resident_bytes > limit:
-            self.swapper.finish(next(iter(self.swapper.writing)))
-
-    def _spill(self, limit: float) -> int:
-        """Returns when no more than `limit` is in memory, or nothing more can leave. Gives the bytes freed."""
-        swapper, before = self.swapper, self.swapper.resident_bytes
-        if before <= limit:
-            return 0
-        records = list(swapper.resident.values())
-        for record in sorted(records, key=self.step.urgency) if self.step else records:
-            if swapper.resident_bytes - sum(leaving.nbytes for leaving in swapper.writing) <= limit:
-                # A write may fail, and then another tensor has to go.
-                self._await_writes(limit)
-                if swapper.resident_bytes <= limit:
-                    break
-            if record in swapper.reading:
-                swapper.finish(record)
-            if swapper.can_swap_out(record):
-                swapper.swap_out(record, may_copy=False)
-        self._await_writes(limit)
-        return before - swapper.resident_bytes
 
     def spill_after_out_of_memory(self, error: BaseException) -> int:
         """Answers an allocation failure outside the hooks. Gives the bytes freed."""
@@ -203,13 +212,4 @@ class SavedTensorHooks:
             if self._is_busy:
                 return 0
             with self.exclusively():
-                return self._spill_everything(error)
-
-    def _spill_everything(self, error: BaseException) -> int:
-        before = self.swapper.resident_bytes
-        self.swapper.finish_transfers(wait=True)
-        self._spill(-math.inf)
-        self.swapper.pool.empty()
-        freed = before - self.swapper.resident_bytes
-        self.swapper.note("out-of-memory", freed, str(error).partition("\n")[0])
-        return freed
+                return spill_everything(self.swapper, self.step, error)

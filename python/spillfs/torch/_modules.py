@@ -2,54 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import itertools
-import threading
-from collections.abc import Iterator
+import weakref
 
 import torch
-from torch.nn.modules import module as hooks
 
-from ._tensors import identity, is_plain
+from ._tensors import base_of, is_plain
+
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """This thread's, outermost first. Read off the stack, since `torch.compile` would trace and guard module hooks."""
+    modules, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules[::-1]
 
 
 class ModuleTracker:
     def __init__(self) -> None:
-        self._thread = threading.get_ident()
+        self._outside = set(running_modules())
         self._names: dict[torch.nn.Module, str] = {}
-        self._running: list[str] = []
-        # Holding each storage keeps its identity from passing to another.
-        self._weights: dict[int, torch.UntypedStorage] = {}
+        # Weakly, since ZeRO-3 frees a gathered weight by dropping its storage.
+        self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    @property
-    def current(self) -> str:
-        return self._running[-1] if self._running else ""
+    def running(self) -> list[torch.nn.Module]:
+        """Those called since the tracker was made."""
+        modules = [module for module in running_modules() if module not in self._outside]
+        for module in modules:
+            if module not in self._names:
+                self._add_model(module)
+        return modules
+
+    def name_of_innermost(self, modules: list[torch.nn.Module]) -> str:
+        return self._names[modules[-1]] if modules else ""
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
-        base = tensor if tensor._base is None else tensor._base
-        return isinstance(base, torch.nn.Parameter) or identity(tensor.untyped_storage()) in self._weights
+        return isinstance(base_of(tensor), torch.nn.Parameter) or tensor.untyped_storage() in self._weights
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with (
-            hooks.register_module_forward_pre_hook(self._enter),
-            hooks.register_module_forward_hook(self._leave, always_call=True),
-        ):
-            yield
-        self._names.clear()
-        self._weights.clear()
-
-    def _enter(self, module: torch.nn.Module, _inputs: object) -> None:
-        if threading.get_ident() != self._thread:
-            return
-        if module not in self._names:
-            for name, inner in module.named_modules(prefix=type(module).__name__):
-                self._names.setdefault(inner, name)
-            for weight in filter(is_plain, itertools.chain(module.parameters(), module.buffers())):
-                storage = weight.untyped_storage()
-                self._weights[identity(storage)] = storage
-        self._running.append(self._names[module])
-
-    def _leave(self, _module: torch.nn.Module, _inputs: object, _output: object) -> None:
-        if threading.get_ident() == self._thread and self._running:
-            self._running.pop()
+    def _add_model(self, model: torch.nn.Module) -> None:
+        for name, inner in model.named_modules(prefix=type(model).__name__):
+            self._names.setdefault(inner, name)
+        weights = filter(is_plain, itertools.chain(model.parameters(), model.buffers()))
+        self._weights.update(weight.untyped_storage() for weight in weights)

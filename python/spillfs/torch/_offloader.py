@@ -9,14 +9,17 @@ import pathlib
 import warnings
 from collections.abc import Iterator
 from types import TracebackType
+from typing import TypeVar
 
 import torch
 
 from .._base.size import Size, parse_size
 from .._memory.pool import BufferPool
+from ._budget import Budget, BudgetRule
 from ._directory import SwapDirectory
 from ._heap import HeapTrimmer
 from ._hooks import SavedTensorHooks
+from ._matching import PlanMatcher
 from ._modules import ModuleTracker
 from ._out_of_memory import RetryOperators, is_out_of_memory
 from ._plan import Plan
@@ -25,6 +28,9 @@ from ._profile import Profile
 from ._report import Report
 from ._step import Step
 from ._swapper import Swapper
+from ._tensors import is_plain, outside_compilation
+
+Keepable = TypeVar("Keepable", bound=torch.Tensor | torch.nn.Module)
 
 
 class Offloader:
@@ -33,7 +39,7 @@ class Offloader:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        budget: Size,
+        budget: Budget,
         *,
         min_size: Size = "256K",
         plan: Plan | None = None,
@@ -42,15 +48,18 @@ class Offloader:
         reuse_files: bool = True,
         retry_operators: bool = False,
     ) -> None:
-        limit, smallest = parse_size(budget, "budget"), parse_size(min_size, "min_size")
+        self._budget_rule = BudgetRule(budget)
+        limit, smallest = self._budget_rule.evaluate(), parse_size(min_size, "min_size")
         heap = None if heap_slack is None else HeapTrimmer(parse_size(heap_slack, "heap_slack"))
         self.plan = plan
         #: Of the last step that ended without an exception.
         self.profile: Profile | None = None
-        self._swapper = Swapper(SwapDirectory(directory, reuse_files), pool or BufferPool(), limit, heap)
+        self._swapper = Swapper(SwapDirectory(directory, "activation", reuse_files), pool or BufferPool(), limit, heap)
         self._hooks = SavedTensorHooks(self._swapper, smallest)
         self._retry_operators = retry_operators
-        self._draft: Plan | None = None
+        #: A copy of the last plan that was made here, to tell whether the user has changed it.
+        self._own_plan: Plan | None = None
+        self._has_warm_timings = False
         self._running: contextlib.AbstractContextManager[None] | None = None
 
     @property
@@ -64,7 +73,7 @@ class Offloader:
             if not isinstance(plan, Plan):
                 raise TypeError(f"expected a Plan, such as Plan.load(path) gives, not {type(plan).__name__}")
             plan.check()
-        self._plan, self._draft = plan, None
+        self._plan = plan
 
     @property
     def report(self) -> Report:
@@ -82,6 +91,17 @@ class Offloader:
     @property
     def directory(self) -> pathlib.Path:
         return pathlib.Path(self._swapper.directory.path)
+
+    @outside_compilation
+    def keep(self, thing: Keepable) -> Keepable:
+        """Never swaps this tensor, or what is saved while this module runs. It still counts against the budget."""
+        if isinstance(thing, torch.nn.Module):
+            self._hooks.kept.add(thing)
+        elif not isinstance(thing, torch.Tensor):
+            raise TypeError(f"expected a tensor or a module, not {type(thing).__name__}")
+        elif is_plain(thing):
+            self._hooks.keep(thing.untyped_storage())
+        return thing
 
     def __enter__(self) -> Offloader:
         if self._hooks.is_closed:
@@ -108,11 +128,10 @@ class Offloader:
         with hooks.exclusively():
             swapper.report, swapper.tick = Report(peak_bytes=swapper.resident_bytes), 0
             swapper.directory.mark(None)
-            step = hooks.step = Step(swapper, self._plan)
+            step = hooks.step = Step(swapper, self._prepare_plan())
             hooks.modules = ModuleTracker()
         try:
             with (
-                hooks.modules.watching(),
                 torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack),
                 RetryOperators(hooks.spill_after_out_of_memory) if self._retry_operators else contextlib.nullcontext(),
             ):
@@ -123,10 +142,21 @@ class Offloader:
             raise
         finally:
             with hooks.exclusively():
-                hooks.step = None
+                hooks.step, hooks.modules = None, ModuleTracker()
                 swapper.finish_transfers(wait=True)
                 swapper.directory.trim()
         self._learn_from(step)
+
+    def _prepare_plan(self) -> PlanMatcher | None:
+        swapper, is_edited = self._swapper, self._plan != self._own_plan
+        before, swapper.budget = swapper.budget, self._budget_rule.evaluate(swapper.resident_bytes)
+        if swapper.budget != before and self.profile and not is_edited:
+            self._make_plan(self.profile)
+        return None if self._plan is None else PlanMatcher(self._plan, is_edited=is_edited)
+
+    def _make_plan(self, profile: Profile) -> None:
+        self.plan = make_plan(profile, self._swapper.budget)
+        self._own_plan = copy.deepcopy(self._plan)
 
     def _learn_from(self, step: Step) -> None:
         profile, swapper = step.recorder.finish(), self._swapper
@@ -137,23 +167,28 @@ class Offloader:
             swapper.write_meter.bandwidth(),
             swapper.read_meter.bandwidth(),
         )
+        if step.matcher and (reason := step.matcher.misfit(profile.ticks, len(profile.tensors))):
+            step.abandon_plan(reason)
+        swapper.report.planned = step.matcher is not None
+        if step.matcher is None or (self._plan == self._own_plan and self._is_better_to_plan_from(profile)):
+            self._make_plan(profile)
+            self._has_warm_timings = step.matcher is not None
         self.profile = profile
-        if step.plan is not None and step.plan.ticks != profile.ticks:
-            step.abandon_plan(f"the step has {profile.ticks} ticks, and the plan {step.plan.ticks}")
-        swapper.report.planned = step.plan is not None
-        if step.plan is None:
-            self.plan = make_plan(profile, swapper.budget)
-            self._draft = copy.deepcopy(self._plan)
-        elif self._plan == self._draft:
-            # A first step's timings include warming up, so a plan that nobody has edited is made once more.
-            self.plan = make_plan(profile, swapper.budget)
-        if any(event.kind == "overrun" for event in swapper.report.events):
+        if causes := {event.detail for event in swapper.report.events if event.kind == "overrun"}:
             warnings.warn(
                 f"saved activations took {swapper.report.peak_bytes} bytes, over the budget of {swapper.budget}: "
-                "the rest was in use or could not be written",
+                + "; ".join(sorted(causes)),
                 RuntimeWarning,
                 stacklevel=5,
             )
+
+    def _is_better_to_plan_from(self, profile: Profile) -> bool:
+        """The first step's timings include warming up. Of varying steps, the largest is planned, or one that recurs."""
+        assert self._plan is not None and self.profile is not None
+        sizes, planned = [tensor.nbytes for tensor in profile.tensors], [entry.nbytes for entry in self._plan.entries]
+        if sizes == planned:
+            return not self._has_warm_timings
+        return sum(sizes) > sum(planned) or sizes == [tensor.nbytes for tensor in self.profile.tensors]
 
     def close(self) -> None:
         """Deletes the files. This also happens when the offloader and its graphs are collected, and at exit."""

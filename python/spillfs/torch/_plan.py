@@ -9,7 +9,7 @@ from . import _json
 
 @dataclasses.dataclass
 class PlanEntry:
-    #: The tensor's id in the profile. With the module and size, it tells whether a step still fits the plan.
+    #: The tensor's id in the profile. In a step of another shape, a module's tensors take its entries in order.
     id: int
     module: str
     nbytes: int
@@ -19,6 +19,9 @@ class PlanEntry:
     swap_in: int | None = None
     #: If more must be spilled than was planned, what is needed last goes first.
     needed_at: int | None = None
+    #: With `needed_at`, these tell where a step of another shape has got to.
+    saved_at: int | None = None
+    micro_batch: int | None = None
 
 
 @dataclasses.dataclass

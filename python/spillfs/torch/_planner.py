@@ -67,7 +67,16 @@ def _schedule(profile: Profile, chosen: list[TensorProfile], budget: int) -> Pla
     reads = _read_ticks(profile, chosen, budget)
     writes = {tensor.id: tensor.idle_from for tensor in chosen}
     entries = [
-        PlanEntry(t.id, t.module, t.nbytes, writes.get(t.id), reads.get(t.id), min(t.used_at, default=None))
+        PlanEntry(
+            t.id,
+            t.module,
+            t.nbytes,
+            swap_out=writes.get(t.id),
+            swap_in=reads.get(t.id),
+            needed_at=min(t.used_at, default=None),
+            saved_at=t.saved_at,
+            micro_batch=t.micro_batch,
+        )
         for t in profile.tensors
     ]
     return Plan(profile.ticks, *_simulate(profile, chosen, reads, budget), entries)

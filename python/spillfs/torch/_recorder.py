@@ -33,7 +33,8 @@ class Recorder:
         self.profile.seconds.append(max([elapsed, *self.profile.seconds[-1:]]))
         for record in [record for record in self._in_use if record.storage is None or is_sole_owner(record.storage)]:
             self._in_use.remove(record)
-            self._idle_since[record] = self.tick
+            if not record.is_kept:
+                self._idle_since[record] = self.tick
 
     def saved(self, record: SavedStorage, tensor: torch.Tensor, module: str) -> TensorProfile:
         entry = self.tensors[record] = TensorProfile(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
+from ._swap_log import Swap
+
 EventKind = Literal["over-budget", "overrun", "out-of-memory", "write-failed", "read-failed", "shape-changed"]
 
 
@@ -26,6 +28,9 @@ class Report:
     read_bytes: int = 0
     #: Spent waiting for transfers.
     stall_seconds: float = 0.0
-    #: How many saves were left alone, by reason: "parameter", "small", "repeat" or "unsupported".
+    #: How many saves were left alone, by reason: "parameter", "small", "repeat", "cast" or "unsupported".
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
     events: list[Event] = dataclasses.field(default_factory=list)
+    #: The most memory that "small", "cast" and "unsupported" saves took at once, beside the budget.
+    uncounted_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    swaps: list[Swap] = dataclasses.field(default_factory=list)

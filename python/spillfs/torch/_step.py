@@ -1,12 +1,13 @@
-"""Decides, tick by tick, which transfers start: by the plan if the step fits one, and otherwise by rule of thumb."""
+"""Decides, tick by tick, which transfers start: by the plan, and by rule of thumb where the step differs from it."""
 
 from __future__ import annotations
 
 import collections
+import heapq
 import math
 
+from ._matching import PlanMatcher
 from ._out_of_memory import is_out_of_memory
-from ._plan import Plan
 from ._profile import TensorProfile
 from ._recorder import Recorder
 from ._swapper import SavedStorage, Swapper
@@ -16,34 +17,50 @@ _UNPLANNED_FILL = 0.75
 #: Without a plan, this share of the budget is the most that is read ahead.
 _UNPLANNED_READ_AHEAD = 0.25
 
+#: A heap of records, by the plan's tick and then the tensor's id.
+_Agenda = list[tuple[int, int, SavedStorage]]
+
+
+def _take_due(agenda: _Agenda, position: int) -> list[SavedStorage]:
+    due = []
+    while agenda and agenda[0][0] <= position:
+        due.append(heapq.heappop(agenda)[2])
+    return due
+
 
 class Step:
-    def __init__(self, swapper: Swapper, plan: Plan | None) -> None:
-        self.swapper, self.plan, self.recorder = swapper, plan, Recorder()
-        self._entries = {entry.id: entry for entry in plan.entries} if plan else {}
-        self._writes_at: dict[int, list[SavedStorage]] = collections.defaultdict(list)
-        self._reads_at: dict[int, list[SavedStorage]] = collections.defaultdict(list)
+    def __init__(self, swapper: Swapper, matcher: PlanMatcher | None) -> None:
+        self.swapper, self.matcher, self.recorder = swapper, matcher, Recorder()
+        self._writes: _Agenda = []
+        self._reads: _Agenda = []
         self._due_writes: list[SavedStorage] = []
         self._due_reads: collections.deque[SavedStorage] = collections.deque()
 
     def abandon_plan(self, reason: str) -> None:
-        self.plan, self._entries = None, {}
+        self.matcher = None
         self.swapper.note("shape-changed", 0, reason)
 
     def schedule(self, record: SavedStorage, tensor: TensorProfile) -> None:
-        if (entry := self._entries.get(tensor.id)) is None:
+        if self.matcher is None or (entry := self.matcher.match(tensor)) is None:
             return
-        if (entry.module, entry.nbytes) != (tensor.module, tensor.nbytes):
-            self.abandon_plan(
-                f"tensor {tensor.id} has {tensor.nbytes} bytes in {tensor.module!r}, "
-                f"and the plan expects {entry.nbytes} in {entry.module!r}"
-            )
-        elif entry.swap_out is not None:
-            self._writes_at[max(entry.swap_out, tensor.saved_at)].append(record)
+        swap_out = entry.swap_out
+        if not (self.matcher.is_exact or self.matcher.is_edited):
+            # At other sizes, more or fewer of the first tensors must go.
+            must_go = self.matcher.bytes_to_come(tensor) > _UNPLANNED_FILL * self.swapper.budget
+            swap_out = 0 if must_go else None
+        if swap_out is not None:
+            heapq.heappush(self._writes, (swap_out, tensor.id, record))
             if entry.swap_in is not None:
-                self._reads_at[max(entry.swap_in, tensor.saved_at)].append(record)
+                heapq.heappush(self._reads, (entry.swap_in, tensor.id, record))
 
-    def cancel_write(self, record: SavedStorage) -> None:
+    def used(self, record: SavedStorage) -> None:
+        tensor = self.recorder.tensors.get(record)
+        if self.matcher and tensor and not tensor.used_at and (entry := self.matcher.entries.get(tensor.id)):
+            self.matcher.align(entry.needed_at, self.recorder.tick)
+        self.recorder.used(record)
+        self._cancel_write(record)
+
+    def _cancel_write(self, record: SavedStorage) -> None:
         if record in self._due_writes:
             self._due_writes.remove(record)
 
@@ -51,32 +68,34 @@ class Step:
         """The least urgent is spilled first. Backward usually takes tensors in the reverse order of saving."""
         if (tensor := self.recorder.tensors.get(record)) is None:
             return -math.inf, -1
-        entry = self._entries.get(tensor.id)
-        if entry is None or entry.needed_at is None or entry.needed_at < self.recorder.tick:
-            return -math.inf, tensor.id
-        return -entry.needed_at, tensor.id
+        if self.matcher and (entry := self.matcher.entries.get(tensor.id)):
+            needed_at = entry.needed_at
+            if needed_at is not None and needed_at >= self.matcher.position(self.recorder.tick):
+                return -needed_at, tensor.id
+        return -math.inf, tensor.id
 
     def start_transfers(self) -> None:
-        if self.plan is not None and self.recorder.tick >= self.plan.ticks:
-            self.abandon_plan(f"the step is longer than the plan's {self.plan.ticks} ticks")
-        if self.plan is not None:
-            self._follow_plan()
-        elif self.recorder.stage == "forward":
-            self._write_behind()
-        else:
+        if self.matcher and self.recorder.tick >= self.matcher.plan.ticks + self.matcher.tolerance:
+            self.abandon_plan(f"the step is longer than the plan's {self.matcher.plan.ticks} ticks")
+        is_exact = self.matcher is not None and self.matcher.is_exact
+        if not is_exact and self.recorder.stage == "backward":
             self._read_ahead()
+        if self.matcher:
+            self._follow_plan(self.matcher.position(self.recorder.tick))
+        if not is_exact and self.recorder.stage == "forward":
+            self._write_behind()
 
-    def _follow_plan(self) -> None:
-        self._due_writes += self._writes_at.pop(self.recorder.tick, ())
-        for record in self._reads_at.pop(self.recorder.tick, ()):
-            self.cancel_write(record)
+    def _follow_plan(self, position: int) -> None:
+        self._due_writes += _take_due(self._writes, position)
+        for record in _take_due(self._reads, position):
+            self._cancel_write(record)
             record.is_wanted = True
             self._due_reads.append(record)
         due, self._due_writes = self._due_writes, []
         for record in due:
             if self.swapper.can_swap_out(record):
-                self.swapper.swap_out(record)
-            elif record.storage is not None and record not in self.swapper.writing and not record.write_failed:
+                self.swapper.swap_out(record, "ahead")
+            elif record.storage is not None and record.may_leave and record not in self.swapper.writing:
                 self._due_writes.append(record)
         while self._due_reads and self._prefetch(self._due_reads[0]):
             self._due_reads.popleft()
@@ -89,7 +108,7 @@ class Step:
         if excess > 0:
             for record in sorted(swapper.resident.values(), key=self.urgency):
                 if excess > 0 and swapper.can_swap_out(record):
-                    swapper.swap_out(record)
+                    swapper.swap_out(record, "ahead")
                     excess -= record.nbytes
 
     def _read_ahead(self) -> None:
@@ -106,7 +125,7 @@ class Step:
             if not self.swapper.has_room(record.nbytes):
                 return False
             try:
-                self.swapper.swap_in(record)
+                self.swapper.swap_in(record, "ahead")
             except (RuntimeError, MemoryError) as error:
                 # It is tried again when it is needed, and only then is a failure an error.
                 if not is_out_of_memory(error):

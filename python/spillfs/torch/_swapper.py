@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -20,6 +20,7 @@ from ._bandwidth import BandwidthMeter
 from ._directory import SwapDirectory
 from ._heap import HeapTrimmer
 from ._report import Event, EventKind, Report
+from ._swap_log import Cause, Swap, begin_swap
 from ._tensors import as_bytes, identity, is_sole_owner
 
 _PIECE_SIZE = 4 << 20
@@ -32,16 +33,23 @@ class SavedStorage:
     nbytes: int
     device: torch.device
     stream: Any
+    module: str
     storage: torch.UntypedStorage | None = None
     file: str | None = None
     #: Saved views that autograd still holds.
     views: int = 0
+    #: The user has said never to swap it.
+    is_kept: bool = False
     #: Keep the memory when the write under way ends.
     is_wanted: bool = False
     #: The write under way may miss a change.
     is_stale: bool = False
     write_failed: bool = False
     read_failed: bool = False
+
+    @property
+    def may_leave(self) -> bool:
+        return not (self.is_kept or self.write_failed)
 
     def on_its_stream(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
@@ -86,6 +94,11 @@ class Swapper:
     def note(self, kind: EventKind, nbytes: int, detail: str) -> None:
         self.report.events.append(Event(kind, self.tick, nbytes, detail))
 
+    def _log(self, direction: Literal["out", "in"], record: SavedStorage, cause: Cause) -> Swap:
+        swap = begin_swap(direction, "activation", record.module, record.nbytes, cause, self.resident_bytes)
+        self.report.swaps.append(swap)
+        return swap
+
     def has_room(self, nbytes: int) -> bool:
         return self.resident_bytes + nbytes <= self.budget
 
@@ -108,7 +121,7 @@ class Swapper:
 
     def can_swap_out(self, record: SavedStorage) -> bool:
         storage = record.storage
-        if storage is None or record.write_failed or self.is_in_transit(record):
+        if storage is None or not record.may_leave or self.is_in_transit(record):
             return False
         return is_sole_owner(storage) and storage.nbytes() == record.nbytes
 
@@ -131,16 +144,17 @@ class Swapper:
                 return torch.frombuffer(self.pool.allocate(record.nbytes).data, dtype=torch.uint8)
         return None
 
-    def swap_out(self, record: SavedStorage, *, may_copy: bool = True) -> None:
+    def swap_out(self, record: SavedStorage, cause: Cause) -> None:
         """Only for a record that `can_swap_out`."""
         assert record.storage is not None
+        swap = self._log("out", record, cause)
         if record.file is not None:
             self._release(record)
             return
         data = as_bytes(record.storage)
         move: Callable[[str, torch.Tensor], Result] = write
         # One copy into the pool costs less than passing through the kernel and the daemon's cache.
-        if may_copy and self.has_room(record.nbytes) and (copy := self._pool_bytes(record)) is not None:
+        if cause == "ahead" and self.has_room(record.nbytes) and (copy := self._pool_bytes(record)) is not None:
             self.report.peak_bytes = max(self.report.peak_bytes, self.resident_bytes + record.nbytes)
             data = copy.copy_(data)
             self._release(record)
@@ -154,6 +168,7 @@ class Swapper:
         except BaseException:
             record.file = None
             raise
+        swap.end_with(future)
         self.write_meter.watch(future, started, record.nbytes)
 
     def _keep_after_failure(self, record: SavedStorage, path: str, error: BaseException) -> None:
@@ -164,16 +179,17 @@ class Swapper:
         if is_first:
             warnings.warn(f"activations stay in memory, since a write failed: {error}", RuntimeWarning, stacklevel=1)
 
-    def swap_in(self, record: SavedStorage) -> None:
+    def swap_in(self, record: SavedStorage, cause: Cause) -> None:
         assert record.file is not None and record.storage is None
         with record.on_its_stream():
             data = self._pool_bytes(record)
             if data is None:
                 data = torch.empty(record.nbytes, dtype=torch.uint8, device=record.device)
-        started = time.perf_counter()
+        swap = self._log("in", record, cause)
         future = self.reading[record] = _start(read, record, data)
         self.hold(record, data.untyped_storage())
-        self.read_meter.watch(future, started, record.nbytes)
+        swap.end_with(future)
+        self.read_meter.watch(future, swap.started, record.nbytes)
 
     def finish(self, record: SavedStorage) -> BaseException | None:
         """Waits for its transfer, and gives the error if that failed."""

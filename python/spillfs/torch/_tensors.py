@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def outside_compilation(function: Function) -> Function:
+    """After a graph break, `torch.compile` would compile whatever Python code an operator calls."""
+    disabled: Function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return disabled
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -13,6 +24,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor())
     )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def identity(storage: torch.UntypedStorage) -> int:
@@ -29,6 +44,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_compiled_backward() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "CompiledFunctionBackward"
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -37,7 +57,9 @@ class Saved:
     """A tensor that stays where it is. Hooks switch off autograd's check for changes in place, so this has its own."""
 
     def __init__(self, tensor: torch.Tensor, module: str) -> None:
-        self._alias, self._version, self._module = tensor.detach(), tensor._version, module
+        # A leaf is held itself, so that it follows when ZeRO-3 rebinds its data. Any other would hold its own graph.
+        self._alias = tensor if tensor.is_leaf else tensor.detach()
+        self._version, self._module = tensor._version, module
 
     def check_unchanged(self) -> None:
         if self._alias._version != self._version:
@@ -55,7 +77,7 @@ class View(Saved):
     """Everything about a tensor but its storage."""
 
     def __init__(self, tensor: torch.Tensor, module: str) -> None:
-        super().__init__(tensor, module)
+        super().__init__(tensor.detach(), module)
         self._layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
         self._is_conj, self._is_neg = tensor.is_conj(), tensor.is_neg()
         # Assigning to `data` lets go of the storage, but goes on sharing the version counter.
