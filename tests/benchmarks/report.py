@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import operator
 import os
 import re
 import shutil
@@ -68,7 +69,7 @@ def real_training(*groups):
     def measure(rounds):
         rows, rounds = [], max(rounds, 7)
         for set_ups in groups:
-            steps = zero3.measure(rounds, set_ups)
+            steps = {name: result.seconds for name, result in zero3.measure(rounds, set_ups).items()}
             for name, seconds in steps.items():
                 ratios = [native / ours for native, ours in zip(steps[zero3.BASELINE], seconds, strict=True)]
                 speed = ["1", ""] if name == zero3.BASELINE else with_range(ratios)
@@ -76,6 +77,25 @@ def real_training(*groups):
         return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
 
     return measure
+
+
+def optimizer(rounds):
+    results, rows = zero3.measure(max(rounds, 7), zero3.OPTIMIZERS), []
+    native, in_memory = (results[name].seconds for name in (zero3.BASELINE, zero3.IN_MEMORY))
+    for name, (seconds, peak) in results.items():
+        ratios = (list(map(operator.truediv, *sides)) for sides in ((native, seconds), (seconds, in_memory)))
+        cells = ["1" if set(each) == {1} else "{} ({})".format(*with_range(each)) for each in ratios]
+        rows.append([name, *cells, f"{statistics.median(seconds):.2f} s", f"{peak / 2**30:.2f} GiB"])
+    return table(
+        [
+            f"set-up, and range of {len(native)} rounds",
+            "speed to DeepSpeed",
+            "time to in memory",
+            "step",
+            "peak memory",
+        ],
+        rows,
+    )
 
 
 def limits(rounds):
@@ -162,6 +182,7 @@ TABLES = {
     "training": real_training(zero3.SET_UPS),
     "short-sequences": real_training(zero3.SHORT_SEQUENCES),
     "two-ranks": real_training(*zero3.TWO_RANKS),
+    "optimizer": optimizer,
     "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
     "handles": paired(training("handles")),
@@ -169,7 +190,6 @@ TABLES = {
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
     "scratch-files": paired(throughput.scratch_volumes),
-    "scratch-training": real_training(zero3.SCRATCH),
     "limits": limits,
     "locks": locks,
     "unprivileged": paired(throughput.unprivileged, most_rounds=3),

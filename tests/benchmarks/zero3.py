@@ -1,7 +1,8 @@
-"""Real ZeRO-3 training. Long-lived trainers take turns, so that the disk's drift falls on all alike."""
+"""Real training, with ZeRO-3 and without. Long-lived trainers take turns, so that the disk's drift falls on all alike."""
 
 import contextlib
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -32,6 +33,7 @@ class SetUp(NamedTuple):
     ranks: int = 1
     tokens: int = 64
     offloads: bool = True
+    workload: Path = WORKLOAD
 
 
 DEFAULT, LAZY = SetUp((), CLIENT), SetUp(("--flush=lazy",), CLIENT)
@@ -43,25 +45,59 @@ OFFLOADING = {
     "`spillfs.deepspeed`": DEFAULT,
     "`spillfs.deepspeed`, `--flush lazy`": LAZY,
 }
-SET_UPS = OFFLOADING | {"no offload": SetUp(offloads=False)}
+SET_UPS = OFFLOADING | {
+    "`spillfs.deepspeed`, `--scratch`": SetUp(("--scratch",), CLIENT),
+    "no offload": SetUp(offloads=False),
+}
 OTHER_CACHES = {
     f"{name}, cache of {share}": OFFLOADING[name]._replace(cache=cache)
     for share, cache in (("a tenth", 208 * MIB), ("half", 2 * CACHE))
     for name in list(OFFLOADING)[-2:]
 }
 SHORT_SEQUENCES = {name: set_up._replace(tokens=4) for name, set_up in (OFFLOADING | OTHER_CACHES).items()}
-SCRATCH = {name: SHORT_SEQUENCES[name] for name in (*list(OFFLOADING)[:2], *list(OFFLOADING)[4:])}
-SCRATCH["`spillfs.deepspeed`, `--scratch`"] = SetUp(("--scratch",), CLIENT, tokens=4)
 #: A rank takes over 2 GB, so these are measured in two groups, each beside a baseline of its own.
 TWO_RANKS = [
     {name: OFFLOADING[name]._replace(tokens=4, ranks=2) for name in (BASELINE, *names)}
     for names in (list(OFFLOADING)[1:4], list(OFFLOADING)[4:])
 ]
 
+IN_MEMORY = "PyTorch, in memory"
+PLAIN = SetUp((), cache=64 * MIB, workload=WORKLOAD.with_name("master_weights.py"))
+OPTIMIZERS = {
+    BASELINE: SetUp(options=("--param=none",)),
+    "native against itself": SetUp(options=("--param=none",)),
+    IN_MEMORY: PLAIN._replace(mount_flags=None, offloads=False),
+    **{
+        f"budget {budget}{', `in_backward`' if options else ''}": PLAIN._replace(
+            options=(f"--budget={budget}", *options)
+        )
+        for budget in ("256M", "768M")
+        for options in ((), ("--in-backward",))
+    },
+}
+
+
+class Measured(NamedTuple):
+    #: The median step of each round.
+    seconds: list
+    #: Over the measured steps, with the daemon's.
+    peak_bytes: int
+
 
 class Trainer:
-    def __init__(self, ranks):
+    def __init__(self, ranks, daemon):
         self.ranks, self.losses = ranks, []
+        self.processes = [Path(f"/proc/{pid}") for pid in (daemon, *(rank.pid for rank in ranks)) if pid]
+
+    def reset_peak(self):
+        for process in self.processes:
+            (process / "clear_refs").write_text("5")
+
+    def peak_bytes(self):
+        """Buffers that the daemon maps are counted on both sides."""
+        return sum(
+            int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) << 10 for process in self.processes
+        )
 
     def train(self, steps):
         """Gives each step's seconds, on its slowest rank."""
@@ -86,7 +122,7 @@ def trainer(set_up):
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": set_up.ranks, "LOCAL_SIZE": set_up.ranks}
     with place as directory, contextlib.ExitStack() as stack:
-        command = [sys.executable, *set_up.launcher, WORKLOAD, directory.path if set_up.offloads else "none"]
+        command = [sys.executable, *set_up.launcher, set_up.workload, directory.path if set_up.offloads else "none"]
         command += [*MODEL, f"--tokens={set_up.tokens}", "--steps-from-input", *set_up.options]
         pipes, ranks = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, []
         for rank in range(set_up.ranks):
@@ -94,22 +130,25 @@ def trainer(set_up):
             process = subprocess.Popen(command, text=True, env=os.environ | variables, **pipes)
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
-        yield Trainer(ranks)
+        yield Trainer(ranks, directory.pid)
 
 
 def measure(rounds, set_ups):
-    """For each set-up, its median step in each round."""
     leftovers = set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*"))
     with contextlib.ExitStack() as stack:
         trainers = {name: stack.enter_context(trainer(set_up)) for name, set_up in set_ups.items()}
         for one in trainers.values():
             one.train(WARM_UP_STEPS)
+            one.reset_peak()
         steps = {name: [] for name in trainers}
         for number in range(rounds):
             for name in list(trainers)[:: -1 if number % 2 else 1]:
                 steps[name].append(statistics.median(trainers[name].train(STEPS_A_TURN)[1:]))
+        results = {name: Measured(steps[name], one.peak_bytes()) for name, one in trainers.items()}
     for path in set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*")) - leftovers:
         path.unlink()
-    offloading = [one for name, one in trainers.items() if set_ups[name].offloads]
-    assert all(one.losses == trainers[BASELINE].losses for one in offloading), "the losses differ"
-    return steps
+    losses = {}
+    for name, one in trainers.items():
+        if set_ups[name].offloads or set_ups[name].workload != WORKLOAD:
+            assert losses.setdefault(set_ups[name].workload, one.losses) == one.losses, f"the losses of {name} differ"
+    return results

@@ -46,10 +46,10 @@ def kinds(offloader):
     return {event.kind for event in offloader.report.events}
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, prefix=(), **options):
     """In a process that cannot take `tests/kernels` for the package that transformers looks for."""
     variables = {"PYTHONPATH": str(REPOSITORY / "python"), "HF_HOME": str(CACHE / "models"), "GLOO_SOCKET_IFNAME": "lo"}
-    return run(sys.executable, *arguments, env=os.environ | variables, timeout=600, **options).stdout
+    return run(*prefix, sys.executable, *arguments, env=os.environ | variables, timeout=600, **options).stdout
 
 
 def run_on_two_ranks(*arguments):

@@ -34,11 +34,11 @@ def _program() -> str:
     return found
 
 
-def _run(*arguments: str) -> str:
+def run_program(*arguments: str) -> subprocess.CompletedProcess[str]:
     done = subprocess.run([_program(), *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if done.returncode != 0:
         raise MountError(done.stderr.strip())
-    return done.stderr
+    return done
 
 
 class Mount:
@@ -47,7 +47,7 @@ class Mount:
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
         self._owner: int | None = os.getpid()
-        self._end: Callable[[], object] = lambda: _run("unmount", str(path))
+        self._end: Callable[[], object] = lambda: run_program("unmount", str(path))
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -113,7 +113,7 @@ def mount(
             made._end, messages = _hold_scratch(f"--mountpoint={path}", *flags)
             atexit.register(made.unmount)
         elif live is None:
-            messages = _run("mount", path, *flags)
+            messages = run_program("mount", path, *flags).stderr
         else:
             made._end = lambda: None
     if live is None:

@@ -1,0 +1,1 @@
+"""Optimizer state that lives in files, and streams through a few buffers."""

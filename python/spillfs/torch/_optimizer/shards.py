@@ -1,0 +1,37 @@
+"""DTensors, as FSDP2 makes them: only this rank's part is stored."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+
+
+def spec_of(tensor: torch.Tensor) -> Any:
+    """How it is distributed, or None."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return getattr(tensor, "_spec", None) if module and isinstance(tensor, module.DTensor) else None
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    distributed: Any = tensor
+    return (tensor if spec_of(tensor) is None else distributed._local_tensor).detach()
+
+
+def distributed(local: torch.Tensor, spec: Any) -> torch.Tensor:
+    if spec is None:
+        return local
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+
+
+def share_of_elements(tensor: torch.Tensor) -> int:
+    """About the size of the local part, but the same on every rank, so that all group their parameters alike."""
+    spec = spec_of(tensor)
+    if spec is None:
+        return tensor.numel()
+    ranks = math.prod(spec.mesh.size(axis) for axis, how in enumerate(spec.placements) if not how.is_replicate())
+    return -(-tensor.numel() // ranks)

@@ -1,0 +1,224 @@
+"""Keeps some chunks in memory for good, and passes the rest through a few buffers, reading ahead and writing behind."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+
+from ..._base.operation import Result
+from ..._transfer.submit import read_async, write_async
+from .._directory import SwapDirectory
+from .._heap import HeapTrimmer
+from .._swap_log import Cause, begin_swap
+from .buffers import Buffers
+from .chunk import Chunk, State
+
+#: Enough for one to be updated while others are read and written.
+_BUFFERS = 6
+_HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK = 16, 16 << 20
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+class _Transfer(NamedTuple):
+    buffer: torch.Tensor
+    future: Future[Result]
+
+
+class StateStream:
+    """The budget holds the resident chunks, the buffers, and room for one chunk that the optimizer makes anew."""
+
+    def __init__(self, directory: SwapDirectory, budget: int) -> None:
+        self.directory, self.budget = directory, budget
+        self.peak_bytes = 0
+        self._buffers = Buffers()
+        self._heap = HeapTrimmer(slack=max(budget // _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK))
+        #: Those that are resident, or will be once they have been read.
+        self._chosen: set[Chunk] = set()
+        self._resident: dict[Chunk, torch.Tensor] = {}
+        self._resident_bytes = 0
+        self._reads: dict[Chunk, _Transfer] = {}
+        self._writes: dict[Chunk, _Transfer] = {}
+        self._in_use: dict[Chunk, torch.Tensor] = {}
+        #: Those expected next, in order.
+        self._upcoming: dict[Chunk, None] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return self._resident_bytes + self._buffers.nbytes
+
+    def memory(self) -> list[torch.Tensor]:
+        moving = [transfer.buffer for transfer in (*self._reads.values(), *self._writes.values())]
+        return [*self._resident.values(), *self._buffers.spare, *self._in_use.values(), *moving]
+
+    def expect(self, chunks: Iterable[Chunk]) -> None:
+        self._upcoming = dict.fromkeys(chunk for chunk in chunks if chunk.nbytes and chunk not in self._resident)
+        for chunk in [chunk for chunk in self._reads if chunk not in self._upcoming]:
+            self._cancel_read(chunk)
+        self._read_ahead()
+
+    def acquire(self, chunk: Chunk) -> torch.Tensor:
+        """Its bytes, until `store` or `release`."""
+        self._upcoming.pop(chunk, None)
+        if chunk.nbytes and chunk not in self._resident:
+            if chunk in self._writes:
+                self._end_write(chunk)
+            if chunk in self._reads and self._reads[chunk].future.exception():
+                self._cancel_read(chunk)
+            if chunk not in self._reads:
+                self._start_read(chunk, self._await_buffer(chunk), "demand")
+                self._read_ahead()
+            self._reads[chunk].future.result()
+            self._in_use[chunk] = self._reads.pop(chunk).buffer
+        self._read_ahead()
+        return self._resident.get(chunk, self._in_use.get(chunk, _NOTHING))
+
+    def release(self, chunk: Chunk) -> None:
+        if chunk in self._in_use:
+            self._buffers.spare.append(self._in_use.pop(chunk))
+
+    def store(self, chunk: Chunk, states: list[State]) -> None:
+        """Takes the chunk's new state, most of which usually lies in place already. It empties `states`."""
+        size_before, buffer = chunk.nbytes, self._resident.get(chunk, self._in_use.get(chunk, _NOTHING))
+        placed = chunk.lay_out(states)
+        states.clear()
+        if chunk.nbytes == size_before:
+            placed = [(slot, value) for slot, value in placed if not slot.is_filled_by(value, buffer)]
+        # One that has moved could be overwritten before its turn.
+        inside = range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes)
+        placed = [(slot, value.clone() if value.data_ptr() in inside else value) for slot, value in placed]
+        if chunk.nbytes != size_before:
+            del buffer
+            buffer = self._buffer_of_new_size(chunk)
+        self._note_peak(extra=sum(slot.nbytes for slot, _ in placed))
+        while placed:
+            placed[-1][0].local_in(buffer).copy_(placed.pop()[1])
+        if chunk.device.type == "cpu":
+            self._heap.trim_if_grown()
+        if chunk not in self._in_use:
+            return
+        if chunk in self._chosen:
+            self._resident[chunk] = buffer[: chunk.nbytes].clone()
+            self._resident_bytes += chunk.nbytes
+            self._note_peak()
+            self.release(chunk)
+            self.directory.delete(self._path(chunk))
+        else:
+            self._start_write(chunk, self._in_use.pop(chunk))
+
+    def _buffer_of_new_size(self, chunk: Chunk) -> torch.Tensor:
+        self.release(chunk)
+        self._chosen.discard(chunk)
+        if chunk in self._resident:
+            self._resident_bytes -= self._resident.pop(chunk).nbytes
+        if not chunk.nbytes:
+            return _NOTHING
+        if chunk.nbytes > self._buffers.size:
+            if 2 * self._buffers.size <= self.budget < 2 * chunk.nbytes:
+                message = f"the optimizer's budget of {self.budget} is exceeded: {chunk.nbytes} bytes of state"
+                warnings.warn(f"{message} cannot be cut, and need twice that", RuntimeWarning, stacklevel=1)
+            self._buffers.size = chunk.nbytes
+            self._choose(list(self._chosen), buffers=_BUFFERS)
+        self._in_use[chunk] = self._await_buffer(chunk)
+        return self._in_use[chunk]
+
+    def arrange(self, order: list[Chunk]) -> None:
+        """Chooses the resident chunks, given all in the order of their use."""
+        all_fit = sum(chunk.nbytes for chunk in order) + 2 * self._buffers.size <= self.budget
+        self._choose(order, buffers=1 if all_fit else _BUFFERS)
+
+    def _choose(self, order: list[Chunk], buffers: int) -> None:
+        room = self.budget - self._buffers.size
+        limit = min(buffers * self._buffers.size, room)
+        self._chosen = _spread(order, room - limit, head_start=limit // 2)
+        self._buffers.limit = min(limit, self._buffers.limit)
+        for chunk in [chunk for chunk in self._resident if chunk not in self._chosen]:
+            buffer = self._await_buffer(chunk)
+            buffer[: chunk.nbytes].copy_(self._resident.pop(chunk))
+            self._resident_bytes -= chunk.nbytes
+            self._start_write(chunk, buffer)
+        self._buffers.limit = limit
+        self._buffers.drop_spares(down_to=max(limit, self._buffers.size))
+
+    def finish_writes(self) -> None:
+        while self._writes:
+            self._end_write(next(iter(self._writes)))
+
+    def forget(self) -> None:
+        """Drops all state, whatever has failed."""
+        concurrent.futures.wait([transfer.future for transfer in (*self._reads.values(), *self._writes.values())])
+        self._resident.clear()
+        self._buffers.spare = self.memory()
+        for holder in (self._reads, self._writes, self._in_use, self._upcoming, self._chosen):
+            holder.clear()
+        self._buffers.drop_spares(down_to=0)
+        self._buffers, self._resident_bytes = Buffers(), 0
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self.directory.path):
+                self.directory.delete(os.path.join(self.directory.path, name))
+
+    def _path(self, chunk: Chunk) -> str:
+        return os.path.join(self.directory.path, str(chunk.number))
+
+    def _note_peak(self, extra: int = 0) -> None:
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + extra)
+
+    def _start_read(self, chunk: Chunk, buffer: torch.Tensor, cause: Cause) -> None:
+        self._note_peak()
+        swap = begin_swap("in", "optimizer", str(chunk.number), chunk.nbytes, cause, self.held_bytes)
+        try:
+            self._reads[chunk] = _Transfer(buffer, read_async(self._path(chunk), buffer[: chunk.nbytes]))
+        except BaseException:
+            self._buffers.spare.append(buffer)
+            raise
+        swap.end_with(self._reads[chunk].future)
+
+    def _cancel_read(self, chunk: Chunk) -> None:
+        self._reads[chunk].future.exception()
+        self._buffers.spare.append(self._reads.pop(chunk).buffer)
+
+    def _start_write(self, chunk: Chunk, buffer: torch.Tensor) -> None:
+        swap = begin_swap("out", "optimizer", str(chunk.number), chunk.nbytes, "ahead", self.held_bytes)
+        self._writes[chunk] = _Transfer(buffer, write_async(self._path(chunk), buffer[: chunk.nbytes]))
+        swap.end_with(self._writes[chunk].future)
+
+    def _end_write(self, chunk: Chunk) -> None:
+        self._writes[chunk].future.result()
+        self._buffers.spare.append(self._writes.pop(chunk).buffer)
+
+    def _read_ahead(self) -> None:
+        for chunk in [chunk for chunk, transfer in self._writes.items() if transfer.future.done()]:
+            self._end_write(chunk)
+        # A read that fails is tried again when its chunk is needed.
+        with contextlib.suppress(OSError):
+            for chunk in self._upcoming:
+                if chunk not in self._reads:
+                    if chunk in self._writes or (buffer := self._buffers.take(chunk.nbytes, chunk.device)) is None:
+                        return
+                    self._start_read(chunk, buffer, "ahead")
+
+    def _await_buffer(self, chunk: Chunk) -> torch.Tensor:
+        while (buffer := self._buffers.take(chunk.nbytes, chunk.device)) is None:
+            if self._writes:
+                self._end_write(next(iter(self._writes)))
+            else:
+                self._cancel_read(next(reversed(self._reads)))
+        return buffer
+
+
+def _spread(order: list[Chunk], room: int, head_start: int) -> set[Chunk]:
+    """Chunks that fill `room`. Updating them hides the others' I/O, so they are spread evenly, with more at the end."""
+    chosen, share = set(), room / max(sum(chunk.nbytes for chunk in order), 1)
+    credit: float = head_start
+    for chunk in reversed(order):
+        credit += share * chunk.nbytes
+        if 0 < chunk.nbytes <= room and credit > 0:
+            chosen.add(chunk)
+            credit, room = credit - chunk.nbytes, room - chunk.nbytes
+    return chosen

@@ -1,0 +1,88 @@
+"""Has the wrapped optimizer update one chunk, as if those were all the parameters it had."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .chunk import Chunk, Piece, State
+from .grouping import needs_master
+
+MASTER = "master_weight"
+Gradients = Callable[[torch.Tensor], torch.Tensor | None]
+
+
+class Updater:
+    def __init__(self, optimizer: torch.optim.Optimizer, *, has_masters: bool) -> None:
+        self.optimizer, self.has_masters = optimizer, has_masters
+        self.is_running = False
+        #: Each parameter's group, by its place in `param_groups`.
+        self.group_numbers: dict[torch.Tensor, int] = {}
+        #: Each group as the optimizer left it. Some count their steps there.
+        self._groups_after: dict[int, dict[str, Any]] = {}
+        #: The version of each weight when it last agreed with its master.
+        self._versions: dict[torch.Tensor, int] = {}
+        self._updated: list[torch.Tensor] = []
+
+    def update(self, chunk: Chunk, states: list[State], gradient_of: Gradients) -> None:
+        """Changes `states`, which has one for each piece."""
+        optimizer, real_groups = self.optimizer, self.optimizer.param_groups
+        groups: dict[int, dict[str, Any]] = {}
+        active = []
+        try:
+            for piece, state in zip(chunk.pieces, states, strict=True):
+                if (gradient := gradient_of(piece.parameter)) is not None:
+                    stand_in = self._stand_in(piece, state, gradient)
+                    number = self.group_numbers[piece.parameter]
+                    groups.setdefault(number, {**real_groups[number], "params": []})["params"].append(stand_in)
+                    optimizer.state[stand_in] = state
+                    active.append((piece, state, stand_in))
+            optimizer.param_groups, self.is_running = list(groups.values()), True
+            # Without the wrapper that runs the hooks, which are for the whole step.
+            step = type(optimizer).step
+            (getattr(step, "__wrapped__", step) if getattr(step, "hooked", False) else step)(optimizer)
+        finally:
+            optimizer.param_groups, self.is_running = real_groups, False
+            after = [dict(optimizer.state.pop(stand_in, {})) for _, _, stand_in in active]
+        for (piece, state, stand_in), new_state in zip(active, after, strict=True):
+            state.clear()
+            state.update(new_state)
+            if self._has_master(piece):
+                state[MASTER] = stand_in.detach()
+                piece.part_of(piece.parameter.detach()).copy_(state[MASTER])
+                self._updated.append(piece.parameter)
+        self._groups_after |= groups
+
+    def _has_master(self, piece: Piece) -> bool:
+        return self.has_masters and needs_master(piece.parameter)
+
+    def _stand_in(self, piece: Piece, state: State, gradient: torch.Tensor) -> torch.Tensor:
+        """What the optimizer takes for the parameter."""
+        parameter = piece.parameter
+        if piece.span is None and not self._has_master(piece) and gradient is parameter.grad:
+            return parameter
+        weight = piece.part_of(parameter.detach())
+        if self._has_master(piece):
+            master = state.pop(MASTER, None)
+            if master is None:
+                master = weight.float()
+            elif self._versions.get(parameter) != parameter._version:
+                # Something else has written to the weights, as loading a checkpoint does.
+                master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
+            weight = master
+        stand_in = weight.detach().requires_grad_()
+        stand_in.grad = piece.part_of(gradient).to(weight.dtype)
+        return stand_in
+
+    def end_step(self) -> None:
+        for number, group in self._groups_after.items():
+            self.optimizer.param_groups[number].update({key: group[key] for key in group if key != "params"})
+        self._versions.update({parameter: parameter._version for parameter in self._updated})
+        self._groups_after.clear()
+        self._updated.clear()
+
+    def forget(self) -> None:
+        for holder in (self._groups_after, self._versions, self._updated):
+            holder.clear()

@@ -1,0 +1,1 @@
+"""The profile by operator, and its timeline."""

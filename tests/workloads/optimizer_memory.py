@@ -1,0 +1,41 @@
+"""Prints how far the process grows with an offloaded optimizer. usage: optimizer_memory.py DIRECTORY CHECKPOINT"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from spillfs.torch import offload_optimizer
+
+directory, checkpoint = sys.argv[1:]
+
+
+def memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def made(sizes):
+    weights = [torch.ones(size, requires_grad=True) for size in sizes]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    return weights, offload_optimizer(torch.optim.AdamW(weights), directory, "64M")
+
+
+def report(name):
+    print(name, memory("VmHWM") - before)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+# This loads the libraries' code.
+made([1 << 20])[1].step()
+weights, optimizer = made([48 << 20, *[1 << 18] * 64])
+before = memory("VmRSS")
+optimizer.step(), optimizer.step(), optimizer.step()
+report("steps")
+torch.save(optimizer.state_dict(), checkpoint)
+report("saving")
+optimizer.load_state_dict(torch.load(checkpoint, mmap=True))
+optimizer.step()
+report("loading")
+assert optimizer.state[weights[-1]]["step"] == 4
