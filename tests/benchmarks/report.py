@@ -112,7 +112,7 @@ def activations(rounds):
     rows = []
     with ram_drive():
         for setting, options in (("default", ()), ("small pages, 2 threads", ("--small-pages", "--threads", "2"))):
-            command = ["python", Path(__file__).with_name("activations.py"), "--rounds", min(rounds, 3), *options]
+            command = ["python", Path(__file__).with_name("activations.py"), "--rounds", max(rounds, 9), *options]
             results = json.loads(run(*command, env=os.environ | {"TMPDIR": tempfile.gettempdir()}).splitlines()[-1])
             for name in ("offloaded", "checkpointed"):
                 result = results[name]
@@ -126,7 +126,7 @@ def activations(rounds):
                     ]
                 )
     return table(
-        ["variant", "gradients", "peak activation memory", "step time", f"range of {min(rounds, 3)} rounds"], rows
+        ["variant", "gradients", "peak activation memory", "step time", f"range of {max(rounds, 9)} rounds"], rows
     )
 
 

@@ -1,12 +1,14 @@
 """The rows that need torch and DeepSpeed."""
 
 import os
+import time
 
 import safetensors.torch
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from pairing import MIB, SIZE, mounted, plain
 
+import spillfs
 from spillfs import aio
 
 #: As in the ZeRO-3 workload: 1 MiB blocks, eight in flight, overlapped.
@@ -45,29 +47,27 @@ def checkpoints():
     size = 2 * SIZE
     weights = {str(index): torch.full((size // 64 // 4,), float(index)) for index in range(64)}
 
-    def save(place):
+    def save(place, saver):
         def work():
-            with open(place.path / "model.pt", "wb") as file:
-                torch.save(weights, file)
-                file.flush()
+            saver(weights, place.path / "model")
+            with open(place.path / "model", "rb") as file:
                 os.fsync(file.fileno())
 
-        return lambda: (place.clear(), place.timed(size, work))[1]
+        return lambda: (place.clear(), spillfs.default_pool().empty(), place.timed(size, work))[-1]
 
-    def load(place, name, loader):
+    def load(place, loader):
         def work():
+            started, tensors = time.perf_counter(), loader(place.path / "model")
             # Mapped tensors are only read when they are touched.
-            assert sum(tensor[:: 4096 // 4].sum() for tensor in loader(place.path / name).values()) > 0
+            assert sum(tensor[:: 4096 // 4].sum() for tensor in tensors.values()) > 0
+            return time.perf_counter() - started
 
-        return lambda: (place.make_cold(), place.timed(size, work))[1]
+        return lambda: (place.make_cold(), spillfs.default_pool().empty(), place.timed(size, work))[-1]
 
+    stock_save, stock_load = safetensors.torch.save_file, safetensors.torch.load_file
     with mounted(cache=size // 8) as ours, plain() as drive:
-        yield "torch.save with fsync", save(ours), save(drive)
-        yield "cold torch.load", *(load(place, "model.pt", torch.load) for place in (ours, drive))
-        for place in (ours, drive):
-            place.clear()
-            safetensors.torch.save_file(weights, place.path / "model")
-        yield (
-            "cold safetensors load",
-            *(load(place, "model", safetensors.torch.load_file) for place in (ours, drive)),
-        )
+        yield "torch.save with fsync", save(ours, torch.save), save(drive, torch.save)
+        yield "cold torch.load", load(ours, torch.load), load(drive, torch.load)
+        yield "spillfs.save, to safetensors with fsync", save(ours, spillfs.save), save(drive, stock_save)
+        yield "cold spillfs.load, to safetensors", load(ours, spillfs.load), load(drive, stock_load)
+        yield "cold safetensors load", load(ours, stock_load), load(drive, stock_load)

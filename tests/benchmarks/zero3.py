@@ -1,4 +1,4 @@
-"""Real training, with ZeRO-3 and without. Long-lived trainers take turns, so that the disk's drift falls on all alike."""
+"""Real training, with ZeRO-3 and without. Trainers take turns, so that the disk's drift falls on all alike."""
 
 import contextlib
 import os

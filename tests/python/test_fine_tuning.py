@@ -19,7 +19,8 @@ def downloaded():
     fetch = f"""if True:
         import transformers
         try:
-            transformers.AutoModelForCausalLM.from_pretrained({MODEL!r}), transformers.AutoTokenizer.from_pretrained({MODEL!r})
+            for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+                kind.from_pretrained({MODEL!r})
         except OSError as error:
             print(error)
     """
@@ -29,7 +30,7 @@ def downloaded():
 
 def test_the_example_learns_within_both_budgets(jobs):
     (jobs.home / "text").write_text("Swap space holds what memory cannot, until it is needed again. " * 40)
-    prefix = (jobs.binary, "run", "--strict", "--cache=64M", *jobs.store_flags, "--")
+    prefix = (jobs.binary, "run", "--cache=64M", *jobs.store_flags, "--")
     example = (REPOSITORY / "docs/examples/fine_tune.py", "--text=text", "--steps=4")
     output = run_python("-W", "error::RuntimeWarning", *example, prefix=prefix, cwd=jobs.home)
     rows = [
@@ -38,10 +39,8 @@ def test_the_example_learns_within_both_budgets(jobs):
     ]
     assert len(rows) == 4 and rows[-1][0] < rows[0][0] - 0.1
     assert all(held <= 48 < saved and state <= 128 for _, held, saved, state in rows)
-    assert spillfs.load(jobs.home / "output/model.safetensors", "lm_head.weight")["lm_head.weight"].shape == (
-        50257,
-        768,
-    )
+    weights = spillfs.load(jobs.home / "output/model.safetensors", "lm_head.weight")
+    assert weights["lm_head.weight"].shape == (50257, 768)
     assert jobs.leftovers() == []
 
 

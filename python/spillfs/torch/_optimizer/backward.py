@@ -29,10 +29,10 @@ class _UsedGradient(torch.Tensor):
         return torch.Tensor._make_wrapper_subclass(cls, parameter.shape, **options)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: object, **__: object) -> None:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: object, **__: object) -> None:
         raise RuntimeError(_REFUSAL)
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return "<a gradient that was used during backward>"
 
 

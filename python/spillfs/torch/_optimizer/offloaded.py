@@ -76,7 +76,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         self._take_over_state()
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return self._wrapped.param_groups
 
     @param_groups.setter
@@ -182,9 +182,9 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             self._update(chunk)
 
     @outside_compilation
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._check_usable()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = None if closure is None else closure()
         self._group_parameters()
         due = [

@@ -31,14 +31,14 @@ class Position:
         self._origins: weakref.WeakKeyDictionary[torch.nn.Module, Origin] = weakref.WeakKeyDictionary()
         #: By the sequence number of each autograd node of this step.
         self._node_origins: dict[int, Origin] = {}
-        self._next_nodes = {threading.get_ident(): torch.autograd._get_sequence_nr()}
+        self._next_nodes = {threading.get_ident(): torch._C._autograd._get_sequence_nr()}
 
     def advance(self) -> Origin:
         """For the operator that is about to run. A stage lasts until another begins."""
         modules = [module for module in running_modules() if module not in self._outside]
         origin = self._origin_of(modules)
         # Autograd makes an operator's node before the operator gets here.
-        thread, next_node = threading.get_ident(), torch.autograd._get_sequence_nr()
+        thread, next_node = threading.get_ident(), torch._C._autograd._get_sequence_nr()
         has_node = self._next_nodes.get(thread, next_node) != next_node
         self._next_nodes[thread] = next_node
         if is_in_backward():

@@ -67,7 +67,7 @@ class Profiler:
         """Writes the timeline, for Perfetto."""
         if self._running is not None:
             raise RuntimeError("the timeline can be exported once the profiler's block has ended")
-        document = self._trace.timeline() if self._trace else {"displayTimeUnit": "ms", "traceEvents": []}
+        document: dict[str, Any] = self._trace.timeline() if self._trace else {"traceEvents": []}
         origin = self._trace.origin if self._trace else self._started
         document["traceEvents"] = [*document["traceEvents"], *timeline.events(self.operators, self.swaps, origin)]
         with open(path, "w", encoding="utf-8") as file:
@@ -128,14 +128,14 @@ class _OperatorRecorder(TorchDispatchMode):
         state = (
             optimizer._stream.memory() if isinstance(optimizer, OffloadedOptimizer) else list(optimizer.state.values())
         )
-        with self._lock, _disable_current_modes():  # type: ignore[no-untyped-call]
+        with self._lock, _disable_current_modes():
             self._storages.mark(tree_leaves(state), "optimizer")
 
     def _mark_models(self, *parameters: torch.Tensor) -> None:
         models = list(self._position.models)
         weights = [*parameters, *(weight for model in models for weight in model.parameters())]
         buffers = (buffer for model in models for buffer in model.buffers())
-        with self._lock, _disable_current_modes():  # type: ignore[no-untyped-call]
+        with self._lock, _disable_current_modes():
             self._storages.mark(itertools.chain(weights, (weight.grad for weight in weights), buffers), "model")
 
     def finish(self) -> None:
