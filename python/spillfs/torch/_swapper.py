@@ -74,8 +74,9 @@ def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
         staging = default_pool().tensor(min(data.nbytes, _PIECE_SIZE), torch.uint8)
     except (MemoryError, OSError):
         return write(path, data)
-    for index, piece in enumerate(data.split(_PIECE_SIZE)):
-        result = write(path, staging[: piece.nbytes].copy_(piece), index * _PIECE_SIZE)
+    for start in range(0, data.nbytes, _PIECE_SIZE):
+        piece = data[start : start + _PIECE_SIZE]
+        result = write(path, staging[: piece.nbytes].copy_(piece), start)
     return result._replace(nbytes=data.nbytes)
 
 

@@ -32,7 +32,7 @@ class _UsedGradient(torch.Tensor):
     def __torch_dispatch__(cls, *_: object, **__: object) -> None:
         raise RuntimeError(_REFUSAL)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return "<a gradient that was used during backward>"
 
 
