@@ -33,6 +33,7 @@ impl Adapter {
         let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;
         let may_cache = reads && (wants_cache || !self.maps_direct_handles);
         reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
+        reply.set(FopenFlags::FOPEN_KEEP_CACHE, may_cache && self.volume.keeps_kernel_pages.load(Relaxed));
         reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes);
         (mode, reply)
     }

@@ -119,6 +119,7 @@ pub fn read_ahead_setting(device: (u32, u32)) -> String {
 /// Mounts. Requests queue up until the session runs.
 pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) -> Result<Session<Adapter>> {
     let volume = &control.volume;
+    volume.keeps_kernel_pages.store(options.page_cache, Relaxed);
     let mut config = Config::default();
     config.mount_options = vec![
         MountOption::FSName("spillfs".into()),

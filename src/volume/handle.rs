@@ -94,6 +94,9 @@ impl Volume {
         let leaves_pages = self.nodes.update(entry, |node| {
             node.handles -= 1;
             node.kernel_handles -= u32::from(mode.by_kernel);
+            if self.keeps_kernel_pages.load(SeqCst) {
+                return false;
+            }
             let kernel_pages = if node.handles == 0 { node.kernel_pages.take() } else { node.kernel_pages.clone() };
             node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
         });

@@ -84,6 +84,8 @@ pub struct Volume {
     pub root: Arc<Entry>,
     pub notices: Arc<Notices>,
     pub kernel: OnceLock<Box<dyn KernelCache>>,
+    /// Whether the kernel may keep a file's pages after its last close.
+    pub keeps_kernel_pages: AtomicBool,
     pub trace: trace::Trace,
     pub labels: labels::Labels,
     cache: Arc<Cache>,
@@ -132,6 +134,7 @@ impl Volume {
             nodes: nodes::Nodes::new(&root),
             recent_files: recent::RecentFiles::new(store.most_open_files),
             kernel: OnceLock::new(),
+            keeps_kernel_pages: AtomicBool::new(false),
             trace: Default::default(),
             labels: labels::Labels::new(options.users),
             counters: Default::default(),

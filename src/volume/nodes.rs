@@ -23,7 +23,7 @@ pub(super) struct Node {
     pub lookups: u64,
     pub handles: u32,
     pub kernel_handles: u32,
-    /// While there are handles.
+    /// While there are handles, or the kernel keeps pages.
     pub kernel_pages: Option<Arc<KernelPages>>,
     /// A task waits to commit it.
     pub awaits_commit: bool,

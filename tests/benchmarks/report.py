@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -186,7 +187,8 @@ TABLES = {
     "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
     "handles": paired(training("handles")),
-    "checkpoints": paired(training("checkpoints"), most_rounds=3),
+    "checkpoints": paired(training("checkpoints")),
+    "disk-offload": paired(training("disk_offload")),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
     "scratch-files": paired(throughput.scratch_volumes),
@@ -208,6 +210,7 @@ def main():
         parser.error(f"there is no table {unknown.pop()!r}")
     tempfile.tempdir = os.environ.get("TMPDIR", "/var/tmp")
     # transformers would take tests/kernels for the package of that name.
+    sys.path.remove(str(REPOSITORY / "tests"))
     os.environ["PYTHONPATH"] = str(REPOSITORY / "python")
     devices = Path(tempfile.mkdtemp())
     open_fuse_to_all(devices)

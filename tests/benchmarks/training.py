@@ -3,8 +3,10 @@
 import os
 import time
 
+import accelerate
 import safetensors.torch
 import torch
+import transformers
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from pairing import MIB, SIZE, mounted, plain
 
@@ -43,6 +45,12 @@ def handles():
                 yield f"DeepSpeed handle, {size} MiB, {work}", *runs
 
 
+def empty_the_pool():
+    """As in a new process. The daemon frees the memory, which must not fall into the next run."""
+    spillfs.default_pool().empty()
+    spillfs.disconnect()
+
+
 def checkpoints():
     size = 2 * SIZE
     weights = {str(index): torch.full((size // 64 // 4,), float(index)) for index in range(64)}
@@ -53,7 +61,7 @@ def checkpoints():
             with open(place.path / "model", "rb") as file:
                 os.fsync(file.fileno())
 
-        return lambda: (place.clear(), spillfs.default_pool().empty(), place.timed(size, work))[-1]
+        return lambda: (place.clear(), empty_the_pool(), place.timed(size, work))[-1]
 
     def load(place, loader):
         def work():
@@ -62,7 +70,7 @@ def checkpoints():
             assert sum(tensor[:: 4096 // 4].sum() for tensor in tensors.values()) > 0
             return time.perf_counter() - started
 
-        return lambda: (place.make_cold(), spillfs.default_pool().empty(), place.timed(size, work))[-1]
+        return lambda: (place.make_cold(), empty_the_pool(), place.timed(size, work))[-1]
 
     stock_save, stock_load = safetensors.torch.save_file, safetensors.torch.load_file
     with mounted(cache=size // 8) as ours, plain() as drive:
@@ -71,3 +79,20 @@ def checkpoints():
         yield "spillfs.save, to safetensors with fsync", save(ours, spillfs.save), save(drive, stock_save)
         yield "cold spillfs.load, to safetensors", load(ours, spillfs.load), load(drive, stock_load)
         yield "cold safetensors load", load(ours, stock_load), load(drive, stock_load)
+
+
+def disk_offload():
+    """accelerate maps each weight's file anew in every forward."""
+
+    def forward(place):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
+        size, tokens = sum(weight.nbytes for weight in model.parameters()), torch.arange(8)[None]
+        accelerate.disk_offload(model, place.path, execution_device="cpu")
+        work = torch.no_grad()(lambda: model(tokens))
+        work()
+        return lambda: place.timed(size, work)
+
+    for flags in ((), ("--page-cache",)):
+        with mounted(*flags, cache=SIZE) as ours, plain() as drive:
+            name = ", ".join(["GPT-2 under accelerate's disk offload", *(f"`{flag}`" for flag in flags)])
+            yield name, forward(ours), forward(drive)

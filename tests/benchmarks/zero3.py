@@ -71,7 +71,7 @@ OPTIMIZERS = {
         f"budget {budget}{', `in_backward`' if options else ''}": PLAIN._replace(
             options=(f"--budget={budget}", *options)
         )
-        for budget in ("256M", "768M")
+        for budget in ("512M",)
         for options in ((), ("--in-backward",))
     },
 }

@@ -118,6 +118,30 @@ def test_pages_that_sendfile_brought_in_go_at_the_last_close(mount, scratch):
     wait_until(lambda: cached_bytes(mount.path) == 0)
 
 
+@pytest.mark.parametrize("offset", [0, PAGE + 1, 2 * PAGE + 100, 5 * PAGE])
+@pytest.mark.parametrize("way", ["write-only", "transfer"])
+def test_the_page_cache_outlasts_a_close_but_not_a_change(volume, way, offset):
+    mount, old = volume().start("--page-cache"), noise(2 * PAGE + 100)
+
+    def mapped():
+        with open(mount / "file", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+            return mapping[:]
+
+    (mount / "file").write_bytes(old)
+    assert mapped() == old
+    before = mount.stats()["cache"]
+    assert mapped() == old and mount.stats()["cache"]["hit_bytes"] == before["hit_bytes"] > 0
+    with Control(mount) as control, open(os.open(mount / "file", os.O_WRONLY), "wb", buffering=0) as file:
+        buffer, memory = control.register(3)
+        memory[:] = b"new"
+        if way == "transfer":
+            file.close()
+            control.call(f"write file buffer={buffer} offset={offset}")
+        else:
+            os.pwrite(file.fileno(), b"new", offset)
+    assert mapped() == old[:offset].ljust(offset, b"\0") + b"new" + old[offset + 3 :]
+
+
 @pytest.mark.parametrize("removal", ["rename", "unlink", "symlink"])
 def test_an_open_that_races_a_removal_finds_a_whole_file_or_none(volume, removal):
     mount, size = volume(3).start(), 2 * MIB + 5 if removal == "unlink" else 10_000

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -97,6 +98,21 @@ def run_on(purpose: str, work: Callable[[], object]) -> None:
     except RuntimeError:
         # The main thread has returned, and pools take no more work.
         work()
+
+
+def in_parallel(work: Callable[[], None], threads: int, purpose: str) -> None:
+    """Runs it here and on other threads, and returns once all have ended."""
+    helpers = []
+    # Once the interpreter is shutting down no thread can be had, and the caller does it all.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(threads - 1):
+            helpers.append(workers(purpose).submit(work))
+    try:
+        work()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
 
 
 class ForkSafeLock:

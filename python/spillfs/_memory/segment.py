@@ -9,10 +9,12 @@ import fcntl
 import mmap
 import os
 
+from .._base.operation import in_parallel
 from .._cuda import driver
 from .shared import SharedRange
 
 HUGE_PAGE = 2 << 20
+_POPULATED_AT_ONCE = 4 * HUGE_PAGE
 # Python builds made against an old C library, such as conda's, lack these.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
@@ -49,12 +51,23 @@ class Segment(SharedRange):
         except BaseException:
             self.close()
             raise
-        # Huge pages make each transfer cheaper. The kernel only collapses ranges that have a page.
-        for offset in range(0, size, HUGE_PAGE):
-            ctypes.memset(self.address + offset, 0, 1)
-        _libc.madvise(*_range(self.address, size), _MADV_COLLAPSE)
+        self._populate()
         self.is_locked: bool = _libc.mlock(*_range(self.address, size)) == 0
         self.publish()
+
+    def _populate(self) -> None:
+        """The kernel clears every page, which one core does more slowly than a drive reads."""
+        starts = iter(range(0, self.size, _POPULATED_AT_ONCE))
+
+        def work() -> None:
+            for start in starts:
+                end = min(start + _POPULATED_AT_ONCE, self.size)
+                # Huge pages make each transfer cheaper. The kernel only collapses ranges that have a page.
+                for offset in range(start, end, HUGE_PAGE):
+                    ctypes.memset(self.address + offset, 0, 1)
+                _libc.madvise(*_range(self.address + start, end - start), _MADV_COLLAPSE)
+
+        in_parallel(work, min(len(os.sched_getaffinity(0)), self.size // _POPULATED_AT_ONCE), "pages")
 
     def lock_for_cuda(self) -> None:
         if self.cuda_context is None and (context := driver.context_in_use()):

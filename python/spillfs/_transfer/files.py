@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import errno
 import fcntl
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from .._base.errors import failure
-from .._base.operation import Result, workers
+from .._base.operation import Result, in_parallel
 from .._memory.region import Memory
 from .request import Request, Tuning
 
@@ -46,24 +45,8 @@ def move(request: Request, descriptor: int, memory: Memory, *, try_direct: bool)
         batch_size = max(len(pieces), 1) if tuning.overlap else threads
         for first in range(0, len(pieces), batch_size):
             batch = pieces[first : first + batch_size]
-            shared = iter(batch)
-            helpers = _start_helpers(min(threads, len(batch)) - 1, functools.partial(move_pieces, shared))
-            try:
-                move_pieces(shared)
-            finally:
-                concurrent.futures.wait(helpers)
-            for helper in helpers:
-                helper.result()
+            in_parallel(functools.partial(move_pieces, iter(batch)), min(threads, len(batch)), "blocks")
     return Result(request.nbytes, "file")
-
-
-def _start_helpers(count: int, work: Callable[[], None]) -> list[concurrent.futures.Future[None]]:
-    helpers = []
-    # Once the interpreter is shutting down no thread can be had, and the caller does it all.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(count):
-            helpers.append(workers("blocks").submit(work))
-    return helpers
 
 
 @contextlib.contextmanager

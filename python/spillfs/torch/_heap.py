@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 import mmap
 
+#: To ask for the size of the process takes as long as to copy a small tensor.
+_LOOKS_A_SLACK = 16
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -24,9 +26,15 @@ class HeapTrimmer:
     def __init__(self, slack: int) -> None:
         self._slack = slack
         self._lowest = _private_bytes()
+        self._freed = 0
+
+    def note_freed(self, nbytes: int) -> None:
+        self._freed += nbytes
+        if self._freed * _LOOKS_A_SLACK >= self._slack:
+            self.trim_if_grown()
 
     def trim_if_grown(self) -> None:
-        size = _private_bytes()
+        self._freed, size = 0, _private_bytes()
         if size > self._lowest + self._slack and _malloc_trim is not None:
             _malloc_trim(ctypes.c_size_t(0))
             self._lowest = _private_bytes()

@@ -115,7 +115,7 @@ class Swapper:
             self.resident_bytes -= record.nbytes
             record.storage = None
             if self._heap and record.device.type == "cpu" and self.report.written_bytes:
-                self._heap.trim_if_grown()
+                self._heap.note_freed(record.nbytes)
 
     def is_in_transit(self, record: SavedStorage) -> bool:
         return record in self.writing or record in self.reading

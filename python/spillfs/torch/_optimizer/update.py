@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from .._tensors import is_plain
 from .chunk import Chunk, Piece, State
 from .grouping import needs_master
 
 MASTER = "master_weight"
+_ALIGNED_ELEMENTS = 16
 Gradients = Callable[[torch.Tensor], torch.Tensor | None]
 
 
@@ -24,13 +26,16 @@ class Updater:
         self._groups_after: dict[int, dict[str, Any]] = {}
         #: The version of each weight when it last agreed with its master.
         self._versions: dict[torch.Tensor, int] = {}
-        self._updated: list[torch.Tensor] = []
+        #: Those updated in this step, and whether something else had written to them, as loading a checkpoint does.
+        self._updated: dict[torch.Tensor, bool] = {}
+        #: One chunk's gradients in fp32. Fresh memory for each would cost more than the update.
+        self._widened, self._widened_count = torch.empty(0, device="cpu"), 0
 
     def update(self, chunk: Chunk, states: list[State], gradient_of: Gradients) -> None:
         """Changes `states`, which has one for each piece."""
         optimizer, real_groups = self.optimizer, self.optimizer.param_groups
         groups: dict[int, dict[str, Any]] = {}
-        active = []
+        active, self._widened_count = [], 0
         try:
             for piece, state in zip(chunk.pieces, states, strict=True):
                 if (gradient := gradient_of(piece.parameter)) is not None:
@@ -52,7 +57,6 @@ class Updater:
             if self._has_master(piece):
                 state[MASTER] = stand_in.detach()
                 piece.part_of(piece.parameter.detach()).copy_(state[MASTER])
-                self._updated.append(piece.parameter)
         self._groups_after |= groups
 
     def _has_master(self, piece: Piece) -> bool:
@@ -66,15 +70,25 @@ class Updater:
         weight = piece.part_of(parameter.detach())
         if self._has_master(piece):
             master = state.pop(MASTER, None)
+            was_set = self._updated.setdefault(parameter, self._versions.get(parameter) != parameter._version)
             if master is None:
                 master = weight.float()
-            elif self._versions.get(parameter) != parameter._version:
-                # Something else has written to the weights, as loading a checkpoint does.
+            elif was_set:
                 master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
             weight = master
         stand_in = weight.detach().requires_grad_()
-        stand_in.grad = piece.part_of(gradient).to(weight.dtype)
+        part = piece.part_of(gradient)
+        stand_in.grad = self._widen(part) if self._has_master(piece) else part
         return stand_in
+
+    def _widen(self, gradient: torch.Tensor) -> torch.Tensor:
+        if not (is_plain(gradient) and gradient.is_cpu and gradient.is_contiguous()):
+            return gradient.float()
+        start = self._widened_count + -self._widened_count % _ALIGNED_ELEMENTS
+        self._widened_count = start + gradient.numel()
+        if self._widened_count > len(self._widened):
+            self._widened = torch.empty(self._widened_count, dtype=torch.float32, device="cpu")
+        return self._widened[start : start + gradient.numel()].view(gradient.shape).copy_(gradient)
 
     def end_step(self) -> None:
         for number, group in self._groups_after.items():
@@ -82,6 +96,7 @@ class Updater:
         self._versions.update({parameter: parameter._version for parameter in self._updated})
         self._groups_after.clear()
         self._updated.clear()
+        self._widened = torch.empty(0, device="cpu")
 
     def forget(self) -> None:
         for holder in (self._groups_after, self._versions, self._updated):
