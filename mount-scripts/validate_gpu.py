@@ -1,160 +1,189 @@
-"""The work behind validate-gpu.sh."""
+"""The work behind validate-gpu.sh: runs each check in a process of its own, within a time limit, and reports."""
 
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
-import ctypes
-import importlib.util
+import importlib
+import json
 import os
+import platform
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpu_checks import Skipped
 
 import spillfs
-from spillfs import aio
-from spillfs._cuda import driver
 
-SETUPS: dict[str, dict[str, str | bool]] = {
-    "bounce": {"gpu_route": "bounce"},
-    "default": {},
-    "default, stream-ordered": {"cufile_stream": True},
-    "cufile-direct": {"gpu_route": "cufile-direct"},
-    "cufile-direct, stream-ordered": {"gpu_route": "cufile-direct", "cufile_stream": True},
-}
-#: File offset, offset in GPU memory, and length.
-AWKWARD = [(0, 0, 1), (0, 4096, 8192), (4095, 3, 2), (123, 123, 1_000_001), (4096, 5, 900_000)]
+TOTAL_SECONDS, CHECK_SECONDS = 450, 120
 
 
-class DeviceBytes:
-    def __init__(self, address: int, size: int) -> None:
-        self.address, self.size = address, size
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
-
-    def store(self, data: bytes) -> None:
-        driver.copy("HtoD", self.address, ctypes.cast(data, ctypes.c_void_p).value or 0, len(data))
-
-    def load(self) -> bytes:
-        host = ctypes.create_string_buffer(self.size)
-        driver.copy("DtoH", ctypes.addressof(host), self.address, self.size)
-        return host.raw
+class Check(NamedTuple):
+    name: str
+    function: str
+    #: None for a plain directory.
+    mount_flags: dict[str, Any] | None
+    variables: dict[str, str] = {}
+    #: Runs on a plain directory where there is no FUSE.
+    may_do_without_mount: bool = False
 
 
-def require(condition: bool, what: str) -> None:
-    if not condition:
-        raise ValueError(f"wrong bytes: {what}")
+def daemon_route(name: str, **flags: Any) -> Check:
+    return Check(f"daemon, {name}", "gpu_checks.route", flags, {"SPILLFS_GPU_ROUTE": "daemon"})
 
 
-def speed(size: int, work: Callable[[], object]) -> str:
-    started = time.perf_counter()
-    work()
-    return f"{size / (time.perf_counter() - started) / 1e9:.2f}"
+def training(name: str, allocator: str) -> Check:
+    return Check(f"torch, {name}", "gpu_training_checks.training", {}, {"PYTORCH_CUDA_ALLOC_CONF": allocator}, True)
 
 
-def check_awkward_ranges(file: Path, gpu: DeviceBytes, data: bytes) -> None:
-    window = DeviceBytes(gpu.address, 1 << 20)
-    for offset, at, length in AWKWARD:
-        part = DeviceBytes(gpu.address + at, length)
-        window.store(bytes(window.size))
-        spillfs.evict(file)
-        spillfs.read(file, part, offset)
-        expected = (bytes(at) + data[offset : offset + length]).ljust(window.size, b"\0")
-        require(window.load() == expected, f"reading {length} bytes at {offset}")
-        other = file.with_name(f"part-{offset}-{length}")
-        spillfs.write(other, part, offset)
-        require(
-            other.read_bytes() == bytes(offset) + data[offset : offset + length], f"writing {length} bytes at {offset}"
-        )
+#: The most needed first, since time may run out.
+CHECKS = [
+    Check("client, plain directory", "gpu_checks.route", None),
+    Check("default", "gpu_checks.route", {}),
+    Check("client", "gpu_checks.route", {}, {"SPILLFS_GPU_ROUTE": "client"}),
+    Check("baseline, pinned copy", "gpu_checks.pinned_copy", None),
+    training("native allocator", ""),
+    training("expandable_segments", "expandable_segments:True"),
+    training("cudaMallocAsync", "backend:cudaMallocAsync"),
+    daemon_route("bounce", gpu_route="bounce"),
+    daemon_route("cuFile"),
+    daemon_route("cuFile on streams", cufile_stream=True),
+    daemon_route("cufile-direct", gpu_route="cufile-direct"),
+    daemon_route("cufile-direct on streams", gpu_route="cufile-direct", cufile_stream=True),
+    Check("DeepSpeed", "gpu_training_checks.deepspeed_step", {}, {}, True),
+    Check("baseline, kvikio", "gpu_checks.kvikio", None),
+]
 
 
-def check_torch(file: Path, device: int) -> None:
-    import torch
-
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        written = (torch.randn(2048, 2048, device="cuda") @ torch.randn(2048, 2048, device="cuda")).bfloat16().T
-        read = torch.empty_like(written)
-        spillfs.write(file, written)
-        spillfs.read(file, read)
-        require(torch.equal(written, read), "a torch tensor")
+class Outcome(NamedTuple):
+    status: str
+    summary: str
+    details: str = ""
 
 
-def check_setup(mount: spillfs.Mount, gpu: DeviceBytes, torch_device: int | None) -> list[str]:
-    data, file, handle = os.urandom(gpu.size), mount / "data", aio.gds_handle()
-    host = spillfs.default_pool().allocate(gpu.size)
-
-    def read_then_copy() -> None:
-        spillfs.read(file, host)
-        driver.copy("HtoD", gpu.address, host.address, gpu.size)
-
-    gpu.store(data)
-    handle.pin_device_tensor(gpu)
+def run_here(function: str, directory: str, device: str, size: str, result: str) -> None:
+    module, name = function.split(".")
     try:
-        # The first transfers start the worker and register the memory.
-        route = spillfs.write(mount / "warm-up", gpu).route
-        spillfs.read(mount / "warm-up", host)
-        writing = speed(gpu.size, lambda: spillfs.write(file, gpu))
-        require(file.read_bytes() == data, "GPU to file")
-        gpu.store(bytes(gpu.size))
-        spillfs.evict(file)
-        reading = speed(gpu.size, lambda: spillfs.read(file, gpu))
-        require(gpu.load() == data, "file to GPU")
-        spillfs.evict(file)
-        baseline = speed(gpu.size, read_then_copy)
-        check_awkward_ranges(file, gpu, data)
+        figures = getattr(importlib.import_module(module), name)(Path(directory), int(device), int(size))
+        outcome = Outcome("passed", ", ".join(f"{key} {value}" for key, value in figures.items()))
+    except Skipped as why:
+        outcome = Outcome("skipped", str(why))
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        outcome = Outcome("skipped", "torch is not installed")
+    Path(result).write_text(json.dumps(outcome))
+
+
+def run_apart(check: Check, directory: Path, arguments: argparse.Namespace, seconds: float) -> Outcome:
+    result, log = directory.with_name("result"), directory.with_name("log")
+    command = [
+        sys.executable,
+        __file__,
+        "--here",
+        check.function,
+        directory,
+        arguments.device,
+        arguments.size << 20,
+        result,
+    ]
+    environment = os.environ | {"SPILLFS_GPU_ROUTE": "auto"} | check.variables
+    with open(log, "wb") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return Outcome("failed", f"no result after {seconds:.0f} s", log.read_text(errors="replace"))
     finally:
-        handle.unpin_device_tensor(gpu)
-    if route == "host-copy":
-        raise ValueError("the daemon cannot use this GPU; `spillfs doctor` may say why")
-    if torch_device is not None:
-        check_torch(mount / "tensor", torch_device)
-    for notice in mount.stats()["notices"]:
-        print(f"note: {notice}", file=sys.stderr)
-    return [route, writing, reading, baseline]
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+    said = log.read_text(errors="replace")
+    if status:
+        last_line = said.strip().rpartition("\n")[2]
+        return Outcome("failed", last_line if status > 0 else f"killed by signal {-status}", said)
+    return Outcome(*json.loads(result.read_text()))._replace(details=said)
 
 
-def torch_has_cuda() -> bool:
-    if importlib.util.find_spec("torch") is None:
-        return False
-    import torch
+def run_check(check: Check, arguments: argparse.Namespace, seconds: float) -> Outcome:
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as home:
+        directory = Path(home, "files")
+        directory.mkdir()
+        if check.mount_flags is None:
+            return run_apart(check, directory, arguments, seconds)
+        try:
+            mount = spillfs.mount(directory, Path(home, "store"), cache="64M", gpu_timeout=30, **check.mount_flags)
+        except OSError as error:
+            if check.may_do_without_mount:
+                outcome = run_apart(check, directory, arguments, seconds)
+                return outcome._replace(summary=f"{outcome.summary}, on a plain directory")
+            return Outcome("skipped", f"nothing can be mounted: {error}")
+        with mount:
+            outcome, stats = run_apart(check, directory, arguments, seconds), mount.stats()
+        said = json.dumps({key: stats[key] for key in ("gpu", "route_bytes", "notices")})
+        outcome = outcome._replace(details=f"{outcome.details}{said}\n")
+        if outcome.status != "failed" and stats["gpu"]["crashes"] + stats["gpu"]["timeouts"]:
+            return outcome._replace(status="failed", summary=f"a GPU worker crashed or hung; {outcome.summary}")
+        return outcome
 
-    return torch.cuda.is_available()
+
+def describe_machine(directory: Path) -> str:
+    text = f"{platform.platform()}, Python {platform.python_version()}\n"
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_mode,mig.mode.current", "--format=csv"]
+    for command in (query, ["findmnt", "--target", str(directory)], ["spillfs", "--version"]):
+        if shutil.which(command[0]):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                text += subprocess.run(command, capture_output=True, errors="replace", timeout=10).stdout
+    return text
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="validate-gpu.sh")
     parser.add_argument("directory", type=Path, help="on the drive to test, and not on a spillfs mount")
-    parser.add_argument("--size", type=int, default=1024, metavar="MIB")
+    parser.add_argument("--size", type=int, default=1024, metavar="MIB", help="of each timed transfer (1024)")
     parser.add_argument("--device", type=int, default=0)
-    arguments = parser.parse_args()
+    parser.add_argument("--report", type=Path, default="spillfs-gpu-report.txt", metavar="FILE")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the checks whose names have this in them")
+    arguments, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
+    arguments.directory = arguments.directory.resolve()
+    checks = [check for check in CHECKS if arguments.only.strip().lower() in check.name.lower()]
     if arguments.size < 2 or not arguments.directory.is_dir():
         parser.error("the size is at least 2 MiB, and the directory must exist")
-    row, failures, size = "{:32}{:22}{:>12}{:>12}{:>22}".format, 0, arguments.size << 20
-    with contextlib.ExitStack() as stack:
-        try:
-            driver.call("cuInit", 0)
-            stack.enter_context(driver.using(driver.primary_context(arguments.device)))
-            gpu = DeviceBytes(stack.enter_context(driver.plain_allocation(size)), size)
-        except OSError as error:
-            sys.exit(f"validate-gpu.sh: there is no usable GPU: {error.strerror}")
-        torch_device = arguments.device if torch_has_cuda() else None
-        print(row("setup", "route taken", "write GB/s", "read GB/s", "read-then-copy GB/s"))
-        for name, options in SETUPS.items():
+    if not checks:
+        parser.error(f"the checks are: {'; '.join(check.name for check in CHECKS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    counts = collections.Counter[str]()
+    try:
+        report = open(arguments.report, "w", encoding="utf-8", buffering=1)  # noqa: SIM115
+    except OSError as error:
+        parser.error(f"cannot write the report: {error}")
+    with report:
+        report.write(describe_machine(arguments.directory))
+        for check in checks:
+            seconds = min(CHECK_SECONDS, deadline - time.monotonic() - 15)
             try:
-                with (
-                    tempfile.TemporaryDirectory(dir=arguments.directory) as home,
-                    spillfs.mount(f"{home}/mount", f"{home}/store", cache="64M", no_learn=True, **options) as mount,
-                ):
-                    print(row(name, *check_setup(mount, gpu, torch_device)))
-            except (OSError, ValueError) as error:
-                print(f"{name:32}FAILED: {error}")
-                failures += 1
-    if torch_device is None:
-        print("torch tensors were skipped: there is no torch with CUDA here")
-    print(f"{len(SETUPS) - failures} passed, {failures} failed")
-    return 1 if failures else 0
+                outcome = run_check(check, arguments, seconds) if seconds > 10 else Outcome("failed", "time ran out")
+            except OSError as error:
+                outcome = Outcome("failed", str(error))
+            counts[outcome.status] += 1
+            line = f"{outcome.status:9}{check.name:34}{outcome.summary}"
+            print(line, flush=True)
+            report.write(f"\n{line}\n{outcome.details[-20_000:]}")
+        total = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+        report.write(f"\n{total}\n")
+    print(f"{total}; the report is {arguments.report}")
+    return 1 if counts["failed"] or not counts["passed"] else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_here(*sys.argv[2:]) if sys.argv[1:2] == ["--here"] else main())

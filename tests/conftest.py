@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cuda import Double
 from support.jobs import Jobs
 from support.mounts import Mount
 from support.system import LIBC, REPOSITORY, TIMEOUT_FACTOR, is_running, open_fuse_to_all, run
@@ -160,3 +161,17 @@ def stores(request):
 def any_mount(volume, stores):
     """A running mount of each layout."""
     return volume(stores).start()
+
+
+@pytest.fixture(scope="session")
+def built_double(workspace):
+    run(REPOSITORY / "tests/cuda_double/build.sh", workspace / "double")
+    return workspace / "double"
+
+
+@pytest.fixture
+def double(built_double, scratch):
+    """The CUDA double, none of whose rules may be broken."""
+    double = Double(built_double, scratch / "cuda")
+    yield double
+    assert not (double.directory / "violations").exists(), (double.directory / "violations").read_text()

@@ -10,6 +10,7 @@ from ._memory.pool import BufferPool, PoolStats, default_pool
 from ._memory.registration import Registration, register
 from ._safetensors.load import load
 from ._safetensors.save import save, save_async
+from ._transfer.gpu.choice import gpu_route
 from ._transfer.submit import read, read_async, write, write_async
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "disconnect",
     "evict",
     "flush",
+    "gpu_route",
     "label",
     "load",
     "mount",

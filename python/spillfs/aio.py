@@ -18,7 +18,7 @@ from ._control.location import File
 from ._memory.pool import default_pool
 from ._memory.region import address_of, memory_of
 from ._memory.shared import shared_range_holding
-from ._transfer import gpu
+from ._transfer.gpu import through_daemon
 from ._transfer.request import Direction, Tuning
 from ._transfer.submit import submit
 
@@ -193,7 +193,7 @@ class aio_handle:
 
     def is_pinned(self, buffer: torch.Tensor) -> bool:
         if not buffer.is_cpu:
-            return gpu.is_pinned(buffer.data_ptr())
+            return through_daemon.is_pinned(buffer.data_ptr())
         return buffer.untyped_storage().data_ptr() in _locked or buffer.is_pinned()
 
 
@@ -224,7 +224,7 @@ def _example(positional: torch.Tensor | None, named: dict[str, torch.Tensor]) ->
 
 
 class gds_handle(aio_handle):
-    """Any handle moves CUDA tensors. Pinning one keeps it registered with the daemon between transfers."""
+    """Any handle moves CUDA tensors. On the daemon's route, a pinned one needs no copy through staging."""
 
     def new_pinned_device_tensor(
         self, num_elem: int, example_tensor: torch.Tensor | None = None, **named: torch.Tensor
@@ -240,11 +240,11 @@ class gds_handle(aio_handle):
         memory = memory_of(tensor, writable=True)
         if memory.stream is None or memory.copy_back is not None:
             raise TypeError("only a contiguous CUDA tensor can be pinned")
-        gpu.pin(memory)
+        through_daemon.pin(memory)
         return True
 
     def unpin_device_tensor(self, tensor: object) -> bool:
-        return gpu.unpin(address_of(tensor))
+        return through_daemon.unpin(address_of(tensor))
 
 
 def aio_read(

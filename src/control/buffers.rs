@@ -43,7 +43,7 @@ impl Registered {
     pub fn check_reaches(&self, end: u64) -> Result<()> {
         match &self.memory {
             RegisteredMemory::Host(memory) => memory.check(end as usize),
-            RegisteredMemory::Gpu(_) => Ok(()),
+            RegisteredMemory::Gpu(import) => import.check_worker(),
         }
     }
 

@@ -19,7 +19,7 @@ pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
 const LONGEST_NAME: usize = 64;
 const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-socket, register-gpu, \
-                     unregister, gpu-info, step, stage, label, plan, unplan, fallback, join, leave and hello";
+                     unregister, gpu-info, gpu-route, step, stage, label, plan, unplan, fallback, join, leave and hello";
 
 #[derive(Debug, PartialEq)]
 pub struct GivenPath {
@@ -87,6 +87,7 @@ pub enum Command {
     RegisterGpu { device: [u8; 16], handle: [u8; 64] },
     Unregister { buffer: u64 },
     GpuInfo { device: [u8; 16] },
+    GpuRoute { device: [u8; 16] },
     Transfer(Transfer),
     Hint { hint: Hint, target: Target, span: Span },
     Step(Option<u64>),
@@ -145,6 +146,7 @@ fn command(words: &mut Words) -> Result<Command> {
         }
         "unregister" => Ok(Command::Unregister { buffer: required_number(words, "buffer")? }),
         "gpu-info" => Ok(Command::GpuInfo { device: device(words)? }),
+        "gpu-route" => Ok(Command::GpuRoute { device: device(words)? }),
         "read" | "write" => Ok(Command::Transfer(Transfer {
             direction: if words.verb == "write" { Direction::Write } else { Direction::Read },
             buffer: required_number(words, "buffer")?,

@@ -84,12 +84,19 @@ impl Session {
                 return later(buffer.release().map(|()| Ok(fields)));
             }
             Command::GpuInfo { device } => {
-                let control = control.clone();
+                let session = self.clone();
                 return later(async move {
-                    let properties = control.gpus.properties(device).await?;
+                    let properties = session.control.gpus.properties(&session.gpu_workers, device).await?;
                     let text = |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
                     let pairs = properties.as_object().into_iter().flatten();
                     Ok(pairs.fold(fields, |fields, (key, value)| fields.with(&key.replace('_', "-"), text(value))))
+                });
+            }
+            Command::GpuRoute { device } => {
+                let session = self.clone();
+                return later(async move {
+                    let advice = session.control.gpus.advise(&session.gpu_workers, device).await;
+                    Ok(fields.with("route", advice.route).with("reason", advice.reason))
                 });
             }
             Command::Transfer(transfer) => return self.start_transfer(caller, transfer),

@@ -16,7 +16,7 @@ pub const NO_SESSION: Fallback = Fallback {
     name: "no-session",
     notice: "a client got no session on the control file, and may use file I/O instead; close sessions that are idle",
 };
-const ALL: [Fallback; 6] = [
+const ALL: [Fallback; 7] = [
     Fallback {
         name: "private-memory",
         notice: "a client used file I/O, since its memory is not shared with the daemon; \
@@ -32,8 +32,13 @@ const ALL: [Fallback; 6] = [
     },
     Fallback {
         name: "gpu-host-copy",
-        notice: "a client copied GPU memory through the host, since the daemon cannot open it; \
-                 give the daemon the same GPUs, and under Docker --ipc=host",
+        notice: "a client copied GPU memory through the host, since the daemon's route failed; \
+                 the client's warning has the cause",
+    },
+    Fallback {
+        name: "pageable",
+        notice: "a client's copies to and from a GPU block, since CUDA refused to page-lock its memory; \
+                 raise its `ulimit -l`, or free host memory",
     },
     Fallback {
         name: "unaligned",

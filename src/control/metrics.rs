@@ -54,7 +54,7 @@ impl Families {
         let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from));
         let inner = |key: &str| if field.is_empty() { key.into() } else { format!("{field}.{key}") };
         match (field, value) {
-            ("pid" | "format", _) => {}
+            ("pid" | "format" | "gpu.advice", _) => {}
             ("stores", Value::Array(stores)) => {
                 stores.iter().for_each(|store| self.walk(field, &label("store", &store["path"]), store))
             }

@@ -69,8 +69,6 @@ pub struct Control {
     /// Each keeps a descriptor open.
     shrinkable_buffers: Arc<Quota>,
     registered_bytes: Arc<Quota>,
-    /// Transfers under way on GPUs.
-    gpu_permits: async_lock::Semaphore,
     /// Plans and whole directories take memory and a thread each.
     bulk_permits: Arc<async_lock::Semaphore>,
     /// Of all sessions' replies.
@@ -85,7 +83,7 @@ impl Control {
     pub fn new(volume: Arc<Volume>, mountpoint: PathBuf, gpu: GpuOptions) -> Arc<Self> {
         let (users, connection) = (volume.options.users, Connection::new(volume.store.clone()));
         Arc::new(Self {
-            gpus: Gpus::new(gpu, volume.notices.clone(), connection.descriptor.clone()),
+            gpus: Gpus::new(gpu, volume.store.clone(), volume.notices.clone(), connection.descriptor.clone()),
             connection,
             volume,
             mountpoint,
@@ -111,7 +109,6 @@ impl Control {
                 "bytes of host memory may be registered on the mount",
                 Errno::NOMEM,
             ),
-            gpu_permits: async_lock::Semaphore::new(16),
             bulk_permits: Arc::new(async_lock::Semaphore::new(2)),
             unread_bytes: Arc::default(),
             commands: Counter::default(),

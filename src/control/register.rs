@@ -36,7 +36,7 @@ impl Session {
     pub(super) fn register_gpu(self: &Arc<Self>, device: [u8; 16], handle: [u8; 64]) -> Result<Started> {
         let (session, shares) = (self.clone(), vec![self.control.buffers.take(self.uid, 1)?]);
         later(async move {
-            let import = session.control.gpus.import(device, handle).await?;
+            let import = session.control.gpus.import(&session.gpu_workers, device, handle).await?;
             session.register(RegisteredMemory::Gpu(import), shares)
         })
     }

@@ -15,6 +15,7 @@ use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
+use crate::gpu::WorkersInUse;
 use crate::store::Entry;
 use crate::volume::AssuredTurns;
 
@@ -23,6 +24,7 @@ pub const MOST_TICKETS: u64 = 4096;
 pub struct Session {
     pub(super) control: Arc<Control>,
     pub(super) buffers: Mutex<Buffers>,
+    pub(super) gpu_workers: WorkersInUse,
     pub(super) client: u32,
     pub(super) view: View,
     /// `None` if it was opened only for writing.
@@ -59,6 +61,7 @@ impl Session {
             view: View::new(root),
             control: control.clone(),
             buffers: Mutex::default(),
+            gpu_workers: WorkersInUse::default(),
             client: if caller.thread == 0 { unseen_client() } else { caller.process() },
             replies: is_readable.then(|| Arc::new(LineQueue::counted_in(control.unread_bytes.clone()))),
             uid: caller.uid,

@@ -67,8 +67,6 @@ impl Session {
         direction: Direction,
         chunking: Chunking,
     ) -> Result<Fields> {
-        let is_on_gpu = matches!(buffer.memory, RegisteredMemory::Gpu(_));
-        let _permit = if is_on_gpu { Some(self.control.gpu_permits.acquire().await) } else { None };
         // A write that fails part way loses its range.
         buffer.check_reaches(at + length(&span))?;
         let lease = handle.lease(span.start, length(&span), direction, self.turns.clone()).await?;

@@ -1,62 +1,96 @@
-//! The workers, one a device, each started on first use.
+//! The workers, one a device, and the route that clients are advised to take to each.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::import::{Device, Import};
+use super::device::Device;
+use super::import::Import;
 use super::options::{GpuOptions, RouteChoice};
-use super::protocol::{Capabilities, Request};
+use super::protocol::MemorySource;
 use super::route::{DeviceId, GpuRoute};
-use super::staging::Slots;
-use super::supervisor::{Supervisor, WorkerCounters};
-use crate::base::error::{Errno, Error, Result};
+use super::self_test;
+use super::supervisor::WorkerEnvironment;
+use super::survey::{CufileSupport, Survey};
+use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::notices::Notices;
+use crate::base::task;
+use crate::store::Store;
+
+/// For so long a failure to start is given again, and costs no process.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// The client copies between the GPU and its own shared memory.
+const HOST_COPY: &str = "host-copy";
+
+#[derive(Clone, Serialize)]
+pub struct RouteAdvice {
+    pub route: &'static str,
+    pub reason: String,
+}
+
+/// The workers that a session keeps alive between its registrations.
+#[derive(Default)]
+pub struct WorkersInUse(Mutex<BTreeMap<DeviceId, Arc<Device>>>);
+
+struct DeviceState {
+    running: Mutex<Weak<Device>>,
+    start: async_lock::Mutex<StartState>,
+    /// Held for the self-test.
+    testing: async_lock::Mutex<()>,
+    advice: OnceLock<RouteAdvice>,
+}
+
+struct StartState {
+    cufile: CufileSupport,
+    failure: Option<(Instant, Error)>,
+}
 
 pub struct Gpus {
     options: GpuOptions,
-    notices: Arc<Notices>,
-    /// The mount's, which each worker holds so that no client hears of the daemon's death before the worker's.
-    connection: Arc<OnceLock<Arc<OwnedFd>>>,
-    counters: Arc<WorkerCounters>,
-    devices: Mutex<BTreeMap<DeviceId, Arc<Device>>>,
-    /// One start at a time, so a flood of unknown UUIDs costs one process.
-    starting: async_lock::Mutex<()>,
-    /// Set when opening cuFile took a worker down, so that no other waits for the same end.
-    cufile_failure: OnceLock<Error>,
+    store: Arc<Store>,
+    environment: Arc<WorkerEnvironment>,
+    /// The latest, so that a flood of unknown UUIDs costs one process.
+    survey: async_lock::Mutex<Option<(Instant, Result<Survey>)>>,
+    /// Only those that a survey has seen.
+    devices: Mutex<BTreeMap<DeviceId, Arc<DeviceState>>>,
 }
 
 impl Gpus {
-    pub fn new(options: GpuOptions, notices: Arc<Notices>, connection: Arc<OnceLock<Arc<OwnedFd>>>) -> Self {
-        Self {
-            connection,
-            options,
-            notices,
-            counters: Arc::default(),
-            devices: Mutex::default(),
-            starting: async_lock::Mutex::new(()),
-            cufile_failure: OnceLock::new(),
-        }
+    pub fn new(
+        options: GpuOptions,
+        store: Arc<Store>,
+        notices: Arc<Notices>,
+        connection: Arc<OnceLock<Arc<OwnedFd>>>,
+    ) -> Self {
+        let (timeout, counters) = (options.timeout(), Default::default());
+        let environment = Arc::new(WorkerEnvironment { timeout, notices, connection, counters });
+        Self { options, store, environment, survey: Default::default(), devices: Mutex::default() }
     }
 
-    pub async fn import(&self, device: [u8; 16], handle: [u8; 64]) -> Result<Import> {
-        let id = DeviceId(device);
-        if let Some(device) = self.running(id) {
-            match Import::open(device.clone(), handle).await {
+    pub async fn import(&self, user: &WorkersInUse, device: [u8; 16], handle: [u8; 64]) -> Result<Import> {
+        let (id, mut may_retry) = (DeviceId(device), true);
+        loop {
+            let device = self.device(id).await?;
+            user.0.lock().insert(id, device.clone());
+            match Import::open(device.clone(), MemorySource::IpcHandle(handle.into())).await {
                 // It may have died unnoticed before this request, which deserves a new worker.
-                Err(error) if error.errno != Errno::TIMEDOUT && device.worker.death().is_some() => {}
+                Err(error) if may_retry && error.errno != Errno::TIMEDOUT && device.worker.death().is_some() => {
+                    may_retry = false;
+                }
                 outcome => return outcome,
             }
         }
-        Import::open(self.device(id).await?, handle).await
     }
 
-    pub async fn properties(&self, device: [u8; 16]) -> Result<Value> {
+    pub async fn properties(&self, user: &WorkersInUse, device: [u8; 16]) -> Result<Value> {
         let id = DeviceId(device);
         let device = self.device(id).await?;
+        user.0.lock().insert(id, device.clone());
         let mut properties = Map::new();
         properties.insert("device".into(), id.to_string().into());
         properties.insert("route".into(), device.capabilities.route.name().into());
@@ -65,86 +99,131 @@ impl Gpus {
         Ok(properties.into())
     }
 
-    pub fn stats(&self) -> Value {
-        let describe = |(id, device): (&DeviceId, &Arc<Device>)| {
-            json!({
-                "device": id.to_string(),
-                "pid": device.worker.pid(),
-                "route": device.capabilities.route.name(),
-                "imports": device.worker.imports(),
-            })
+    pub async fn advise(&self, user: &WorkersInUse, device: [u8; 16]) -> RouteAdvice {
+        let id = DeviceId(device);
+        let host_copy = |why: Error| RouteAdvice { route: HOST_COPY, reason: why.to_string() };
+        let state = match self.state_of(id).await {
+            Ok(state) => state,
+            Err(error) => return host_copy(error),
         };
-        let workers: Vec<Value> =
-            self.devices.lock().iter().filter(|(_, device)| device.worker.death().is_none()).map(describe).collect();
+        let _one_test = state.testing.lock().await;
+        if let Some(advice) = state.advice.get() {
+            return advice.clone();
+        }
+        // The GPU may have room for a context later, so that failure settles nothing.
+        let device = match self.rules_out_gpudirect(&state).await {
+            Some(why) => Err(why),
+            None => match self.device(id).await {
+                Ok(device) => self.test_gpudirect(&device).await.map(|reason| (device, reason)),
+                Err(error) => return host_copy(error),
+            },
+        };
+        let advice = device.map_or_else(host_copy, |(device, reason)| {
+            let route = device.capabilities.route.name();
+            user.0.lock().insert(id, device);
+            RouteAdvice { route, reason: reason.into() }
+        });
+        tracing::info!("clients of {id} are advised to take the route {}: {}", advice.route, advice.reason);
+        state.advice.get_or_init(|| advice).clone()
+    }
+
+    async fn rules_out_gpudirect(&self, state: &DeviceState) -> Option<Error> {
+        match &state.start.lock().await.cufile {
+            _ if self.store.set.checksum => Some(Error::invalid("with checksums, the bytes must pass the host anyway")),
+            CufileSupport::Unusable(why) => Some(why.clone().while_doing("cuFile is unusable")),
+            CufileSupport::NoGpudirect(why) if self.options.gpu_route != RouteChoice::CufileDirect => {
+                Some(why.clone().while_doing("there is no GPUDirect"))
+            }
+            _ => None,
+        }
+    }
+
+    /// Gives the reason to take the daemon's route.
+    async fn test_gpudirect(&self, device: &Arc<Device>) -> Result<&'static str> {
+        if let Some(why) = device.capabilities.properties.get("cufile_unusable").and_then(Value::as_str) {
+            return Err(Error::io(format!("cuFile is unusable: {why}")));
+        }
+        for member in 0..self.store.set.members.len() {
+            let store = self.store.clone();
+            let test = async {
+                let file = task::unblock(move || store.set.members[member].scratch_file()).await?;
+                self_test::round_trip(device.clone(), file).await
+            };
+            test.await.context(|| format!("the self-test failed on {}", self.store.set.describe(member)))?;
+        }
+        match device.capabilities.route {
+            GpuRoute::Cufile | GpuRoute::CufileDirect => Ok("the self-test has shown GPUDirect on every store"),
+            _ if self.options.gpu_route == RouteChoice::CufileDirect => Ok("the mount has --gpu-route cufile-direct"),
+            _ => Err(Error::io("cuFile may copy through host memory")),
+        }
+    }
+
+    pub fn stats(&self) -> Value {
+        let (mut workers, mut advice) = (Vec::new(), Map::new());
+        for (id, state) in self.devices.lock().iter() {
+            workers.extend(state.running().map(|device| {
+                json!({
+                    "device": id.to_string(),
+                    "pid": device.worker.pid(),
+                    "route": device.capabilities.route.name(),
+                    "imports": device.imports,
+                })
+            }));
+            advice.extend(state.advice.get().map(|advice| (id.to_string(), json!(advice))));
+        }
+        let counters = &self.environment.counters;
         json!({
             "workers": workers,
-            "worker_starts": self.counters.starts.get(),
-            "timeouts": self.counters.timeouts.get(),
-            "crashes": self.counters.crashes.get(),
+            "advice": advice,
+            "worker_starts": counters.starts,
+            "timeouts": counters.timeouts,
+            "crashes": counters.crashes,
+            "cufile_failures": counters.cufile_failures,
         })
     }
 
-    fn running(&self, id: DeviceId) -> Option<Arc<Device>> {
-        self.devices.lock().get(&id).filter(|device| device.worker.death().is_none()).cloned()
+    async fn state_of(&self, id: DeviceId) -> Result<Arc<DeviceState>> {
+        if let Some(state) = self.devices.lock().get(&id) {
+            return Ok(state.clone());
+        }
+        let mut latest = self.survey.lock().await;
+        let sees = |survey: &Result<Survey>| survey.as_ref().is_ok_and(|survey| survey.check_sees(id).is_ok());
+        let (_, survey) = match latest.take().filter(|(time, survey)| sees(survey) || time.elapsed() < RETRY_AFTER) {
+            Some(known) => latest.insert(known),
+            None => {
+                let survey = Survey::take(self.environment.clone(), &self.options).await;
+                latest.insert((Instant::now(), survey))
+            }
+        };
+        let survey = survey.as_ref().map_err(Error::clone)?;
+        survey.check_sees(id)?;
+        let new = || Arc::new(DeviceState::new(survey.cufile.clone()));
+        Ok(self.devices.lock().entry(id).or_insert_with(new).clone())
     }
 
     async fn device(&self, id: DeviceId) -> Result<Arc<Device>> {
-        if let Some(device) = self.running(id) {
+        let state = self.state_of(id).await?;
+        let mut start = state.start.lock().await;
+        if let Some(device) = state.running() {
             return Ok(device);
         }
-        let _permit = self.starting.lock().await;
-        if let Some(device) = self.running(id) {
-            return Ok(device);
+        if let Some((_, error)) = start.failure.as_ref().filter(|(time, _)| time.elapsed() < RETRY_AFTER) {
+            return Err(error.clone());
         }
-        let device = Arc::new(self.start_device(id).await?);
-        self.devices.lock().insert(id, device.clone());
+        let started = Device::start(id, &self.environment, &self.options, &mut start.cufile).await;
+        let device = Arc::new(started.inspect_err(|error| start.failure = Some((Instant::now(), error.clone())))?);
+        *state.running.lock() = Arc::downgrade(&device);
         Ok(device)
-    }
-
-    async fn start_device(&self, id: DeviceId) -> Result<Device> {
-        let (mut worker, mut slots) = self.start_worker(id).await?;
-        let capabilities = if self.options.gpu_route == RouteChoice::Bounce {
-            bounce_only("turned off by --gpu-route bounce")
-        } else {
-            self.open_cufile(&worker).await
-        };
-        if capabilities.route == GpuRoute::Bounce && worker.death().is_some() {
-            (worker, slots) = self.start_worker(id).await?;
-        }
-        Ok(Device { worker, slots, capabilities })
-    }
-
-    async fn start_worker(&self, device: DeviceId) -> Result<(Supervisor, Arc<Slots>)> {
-        let (slots, memfd) = Slots::create()?;
-        let worker = Supervisor::start(self.options.timeout(), self.notices.clone(), self.counters.clone())?;
-        let files = [Arc::new(memfd)].into_iter().chain(self.connection.get().cloned()).collect();
-        match worker.call(Request::Start { device }, files).await {
-            Ok(()) => Ok((worker, slots)),
-            Err(error) => {
-                worker.stop().await;
-                Err(error)
-            }
-        }
-    }
-
-    async fn open_cufile(&self, worker: &Supervisor) -> Capabilities {
-        let opened = match self.cufile_failure.get() {
-            Some(failure) => Err(failure.clone()),
-            None => worker.call(Request::OpenCufile(self.options.clone()), Vec::new()).await,
-        };
-        opened.unwrap_or_else(|mut error| {
-            if worker.death().is_some() {
-                error = self.cufile_failure.get_or_init(|| error.while_doing("opening its driver")).clone();
-            }
-            self.notices.add(format!(
-                "cuFile is unusable ({error}), so GPU transfers take the bounce route; \
-                 install GPUDirect Storage, or mount with --gpu-route bounce"
-            ));
-            bounce_only(&error.to_string())
-        })
     }
 }
 
-fn bounce_only(reason: &str) -> Capabilities {
-    Capabilities { route: GpuRoute::Bounce, properties: Map::from_iter([("cufile_unusable".into(), reason.into())]) }
+impl DeviceState {
+    fn new(cufile: CufileSupport) -> Self {
+        let start = async_lock::Mutex::new(StartState { cufile, failure: None });
+        Self { running: Mutex::default(), start, testing: Default::default(), advice: OnceLock::new() }
+    }
+
+    fn running(&self) -> Option<Arc<Device>> {
+        self.running.lock().upgrade().filter(|device| device.worker.death().is_none())
+    }
 }

@@ -1,23 +1,19 @@
-//! A client's GPU allocation, open in a worker.
+//! A GPU allocation, open in a worker.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use async_lock::SemaphoreGuard;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Capabilities, FileExtent, MAX_FILES, Request};
+use super::device::Device;
+use super::protocol::{FileExtent, MAX_FILES, MemorySource, Request};
+use super::resource_pool::Borrowed;
 use super::route::{CopyDirection, GpuRoute};
-use super::staging::{Slots, Staging};
-use super::supervisor::Supervisor;
 use crate::base::error::{Error, Result};
-
-/// A started worker and what goes with it.
-pub(super) struct Device {
-    pub worker: Supervisor,
-    pub slots: Arc<Slots>,
-    pub capabilities: Capabilities,
-}
+use crate::base::task;
+use crate::engine::SharedMemory;
 
 pub struct Extent {
     pub file: Arc<OwnedFd>,
@@ -30,14 +26,16 @@ pub struct Import {
     device: Arc<Device>,
     id: u64,
     size: u64,
+    is_open: AtomicBool,
 }
 
 impl Import {
-    pub(super) async fn open(device: Arc<Device>, handle: [u8; 64]) -> Result<Self> {
+    pub(super) async fn open(device: Arc<Device>, source: MemorySource) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let size = device.worker.call(Request::Import { import: id, handle: handle.into() }, Vec::new()).await?;
-        Ok(Self { device, id, size })
+        let size = device.worker.call(Request::Import { import: id, source }, Vec::new()).await?;
+        device.imports.add(1);
+        Ok(Self { device, id, size, is_open: true.into() })
     }
 
     /// The size of the whole allocation, which may hold many tensors.
@@ -45,15 +43,17 @@ impl Import {
         self.size
     }
 
-    pub fn uses_cufile(&self) -> bool {
+    pub(super) fn uses_cufile(&self) -> bool {
         self.device.capabilities.route != GpuRoute::Bounce
     }
 
-    /// Moves every extent with cuFile. `None` means that it moved nothing and the bounce route should.
-    pub async fn transfer_file(&self, direction: CopyDirection, extents: Vec<Extent>) -> Result<Option<GpuRoute>> {
-        if !self.uses_cufile() {
-            return Ok(None);
-        }
+    /// Transfers queue for their own device alone.
+    pub(super) async fn turn(&self) -> Result<SemaphoreGuard<'_>> {
+        let turn = self.device.turns.acquire().await;
+        self.check_worker().map(|()| turn)
+    }
+
+    pub(super) async fn transfer_file(&self, direction: CopyDirection, extents: Vec<Extent>) -> Result<GpuRoute> {
         let mut files: Vec<Arc<OwnedFd>> = Vec::new();
         let mut spans = Vec::with_capacity(extents.len());
         for Extent { file, file_offset, gpu_offset, len } in extents {
@@ -73,32 +73,47 @@ impl Import {
         self.call(Request::Transfer { import: self.id, direction, extents: spans }, files).await
     }
 
-    /// Waits for a free slot. All the device's imports share them, so never wait for one while idly holding another.
-    pub async fn staging(&self) -> Result<Staging> {
-        let staging = self.device.slots.take().await;
-        self.device.worker.death().map_or(Ok(staging), |death| Err(register_again(&death)))
+    /// Passes the error on if it has ended the worker. Otherwise the bounce route can still move the bytes.
+    pub(super) fn note_cufile_failure(&self, error: Error) -> Result<()> {
+        self.check_worker()?;
+        let environment = self.device.worker.environment();
+        if environment.counters.cufile_failures.get() == 0 {
+            environment.notices.add(format!(
+                "cuFile failed ({error}), and what it fails to move takes the bounce route; \
+                 check the installation with gdscheck, or mount with --gpu-route bounce"
+            ));
+        }
+        environment.counters.cufile_failures.add(1);
+        Ok(())
     }
 
-    /// Copies between bytes `skip..skip + len` of the slot and the GPU, and waits until they have landed.
-    pub async fn copy(
+    pub(super) fn staging_memory(&self) -> &Arc<SharedMemory> {
+        &self.device.staging.memory
+    }
+
+    /// The offset of a slot. All the device's imports share them, so never wait for one while idly holding another.
+    pub(super) async fn staging_slot(&self) -> Result<Borrowed<usize>> {
+        let slot = self.device.staging.slots.take().await;
+        self.check_worker().map(|()| slot)
+    }
+
+    /// Copies between the staging memory and the GPU, and waits until the bytes have landed.
+    pub(super) async fn copy(
         &self,
         direction: CopyDirection,
-        staging: &Staging,
-        skip: usize,
+        staging_offset: usize,
         gpu_offset: u64,
         len: usize,
     ) -> Result<()> {
         self.check_range(gpu_offset, len as u64)?;
-        if !Arc::ptr_eq(&staging.memory, &self.device.slots.memory) || skip.saturating_add(len) > staging.len {
-            return Err(Error::invalid("the copy lies outside this worker's staging slot"));
-        }
-        let staging_offset = staging.at + skip;
         self.call(Request::Copy { import: self.id, direction, staging_offset, gpu_offset, len }, Vec::new()).await
     }
 
-    /// Closes it now, where dropping only queues that: its owner must not free it any sooner.
+    /// Closes it now, where dropping only begins that: its owner must not free it any sooner.
     pub async fn close(&self) {
-        _ = self.call::<()>(Request::Close { import: self.id }, Vec::new()).await;
+        if self.is_open.swap(false, Relaxed) {
+            close(self.device.clone(), self.id).await;
+        }
     }
 
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {
@@ -109,19 +124,25 @@ impl Import {
         Ok(())
     }
 
+    pub fn check_worker(&self) -> Result<()> {
+        let explain = |death: Error| Error::new(death.errno, format!("{death}; register the GPU memory again"));
+        self.device.worker.death().map(explain).map_or(Ok(()), Err)
+    }
+
     async fn call<T: DeserializeOwned>(&self, request: Request, files: Vec<Arc<OwnedFd>>) -> Result<T> {
-        let worker = &self.device.worker;
-        let outcome = worker.call(request, files).await;
-        outcome.map_err(|error| worker.death().map_or(error, |death| register_again(&death)))
+        self.device.worker.call(request, files).await.or_else(|error| self.check_worker().and(Err(error)))
     }
 }
 
 impl Drop for Import {
     fn drop(&mut self) {
-        drop(self.device.worker.queue(Request::Close { import: self.id }, Vec::new()));
+        if *self.is_open.get_mut() {
+            task::spawn(close(self.device.clone(), self.id));
+        }
     }
 }
 
-fn register_again(death: &Error) -> Error {
-    Error::new(death.errno, format!("{death}; register the GPU memory again"))
+async fn close(device: Arc<Device>, import: u64) {
+    _ = device.worker.call::<()>(Request::Close { import }, Vec::new()).await;
+    device.imports.subtract(1);
 }

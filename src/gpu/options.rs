@@ -17,10 +17,19 @@ pub enum RouteChoice {
     CufileDirect,
 }
 
+/// What cuFile may take for granted of a stream-ordered call. Each is true of every call. The values are cufile.h's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum StreamFlag {
+    FixedBufferOffset = 1,
+    FixedFileOffset = 2,
+    FixedSize = 4,
+    PageAligned = 8,
+}
+
 #[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
 pub struct GpuOptions {
-    /// How data reaches a GPU
-    #[arg(long, value_enum, value_name = "ROUTE", default_value_t = Self::default().gpu_route)]
+    /// How the daemon moves data to and from a GPU
+    #[arg(long, value_enum, value_name = "ROUTE", ignore_case = true, default_value_t = Self::default().gpu_route)]
     pub gpu_route: RouteChoice,
 
     /// Kill a GPU worker that takes longer than this over one request
@@ -31,9 +40,17 @@ pub struct GpuOptions {
     #[arg(long)]
     pub cufile_stream: bool,
 
+    /// What cuFile may assume of stream-ordered calls; implies --cufile-stream
+    #[arg(long, value_enum, value_name = "FLAGS", value_delimiter = ',', ignore_case = true)]
+    pub cufile_stream_flags: Vec<StreamFlag>,
+
     /// Make cuFile poll for completions
     #[arg(long)]
     pub cufile_poll: bool,
+
+    /// The largest request that cuFile polls for; implies --cufile-poll [default: 4M, which is all]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub cufile_poll_threshold: Option<u64>,
 
     /// The largest request that cuFile sends to its kernel driver
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -54,7 +71,9 @@ impl Default for GpuOptions {
             gpu_route: RouteChoice::Auto,
             gpu_timeout: 60.0,
             cufile_stream: false,
+            cufile_stream_flags: Vec::new(),
             cufile_poll: false,
+            cufile_poll_threshold: None,
             cufile_direct_io_size: None,
             cufile_cache_size: None,
             cufile_pinned_size: None,
@@ -63,6 +82,12 @@ impl Default for GpuOptions {
 }
 
 impl GpuOptions {
+    /// The flags to register streams with, if stream-ordered calls are wanted.
+    pub(super) fn stream_flags(&self) -> Option<u32> {
+        let flags = self.cufile_stream_flags.iter().fold(0, |all, flag| all | *flag as u32);
+        (self.cufile_stream || flags != 0).then_some(flags)
+    }
+
     pub(super) fn timeout(&self) -> Duration {
         Duration::try_from_secs_f64(self.gpu_timeout).unwrap_or(Duration::MAX)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::process::Process;
-use super::protocol::{Request, decode_outcome};
+use super::protocol::{Request, decode_outcome, exchange};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,6 +29,8 @@ impl GpuSupport {
 /// Blocks. Merely loading a library runs its code, so even this happens in a worker.
 pub fn probe() -> GpuSupport {
     Process::spawn(TIMEOUT)
-        .and_then(|mut process| decode_outcome(process.exchange(&Request::Probe, &[])?.outcome))
+        .and_then(|(mut process, socket)| {
+            decode_outcome(exchange(&socket, &Request::Probe, &[]).map_err(|error| process.give_up(&error))?.outcome)
+        })
         .unwrap_or_else(|error| GpuSupport::new(Err(error.to_string()), Err(error.to_string())))
 }

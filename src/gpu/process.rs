@@ -1,12 +1,12 @@
 //! A worker process as the daemon sees it. Every call here blocks.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::{net::UnixStream, process::CommandExt};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
+use super::protocol::DAEMON_PID_VARIABLE;
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::own_subcommand;
 
@@ -15,16 +15,21 @@ const CUFILE_LOG_VARIABLE: &str = "CUFILE_LOGFILE_PATH";
 /// Killed and reaped on drop.
 pub struct Process {
     child: Child,
-    socket: UnixStream,
     timeout: Duration,
+}
+
+/// The daemon's end, and the worker's.
+pub fn socket_pair(timeout: Duration) -> Result<(UnixStream, OwnedFd)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(timeout))?;
+    ours.set_write_timeout(Some(timeout))?;
+    Ok((ours, theirs.into()))
 }
 
 impl Process {
     /// The kernel kills the worker when the calling *thread* ends, so that thread must keep it.
-    pub fn spawn(timeout: Duration) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(timeout))?;
-        socket.set_write_timeout(Some(timeout))?;
+    pub fn spawn(timeout: Duration) -> Result<(Self, UnixStream)> {
+        let (socket, theirs) = socket_pair(timeout)?;
         let child = own_subcommand("gpu-worker")
             .env(DAEMON_PID_VARIABLE, std::process::id().to_string())
             .env(CUFILE_LOG_VARIABLE, std::env::var_os(CUFILE_LOG_VARIABLE).unwrap_or_else(|| "/dev/null".into()))
@@ -32,31 +37,23 @@ impl Process {
             .current_dir("/proc")
             // Ctrl-C is for the daemon, which may have transfers to finish.
             .process_group(0)
-            .stdin(OwnedFd::from(theirs))
+            .stdin(theirs)
             .stdout(Stdio::null())
             .spawn()
             .context(|| "cannot start a GPU worker")?;
-        Ok(Self { child, socket, timeout })
+        Ok((Self { child, timeout }, socket))
     }
 
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
-    /// An error means that the process is gone: ETIMEDOUT if it hung, otherwise EIO.
-    pub fn exchange(&mut self, request: &Request, files: &[BorrowedFd]) -> Result<Reply> {
-        let reply = protocol::send(&self.socket, request, files).and_then(|()| protocol::receive(&self.socket));
-        reply.map(|(reply, _)| reply).map_err(|error| self.give_up(&error))
+    pub fn has_exited(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
     }
 
-    pub fn check_running(&mut self) -> Result<()> {
-        match self.child.try_wait() {
-            Ok(None) => Ok(()),
-            _ => Err(self.give_up(&ErrorKind::UnexpectedEof.into())),
-        }
-    }
-
-    fn give_up(&mut self, error: &io::Error) -> Error {
+    /// Ends the process after a failed exchange: ETIMEDOUT if it hung, otherwise EIO.
+    pub fn give_up(&mut self, error: &io::Error) -> Error {
         let status = self.kill();
         match error.kind() {
             ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::new(

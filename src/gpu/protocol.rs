@@ -1,4 +1,6 @@
 //! What the daemon and a worker say to each other: JSON behind a length, with descriptors attached.
+//!
+//! Each of a worker's sockets carries one request at a time, and has a thread of the worker to itself.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -16,6 +18,7 @@ use super::route::{CopyDirection, DeviceId, GpuRoute};
 use crate::base::error::{Errno, Error, Result};
 
 pub const MAX_FILES: usize = 64;
+pub const SOCKETS: usize = 8;
 const MAX_MESSAGE: usize = 64 << 20;
 
 /// Tells the worker which process it must not outlive.
@@ -25,16 +28,25 @@ pub const DAEMON_PID_VARIABLE: &str = "SPILLFS_DAEMON_PID";
 pub enum Request {
     /// Answered by a `GpuSupport`.
     Probe,
+    /// Comes with the other sockets, and then with any descriptors that the worker is to hold until it ends.
+    Listen,
+    /// Answered by the `DeviceId`s. It makes no context.
+    ListDevices,
+    /// Fails unless cuFile offers GPUDirect. It makes no context, and leaves cuFile of no further use.
+    CheckGpudirect,
     /// Comes with the staging memfd.
     Start {
         device: DeviceId,
     },
     /// Answered by `Capabilities`. Apart from `Start`, so that a hang can be blamed on cuFile.
-    OpenCufile(GpuOptions),
+    OpenCufile {
+        options: GpuOptions,
+        compat_mode: CompatMode,
+    },
     /// Answered by the allocation's size.
     Import {
         import: u64,
-        handle: Vec<u8>,
+        source: MemorySource,
     },
     Close {
         import: u64,
@@ -46,12 +58,28 @@ pub enum Request {
         gpu_offset: u64,
         len: usize,
     },
-    /// Comes with the files. Answered by a route, or by none if cuFile refused them.
+    /// Comes with the files. Answered by a route.
     Transfer {
         import: u64,
         direction: CopyDirection,
         extents: Vec<FileExtent>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum MemorySource {
+    IpcHandle(Vec<u8>),
+    /// The worker allocates it.
+    New {
+        len: u64,
+    },
+}
+
+/// Whether cuFile may copy through host memory, which it does without saying so.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum CompatMode {
+    AsConfigured,
+    Forbidden,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -73,14 +101,17 @@ pub struct Capabilities {
 pub struct Reply {
     pub outcome: Result<Value>,
     pub notices: Vec<String>,
-    /// How many imports are open now.
-    pub imports: u64,
     /// The CUDA context has faulted, and only a new process can have another.
     pub broken: bool,
 }
 
 pub fn decode_outcome<T: DeserializeOwned>(outcome: Result<Value>) -> Result<T> {
     serde_json::from_value(outcome?).map_err(|error| Error::io(format!("the GPU worker's reply is malformed: {error}")))
+}
+
+pub fn exchange(socket: &UnixStream, request: &Request, files: &[BorrowedFd]) -> io::Result<Reply> {
+    send(socket, request, files)?;
+    Ok(receive(socket)?.0)
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {

@@ -4,14 +4,14 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CopyDirection {
     ToGpu,
     FromGpu,
 }
 
 /// A `Compat` route is one on which cuFile may have gone through host memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GpuRoute {
     Bounce,
     Cufile,
@@ -38,7 +38,7 @@ impl GpuRoute {
 
 /// A device's UUID, which unlike its ordinal is the same in every process.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct DeviceId(pub [u8; 16]);
+pub struct DeviceId(pub [u8; 16]);
 
 impl fmt::Display for DeviceId {
     /// As `nvidia-smi -L` prints it.

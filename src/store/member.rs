@@ -41,14 +41,19 @@ pub fn open_area(store: &OwnedFd, name: &str) -> Result<OwnedFd> {
     open_directory(open_directory(store, DATA)?, name).context(|| format!("cannot open its {DATA}/{name}"))
 }
 
-/// Asks the filesystem of `directory`, with a scratch file. `None` if it refuses O_DIRECT.
-pub fn probe_direct_io(directory: impl AsFd) -> Result<Option<DirectIo>> {
-    let name = format!(".spillfs-probe-{}", std::process::id());
+/// An empty file that has no name, open for O_DIRECT.
+fn scratch_file(directory: impl AsFd) -> Result<OwnedFd> {
+    let name = format!(".spillfs-probe-{}", rustix::thread::gettid().as_raw_nonzero());
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::DIRECT | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let opened = fs::openat(&directory, &name, flags, Mode::from(0o600));
     if_exists(fs::unlinkat(&directory, &name, AtFlags::empty()))?;
-    let file = match opened {
-        Err(Errno::INVAL) => return Ok(None),
+    Ok(opened?)
+}
+
+/// Asks the filesystem of `directory`. `None` if it refuses O_DIRECT.
+pub fn probe_direct_io(directory: impl AsFd) -> Result<Option<DirectIo>> {
+    let file = match scratch_file(directory) {
+        Err(error) if error.errno == Errno::INVAL => return Ok(None),
         other => other?,
     };
     let alignment = match fs::statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
@@ -76,5 +81,9 @@ impl Member {
         }
         let device = fs::fstat(&directory)?.st_dev;
         Ok(Self { path: path.into(), directory, device, direct, stripes: stripes.into() })
+    }
+
+    pub fn scratch_file(&self) -> Result<OwnedFd> {
+        scratch_file(&self.stripes).context(|| "cannot make a file for O_DIRECT")
     }
 }

@@ -215,7 +215,7 @@ impl StoreSet {
         self.layout.stripe_size
     }
 
-    pub(super) fn describe(&self, index: usize) -> String {
+    pub fn describe(&self, index: usize) -> String {
         about(&self.members[index].path)
     }
 }

@@ -106,6 +106,8 @@ pub struct Volume {
     uncommitted: Mutex<HashMap<u64, Arc<CachedFile>>>,
     next_handle: AtomicU64,
     closing: AtomicBool,
+    /// A GPU worker has had backing files, and so may hold the space of deleted ones for a moment.
+    has_lent_files: AtomicBool,
     started: Instant,
 }
 
@@ -147,6 +149,7 @@ impl Volume {
             uncommitted: Mutex::default(),
             next_handle: AtomicU64::new(0),
             closing: AtomicBool::new(false),
+            has_lent_files: AtomicBool::new(false),
             started: Instant::now(),
             options,
             store,

@@ -12,6 +12,7 @@ use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::range_lock::RangeLock;
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
+use crate::gpu::DELETED_FILE_CHECK;
 use crate::store::{Attributes, Entry, Usage};
 
 /// How long the kernel may take to tell us that an unlinked file is closed and forgotten.
@@ -148,6 +149,9 @@ impl Volume {
                     _ = file.stored.release_preallocation();
                 }
                 self.await_deletions(|_| true);
+                if self.has_lent_files.load(SeqCst) {
+                    std::thread::sleep(2 * DELETED_FILE_CHECK);
+                }
                 action()
             }
             other => other,

@@ -220,28 +220,30 @@ impl FileRange for Lease {
         &self.span
     }
 
-    fn external_pages(&self) -> Span {
-        let volume = &self.handle.volume;
-        let is_pinned = self.is_write && !volume.cache.pinned(&self.handle.file, &self.span).is_empty();
+    fn external_pages(&self, part: &Span) -> Ranges {
         // Checksums are made and checked in host memory.
-        if volume.store.set.checksum || self.stays_in_cache() || is_pinned { 0..0 } else { narrow(&self.span, PAGE) }
+        if self.handle.volume.store.set.checksum || self.stays_in_cache() {
+            Ranges::default()
+        } else {
+            self.bypassable(part)
+        }
     }
 
     async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
         let segments = self.handle.file.stored.segments(pages, 0)?;
-        match self.is_write {
-            true => self.begin_direct_write(pages).await,
-            false => self.handle.volume.cache.flush(&self.handle.file, pages).await,
+        self.handle.volume.has_lent_files.store(true, Relaxed);
+        if self.is_write {
+            self.begin_direct_write(pages).await;
         }
         Ok(segments)
     }
 
-    fn end_external(&self, pages: &Span, outcome: &Result<Option<GpuRoute>>) {
+    fn end_external(&self, pages: &Ranges, outcome: &Result<Option<GpuRoute>>) {
         if self.is_write {
-            self.handle.file.stored.note_written(&pages.clone().into(), &outcome.clone().map(drop));
+            self.handle.file.stored.note_written(pages, &outcome.clone().map(drop));
         }
         if let Ok(Some(_)) = outcome {
-            self.count_direct(pages);
+            pages.iter().for_each(|span| self.count_direct(&span));
         }
     }
 

@@ -2,13 +2,16 @@
 #include "double.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
-enum { DEVICES = 2, MAX_DEPTH = 16 };
+enum { MAX_DEPTH = 16 };
 
 static char contexts[DEVICES];
+static atomic_bool active[DEVICES];
 static pid_t initialised_by;
 static bool worker;
 static atomic_int sticky_error;
@@ -19,6 +22,8 @@ static __thread int depth;
 int double_ordinal(int device) { return worker ? DEVICES - 1 - device : device; }
 
 int double_current_device(void) { return stack[depth] - contexts; }
+
+void *double_context(int device) { return contexts + device; }
 
 static int check_initialised(void) {
     return initialised_by == getpid() ? OK : double_violation(NOT_INITIALIZED, "a call before cuInit or after a fork");
@@ -36,7 +41,10 @@ int double_check_context(void) {
 
 int double_transfer_faults(void) {
     if (!worker) return OK;
-    if (double_fault("stall")) double_stall();
+    char word[24];
+    snprintf(word, sizeof word, "stall-%d", double_current_device());
+    double_stall(word);
+    double_stall("stall");
     if (double_fault("hang")) double_hang();
     if (double_fault("crash")) double_crash();
     if (double_fault("device-fault")) sticky_error = ILLEGAL_ADDRESS;
@@ -71,9 +79,32 @@ int cuDeviceGetUuid_v2(char *uuid, int ordinal) {
 
 int cuDeviceGetUuid(char *uuid, int ordinal) { return cuDeviceGetUuid_v2(uuid, ordinal); }
 
+/* Each process holds a shared lock for each of its contexts, until it ends. */
+static int make_context(int device) {
+    char name[24];
+    snprintf(name, sizeof name, "context.%d", device);
+    if (worker && double_fault("full")) return OUT_OF_MEMORY;
+    int file = double_open(name);
+    if (double_fault("exclusive") && flock(file, LOCK_EX | LOCK_NB)) {
+        close(file);
+        return DEVICE_UNAVAILABLE;
+    }
+    flock(file, LOCK_SH);
+    if (!atomic_exchange(&active[device], true)) double_count(CONTEXTS, 1 << device);
+    return OK;
+}
+
 int cuDevicePrimaryCtxRetain(char **context, int ordinal) {
     TRY(check_ordinal(ordinal));
-    *context = contexts + double_ordinal(ordinal);
+    int device = double_ordinal(ordinal);
+    if (!active[device]) TRY(make_context(device));
+    *context = contexts + device;
+    return OK;
+}
+
+int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *is_active) {
+    TRY(check_ordinal(ordinal));
+    *flags = 0, *is_active = active[double_ordinal(ordinal)];
     return OK;
 }
 
@@ -121,6 +152,8 @@ int cuGetErrorName(int code, const char **name) {
         NAME(INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE");
         NAME(OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY");
         NAME(NOT_INITIALIZED, "CUDA_ERROR_NOT_INITIALIZED");
+        NAME(DEVICE_UNAVAILABLE, "CUDA_ERROR_DEVICE_UNAVAILABLE");
+        NAME(NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED");
         NAME(NO_DEVICE, "CUDA_ERROR_NO_DEVICE");
         NAME(INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE");
         NAME(INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT");

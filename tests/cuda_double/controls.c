@@ -50,10 +50,15 @@ bool double_fault(const char *word) {
     return false;
 }
 
+int double_open(const char *name) {
+    char path[PATH_MAX];
+    return open(locate(path, name), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+}
+
 static void announce_wait(void) {
-    char pid[16];
-    snprintf(pid, sizeof pid, "%d\n", getpid());
-    publish("waiting", pid);
+    int file = double_open("waiting");
+    dprintf(file, "%d\n", getpid());
+    close(file);
 }
 
 void double_hang(void) {
@@ -61,9 +66,9 @@ void double_hang(void) {
     for (;;) pause();
 }
 
-void double_stall(void) {
-    announce_wait();
-    while (double_fault("stall")) usleep(2000);
+void double_stall(const char *word) {
+    if (double_fault(word)) announce_wait();
+    while (double_fault(word)) usleep(2000);
 }
 
 void double_crash(void) {
@@ -72,20 +77,26 @@ void double_crash(void) {
     raise(SIGSEGV);
 }
 
-void double_count(enum tally tally, int change) {
-    static const char *names[TALLIES] = {"allocations", "imports", "pinned", "buffers",     "handles",
-                                         "streams",     "reads",   "writes", "stream_calls"};
+static void change_tally(enum tally tally, int change, long at_least) {
+    static const char *names[TALLIES] = {
+        "allocations", "imports", "pinned", "buffers", "handles", "streams", "reads", "writes", "stream_calls",
+        "most_stream_calls", "stream_flags", "mallocs", "ipc_opens", "registrations", "syncs", "polls", "contexts"};
     static long counts[TALLIES];
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    char name[32], text[512], *end = text;
+    char name[32], text[1024], *end = text;
     pthread_mutex_lock(&lock);
     counts[tally] += change;
+    if (counts[tally] < at_least) counts[tally] = at_least;
     for (int i = 0; i < TALLIES; i++) end += sprintf(end, "%s\"%s\": %ld", i ? ", " : "{", names[i], counts[i]);
     strcpy(end, "}\n");
     snprintf(name, sizeof name, "live.%d", getpid());
     publish(name, text);
     pthread_mutex_unlock(&lock);
 }
+
+void double_count(enum tally tally, int change) { change_tally(tally, change, LONG_MIN); }
+
+void double_raise(enum tally tally, int at_least) { change_tally(tally, 0, at_least); }
 
 int double_violation(int code, const char *rule) {
     char path[PATH_MAX];

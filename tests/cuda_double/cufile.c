@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +29,7 @@ enum {
     INTERNAL_ERROR = 5030,
     PINNING_FAILED = 5036,
 };
-enum { PAGE = 4096, MAX_ENTRIES = 1024, POLL_MODE = 1, ALLOW_COMPAT = 2, NVME_SUPPORTED = 1 << 4 };
+enum { PAGE = 4096, MAX_ENTRIES = 1024, POLL_MODE = 1, ALLOW_COMPAT = 2, NVME_SUPPORTED = 1 << 4, P2PDMA = 1 << 4 };
 
 typedef struct {
     int code, cuda_code;
@@ -97,9 +98,10 @@ status cuFileDriverOpen(void) {
     const char *log_path = getenv("CUFILE_LOGFILE_PATH");
     FILE *log = fopen(log_path ? log_path : "cufile.log", "a");
     if (log) fclose(log);
-    if (double_fault("gpudirect") || double_fault("gpudirect-or-compat"))
-        properties.major = 2, properties.minor = 17, properties.status_flags = NVME_SUPPORTED;
-    if (double_fault("gpudirect")) properties.control_flags &= ~ALLOW_COMPAT;
+    if (double_fault("nvidia-fs")) properties.major = 2, properties.minor = 17, properties.status_flags = NVME_SUPPORTED;
+    if (double_fault("p2pdma")) properties.features |= P2PDMA;
+    if (!(properties.control_flags & ALLOW_COMPAT) && !properties.major && !(properties.features & P2PDMA))
+        return STATUS(DRIVER_NOT_OPEN);
     driver_open = true;
     return STATUS(OK);
 }
@@ -114,6 +116,13 @@ status cuFileDriverGetProperties(struct properties *out) {
     if (!(kib) || (kib) % 4 || (kib) > UINT32_MAX) return STATUS(UNSUPPORTED_LIMIT); \
     if (!driver_open) properties.field = (kib); \
     return STATUS(OK)
+
+status cuFileSetParameterBool(int parameter, bool value) {
+    enum { ALLOW_COMPAT_MODE = 1 };
+    if (driver_open || double_fault("old-cufile")) return STATUS(BAD_VALUE);
+    if (parameter == ALLOW_COMPAT_MODE && !value) properties.control_flags &= ~ALLOW_COMPAT;
+    return STATUS(OK);
+}
 
 status cuFileDriverSetPollMode(bool poll, size_t kib) {
     if (!driver_open) properties.control_flags = (properties.control_flags & ~POLL_MODE) | poll;
@@ -140,6 +149,7 @@ static int register_file(uint64_t *handle, const struct description *description
     if (fcntl(description->file, F_GETFL) & (O_NOFOLLOW | O_NONBLOCK | O_APPEND | O_NOATIME))
         return double_violation(BAD_OPEN_FLAG, "a descriptor with flags that cuFile refuses");
     if (double_fault("refuse-file")) return HANDLE_NOT_REGISTERED;
+    double_count(REGISTRATIONS, 1);
     return enter(HANDLES, *handle = description->file + 1, 1, HANDLE_REGISTERED);
 }
 
@@ -171,6 +181,7 @@ status cuFileBufDeregister(uint64_t base) {
 }
 
 status cuFileStreamRegister(uint64_t stream, unsigned flags) {
+    double_raise(STREAM_FLAGS, flags);
     return STATUS(flags > 15 || !stream ? BAD_VALUE : enter(STREAMS, stream, 1, BAD_VALUE));
 }
 
@@ -188,11 +199,13 @@ static ssize_t move(bool writing, int file, char *bytes, size_t len, off_t offse
     int used = (len | offset) % PAGE ? open(path, (writing ? O_WRONLY : O_RDONLY) | O_CLOEXEC) : file;
     char *aligned = aligned_alloc(PAGE, (len / PAGE + 1) * PAGE);
     if (writing) memcpy(aligned, bytes, len);
+    if (writing && (double_fault("corrupt") || double_fault("half-way"))) aligned[len / 2] ^= 1;
     ssize_t moved = writing ? pwrite(used, aligned, len, offset) : pread(used, aligned, len, offset);
     int error = errno;
     if (!writing && moved > 0) memcpy(bytes, aligned, moved);
     free(aligned);
     if (used != file) close(used);
+    if (double_fault("half-way")) return -INTERNAL_ERROR;
     return moved < 0 ? fail(error) : moved;
 }
 
@@ -233,7 +246,10 @@ struct queued {
     ssize_t *result;
 };
 
+static atomic_int calls_queued;
+
 static int run_queued(void *work) {
+    calls_queued--;
     struct queued *call = work;
     *call->result = transfer(call->writing, call->handle, call->base, *call->len, *call->offset, *call->at);
     return double_check_context();
@@ -243,6 +259,7 @@ static status queue(struct queued call, void *stream) {
     int code = check_ready();
     if (code) return STATUS(code);
     double_count(STREAM_CALLS, 1);
+    double_raise(MOST_STREAM_CALLS, ++calls_queued);
     code = double_enqueue(stream, run_queued, memcpy(malloc(sizeof call), &call, sizeof call));
     return (status){code ? CUDA_ERROR : OK, code};
 }

@@ -27,7 +27,10 @@ static struct allocation {
     enum origin origin;
     ipc_handle handle;
 } allocations[MAX_ALLOCATIONS];
-static void *pinned[MAX_PINNED];
+static struct range {
+    const char *start;
+    size_t len;
+} pinned[MAX_PINNED];
 static uint64_t last_id;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -51,6 +54,7 @@ static int add(uint64_t *address, int file, ipc_handle handle, enum origin origi
         void *base = mmap(NULL, handle.len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         *slot = (struct allocation){*address = (uint64_t)base, ++last_id, bytes, file, 1, origin, handle};
         double_count(origin == IMPORTED ? IMPORTS : ALLOCATIONS, 1);
+        double_count(origin == IMPORTED ? IPC_OPENS : MALLOCS, 1);
         return OK;
     }
     close(file);
@@ -75,6 +79,7 @@ char *double_bytes(uint64_t address, size_t len, enum origin *origin) {
 static int allocate(uint64_t *address, size_t len, enum origin origin) {
     TRY(double_check_context());
     if (!len) return INVALID_VALUE;
+    if (double_fault("no-memory")) return OUT_OF_MEMORY;
     struct stat status;
     int file = memfd_create("cuda-double", MFD_CLOEXEC);
     if (ftruncate(file, len) || fstat(file, &status)) {
@@ -120,10 +125,11 @@ int cuMemGetAddressRange_v2(uint64_t *base, size_t *len, uint64_t address) {
 
 int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
     enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9, IPC_CAPABLE = 10, RANGE_START = 11, RANGE_SIZE = 12 };
-    enum { ON_DEVICE = 2 };
+    enum { CONTEXT = 1, ON_DEVICE = 2 };
     LOCK_UNTIL_RETURN;
     struct allocation *found = containing(address);
     switch (found ? attribute : 0) {
+    case CONTEXT: *(void **)value = found->origin == POOLED ? NULL : double_context(found->handle.device); return OK;
     case MEMORY_TYPE: *(unsigned *)value = ON_DEVICE; return OK;
     case BUFFER_ID: *(uint64_t *)value = found->id; return OK;
     case DEVICE_ORDINAL: *(int *)value = double_ordinal(found->handle.device); return OK;
@@ -146,9 +152,9 @@ int cuIpcGetMemHandle(ipc_handle *handle, uint64_t address) {
 
 int cuIpcOpenMemHandle_v2(uint64_t *address, ipc_handle handle, unsigned flags) {
     TRY(double_check_context());
-    if (handle.magic != MAGIC || flags > 1) return INVALID_VALUE;
+    if (handle.magic != MAGIC || flags > 1 || double_fault("no-ipc")) return INVALID_VALUE;
     if (handle.pid == getpid()) return INVALID_CONTEXT;
-    /* These two devices are not peers. */
+    /* These devices are not peers. */
     if (handle.device != double_current_device()) return INVALID_DEVICE;
     LOCK_UNTIL_RETURN;
     EACH(each) {
@@ -180,10 +186,19 @@ int cuIpcCloseMemHandle(uint64_t address) {
     return OK;
 }
 
-static void **find_pinned(void *start) {
+static struct range *find_pinned(const void *start) {
     for (int i = 0; i < MAX_PINNED; i++)
-        if (pinned[i] == start) return &pinned[i];
+        if (pinned[i].start == start) return &pinned[i];
     return NULL;
+}
+
+bool double_is_pinned(const void *start, size_t len) {
+    LOCK_UNTIL_RETURN;
+    for (struct range *range = pinned; range < pinned + MAX_PINNED; range++) {
+        size_t skip = (uintptr_t)start - (uintptr_t)range->start;
+        if (skip < range->len && len <= range->len - skip) return true;
+    }
+    return false;
 }
 
 int cuMemHostRegister_v2(void *start, size_t len, unsigned flags) {
@@ -192,19 +207,30 @@ int cuMemHostRegister_v2(void *start, size_t len, unsigned flags) {
     if (!start || !len) return INVALID_VALUE;
     LOCK_UNTIL_RETURN;
     if (find_pinned(start)) return ALREADY_PINNED;
-    void **slot = find_pinned(NULL);
+    struct range *slot = find_pinned(NULL);
     if (!slot || double_fault("refuse-pin")) return OUT_OF_MEMORY;
-    *slot = start;
+    *slot = (struct range){start, len};
     double_count(PINNED, 1);
     return OK;
 }
 
-int cuMemHostUnregister(void *start) {
+int cuMemHostGetDevicePointer_v2(uint64_t *address, void *host, unsigned flags) {
     TRY(double_check_context());
+    *address = (uint64_t)host;
+    return !flags && double_is_pinned(host, 1) ? OK : INVALID_VALUE;
+}
+
+int cuMemHostUnregister(void *start) {
+    TRY(cuCtxSynchronize());
     LOCK_UNTIL_RETURN;
-    void **slot = start ? find_pinned(start) : NULL;
+    struct range *slot = start ? find_pinned(start) : NULL;
     if (!slot) return NOT_PINNED;
-    *slot = NULL;
+    *slot = (struct range){0};
     double_count(PINNED, -1);
     return OK;
+}
+
+int cuMemFreeAsync(uint64_t address, void *stream) {
+    (void)stream;
+    return cuMemFree_v2(address);
 }

@@ -2,7 +2,6 @@
 //!
 //! Run as root, with `SPILLFS_TEST_CUFILE_DIR` naming the directory that holds `libcufile.so.0`.
 
-use std::cell::Cell;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -15,6 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use super::cufile::Cufile;
 use crate::base::size::MIB;
 use crate::engine::SharedMemory;
+use crate::gpu::protocol::CompatMode;
 use crate::gpu::{CopyDirection, GpuOptions};
 
 const LIBRARY_DIR: &str = "SPILLFS_TEST_CUFILE_DIR";
@@ -32,8 +32,24 @@ const WITH_UDEV_DATA: &str = r#"
 
 #[test]
 fn the_bindings_work_with_the_real_library() {
+    in_a_process_of_its_own("the_bindings_work_with_the_real_library", exercise_bindings);
+}
+
+#[test]
+fn the_real_library_can_be_forbidden_its_compatibility_mode() {
+    in_a_process_of_its_own("the_real_library_can_be_forbidden_its_compatibility_mode", |_| {
+        let opened = Cufile::open(&GpuOptions::default(), CompatMode::Forbidden, &mut Vec::new());
+        match opened.and_then(Cufile::properties) {
+            Ok(properties) => assert_eq!(properties.describe()["compat_allowed"], false),
+            // It has nothing else to offer.
+            Err(error) => assert!(error.to_string().contains("cuFileDriverOpen"), "{error}"),
+        }
+    });
+}
+
+fn in_a_process_of_its_own(test: &str, work: fn(&Path)) {
     if let Some(scratch) = env::var_os(SCRATCH_DIR) {
-        return exercise_bindings(Path::new(&scratch));
+        return work(Path::new(&scratch));
     }
     // Written directly, because the test runner hides what a passing test prints.
     let skip = |why: &str| writeln!(io::stderr(), "skipped the test against the real cuFile: {why}").unwrap();
@@ -55,7 +71,7 @@ fn the_bindings_work_with_the_real_library() {
         .args(["--signal=KILL", "60", "unshare", "--mount", "--propagation=private", "sh", "-ec", WITH_UDEV_DATA])
         .arg(format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)))
         .arg(program)
-        .args(["--exact", &format!("{module}::the_bindings_work_with_the_real_library")])
+        .args(["--exact", &format!("{module}::{test}")])
         .current_dir(&scratch)
         .env(SCRATCH_DIR, scratch.path())
         .env("LD_LIBRARY_PATH", fs::canonicalize(library_dir).unwrap())
@@ -67,13 +83,15 @@ fn the_bindings_work_with_the_real_library() {
 }
 
 fn exercise_bindings(scratch: &Path) {
-    let options = GpuOptions { cufile_poll: true, cufile_direct_io_size: Some(2 * MIB), ..GpuOptions::default() };
+    let (cufile_poll_threshold, cufile_direct_io_size) = (Some(MIB), Some(2 * MIB));
+    let options = GpuOptions { cufile_poll_threshold, cufile_direct_io_size, ..GpuOptions::default() };
     let mut notices = Vec::new();
-    let cufile = Cufile::open(&options, &mut notices).unwrap();
+    let cufile = Cufile::open(&options, CompatMode::AsConfigured, &mut notices).unwrap();
     assert_eq!(notices, [""; 0]);
     let properties = cufile.properties().unwrap();
     let described = properties.describe();
     assert_eq!((&described["poll"], &described["direct_io_size"]), (&true.into(), &(2 * MIB).into()));
+    assert_eq!(described["poll_threshold"], MIB);
     if !Path::new("/proc/driver/nvidia").exists() {
         assert!(!properties.supports_gpudirect() && !properties.guarantees_gpudirect());
     }
@@ -90,22 +108,20 @@ fn exercise_bindings(scratch: &Path) {
     let data: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(LEN).collect();
     memory.copy_in(4096, &data);
     let writer = cufile.register_file(&backing, CopyDirection::FromGpu).unwrap();
-    writer.transfer(8192, (&buffer, 4096), LEN as u64, None, || ()).unwrap();
+    writer.transfer(8192, (&buffer, 4096), LEN as u64).unwrap();
     drop(writer);
     assert!(fs::read(&path).unwrap()[8192..] == data);
 
     let reader = cufile.register_file(&backing, CopyDirection::ToGpu).unwrap();
     let mut read = vec![0; LEN];
     memory.copy_in(LEN, &read);
-    reader.transfer(8192, (&buffer, LEN as u64), LEN as u64, None, || ()).unwrap();
+    reader.transfer(8192, (&buffer, LEN as u64), LEN as u64).unwrap();
     memory.copy_out(LEN, &mut read);
     assert!(read == data);
 
-    let calls = Cell::new(0);
-    let early_end = reader.transfer(LEN as u64, (&buffer, 0), MIB, None, || calls.set(calls.get() + 1)).unwrap_err();
+    let early_end = reader.transfer(LEN as u64, (&buffer, 0), MIB).unwrap_err();
     assert!(early_end.to_string().contains(&format!("past byte {}", LEN + 8192)), "{early_end}");
-    assert_eq!(calls.get(), 1);
-    let negative_offset = reader.transfer(1 << 63, (&buffer, 0), 4096, None, || ()).unwrap_err();
+    let negative_offset = reader.transfer(1 << 63, (&buffer, 0), 4096).unwrap_err();
     assert!(negative_offset.to_string().contains("5022"), "{negative_offset}");
 
     drop(buffer);

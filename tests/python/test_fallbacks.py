@@ -9,13 +9,12 @@ import torch
 
 import spillfs
 from spillfs import aio
-from spillfs._control import fallbacks
 from support.system import MIB, errno_of, noise, wait_until
 
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(fallbacks, "_warned", set())
+    monkeypatch.setattr("spillfs._base.errors._warned", set())
 
 
 def pooled(skip=0):

@@ -4,27 +4,15 @@ import inspect
 import json
 import os
 import sys
-import textwrap
 
 from support.system import REPOSITORY, run
 
-PRELUDE = """
-import ctypes, os, sys, time, pathlib, pytest, spillfs, spillfs.aio
-from spillfs._cuda import driver
-from support.system import MIB, noise, wait_until
-from support.control import Control
-from validate_gpu import DeviceBytes
-mount, double = map(pathlib.Path, sys.argv[1:])
-driver.call("cuInit", 0)
-driver.call("cuCtxSetCurrent", ctypes.c_void_p(driver.primary_context(1)))
-
-def on_gpu(data, exportable=True):
-    address = ctypes.c_uint64()
-    arguments = [ctypes.byref(address), ctypes.c_size_t(len(data))]
-    driver.call("cuMemAlloc_v2", *arguments) if exportable else driver.call("cuMemAllocAsync", *arguments, None)
-    memory = DeviceBytes(address.value, len(data))
-    memory.store(data)
-    return memory
+RUNNER = """
+import runpy, sys
+from support import cuda_client
+cuda_client.start()
+client = runpy.run_path(sys.argv[1])[sys.argv[2]]
+print(client(cuda_client.Path(sys.argv[3]), *sys.argv[4:]))
 """
 
 
@@ -48,12 +36,11 @@ class Double:
     def live(self, pid):
         return json.loads((self.directory / f"live.{pid}").read_text())
 
-    def command(self, client, mount):
-        """`client` is a function whose parameters name what the prelude provides."""
-        names = ", ".join(inspect.signature(client).parameters)
-        program = f"{PRELUDE}\n{textwrap.dedent(inspect.getsource(client))}\nprint({client.__name__}({names}))"
-        return [sys.executable, "-c", program, os.fspath(mount), str(self.directory)]
+    def command(self, client, mount, *arguments):
+        """`client` is a function of a test module. It gets the mount's path, and the arguments as text."""
+        return [sys.executable, "-c", RUNNER, inspect.getfile(client), client.__name__, os.fspath(mount), *arguments]
 
-    def run(self, client, mount):
+    def run(self, client, mount, *arguments, route="auto"):
         """Gives what it returned, as text."""
-        return run(*self.command(client, mount), env=os.environ | self.environment()).stdout.strip()
+        environment = os.environ | self.environment() | {"SPILLFS_GPU_ROUTE": route}
+        return run(*self.command(client, mount, *arguments), env=environment).stdout.strip()

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.system import MIB, NOBODY, REPOSITORY, is_running, needs_root, run, wait_until
+from support.system import MIB, NOBODY, is_running, needs_root, run, wait_until
 
 SMALL = ("--size", "3M", "--cache", "8M")
 
@@ -23,14 +22,6 @@ def place(scratch):
     yield path
     assert [(file.name, file.read_text()) for file in path.iterdir()] == [("file-0", "precious")]
     assert str(scratch / "a") not in Path("/proc/self/mountinfo").read_text()
-
-
-@pytest.fixture(scope="module")
-def double(workspace):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc, to build the CUDA double")
-    run("sh", REPOSITORY / "tests/cuda_double/build.sh", workspace / "bench-double")
-    return workspace / "bench-double"
 
 
 def bench(binary, *arguments, **options):
@@ -100,20 +91,15 @@ def test_an_ordinary_user_can_run_it(binary, place):
     assert [row["checked_bytes"] for (_, way), row in rows.items() if way == "read"] == [3 * MIB] * 3
 
 
-@pytest.mark.parametrize("libraries, way", [(["cuda"], "bounce"), (["cuda", "cufile"], "cufile")])
-def test_the_gpu_route(binary, place, scratch, double, libraries, way):
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": ":".join(str(double / name) for name in libraries),
-        "LD_PRELOAD": str(double / "proc_modules.so"),
-        "CUDA_DOUBLE_DIR": str(scratch),
-    }
+@pytest.mark.parametrize("way", ["bounce", "cufile"])
+def test_the_gpu_route(binary, place, double, way):
+    environment = os.environ | double.environment(with_cufile=way == "cufile")
     _, rows = bench(binary, f"{place}:1", "--route", "gpu", "--processes", 2, "--validate", env=environment)
     assert rows["gpu", "read"]["checked_bytes"] == 6 * MIB
     for row in rows.values():
         assert sum(count for name, count in row["route_bytes"].items() if name.startswith(way)) == 6 * MIB
-    assert not (scratch / "violations").exists()
-    missing = run(binary, "bench", f"{place}:2", *SMALL, "--route", "gpu", env=environment, check=False)
-    assert missing.returncode == 1 and "only 2 GPUs" in missing.stderr
+    missing = run(binary, "bench", f"{place}:4", *SMALL, "--route", "gpu", env=environment, check=False)
+    assert missing.returncode == 1 and "only 4 GPUs" in missing.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The exceptions, and how an OS error becomes one."""
 
 import errno
+import inspect
 import os
+import warnings
 
 
 class TransferError(OSError, RuntimeError):
@@ -18,6 +20,20 @@ class MountError(OSError):
 
 class SlowRouteWarning(RuntimeWarning):
     """Transfers on a mount take a slower route than they could. Each cause is reported once."""
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_warned: set[str] = set()
+
+
+def warn_of_slow_route(cause: str, explanation: str) -> None:
+    """Once for each cause, and at the line that called into the package."""
+    if cause not in _warned:
+        _warned.add(cause)
+        frame, level = inspect.currentframe(), 1
+        while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(f"spillfs: {explanation}", SlowRouteWarning, stacklevel=level)
 
 
 def failure(number: int | None, cause: str | None, name: str) -> TransferError:

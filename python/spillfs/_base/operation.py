@@ -74,6 +74,31 @@ def running_future() -> Future[Any]:
     return future
 
 
+class WatchedFuture(Future[T]):
+    """For work whose caller may never ask how it went."""
+
+    def __init__(self, source: Future[T]) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        #: Its failure, until someone has asked for it.
+        self.unseen: list[BaseException] = []
+        source.add_done_callback(self._follow)
+
+    def _follow(self, source: Future[T]) -> None:
+        if error := source.exception():
+            self.unseen.append(error)
+        settle(self, error or (source.result(),))
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.unseen.clear()
+        return error
+
+
 def settle(future: Future[T], outcome: tuple[T] | BaseException) -> None:
     if isinstance(outcome, BaseException):
         future.set_exception(outcome)

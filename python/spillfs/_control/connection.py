@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -26,7 +27,12 @@ Fields = dict[bytes, bytes]
 Retry = Callable[[TransferError], Callable[[], T] | None]
 
 _MOST_PENDING = 2048
+_FIELD = re.compile(rb'([^ =]+)=("(?:[^"\\]|\\.)*"|[^ ]*)')
 _WAKE, _STOP = True, False
+
+
+def text_of(value: bytes) -> str:
+    return unescape(value[1:-1] if value.startswith(b'"') else value).decode(errors="replace")
 
 
 class Ticket(Operation[T]):
@@ -61,16 +67,12 @@ class Ticket(Operation[T]):
     def answer(self, is_ok: bool, fields: bytes) -> None:
         if is_ok:
             try:
-                self.end((self._parse_reply(dict(pair.split(b"=", 1) for pair in fields.split() if b"=" in pair)),))
+                self.end((self._parse_reply(dict(_FIELD.findall(fields))),))
             except Exception as error:
                 self.end(error)
         else:
             number, _, message = fields.partition(b" message=")
-            self.end(
-                failure(
-                    int(number.removeprefix(b"errno=")), unescape(message[1:-1]).decode(errors="replace"), self._name
-                )
-            )
+            self.end(failure(int(number.removeprefix(b"errno=")), text_of(message), self._name))
 
     def fail(self, error: OSError) -> None:
         self.end(about(self._name, error))

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import errno
-import inspect
 import os
-import warnings
 
-from .._base.errors import SlowRouteWarning, failure
+from .._base.errors import failure, warn_of_slow_route
 from .connection import Connection
 
 #: By the names that the control file has for them.
@@ -30,12 +28,14 @@ _CAUSES = {
         "keep both multiples of 4096",
     ),
     "gpu-host-copy": (
-        "a copy through the host, since the daemon cannot open this GPU's memory",
-        "give the daemon the same GPUs, and under Docker --ipc=host",
+        "a copy through the host, since the daemon's GPU route has failed",
+        "set SPILLFS_GPU_ROUTE=client, or give the daemon this GPU, room on it, and under Docker --ipc=host",
+    ),
+    "pageable": (
+        "copies that block, since CUDA has not page-locked the memory",
+        "raise `ulimit -l`, or free host memory",
     ),
 }
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_warned: set[str] = set()
 
 
 def is_strict() -> bool:
@@ -54,13 +54,4 @@ def note(cause: str, connection: Connection | None, name: str, error: OSError | 
     if connection is not None and cause not in connection.reported_fallbacks:
         connection.reported_fallbacks.add(cause)
         connection.send(b"fallback " + cause.encode(), name, lambda _: None)
-    if cause not in _warned:
-        _warned.add(cause)
-        warnings.warn(f"spillfs: {name!r} is moved by {explanation}", SlowRouteWarning, stacklevel=_callers_level())
-
-
-def _callers_level() -> int:
-    frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level
+    warn_of_slow_route(cause, f"{name!r} is moved by {explanation}")

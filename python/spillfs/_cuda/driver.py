@@ -1,4 +1,4 @@
-"""The few CUDA driver calls that the client needs. The library is loaded on first use."""
+"""The few CUDA driver calls that the client needs. The library is loaded on first use, and calls release the GIL."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import ctypes
 import errno
 import functools
 import sys
-import time
 from collections.abc import Iterator
 
-PORTABLE = 1
-_NOT_READY, _DEVICE_ORDINAL, _NO_TIMING = 600, 9, 2
+_OUT_OF_MEMORY = 2
+_CONTEXT_ATTRIBUTE, _ORDINAL_ATTRIBUTE = 1, 9
 
 
 class CudaError(OSError):
@@ -34,7 +33,8 @@ def call(function: str, *arguments: object, tolerate: int = 0) -> int:
     if code not in (0, tolerate):
         name = ctypes.c_char_p()
         library.cuGetErrorName(code, ctypes.byref(name))
-        raise CudaError(errno.EIO, f"{function} failed with {name.value.decode() if name.value else code}")
+        number = errno.ENOMEM if code == _OUT_OF_MEMORY else errno.EIO
+        raise CudaError(number, f"{function} failed with {name.value.decode() if name.value else code}")
     return code
 
 
@@ -46,6 +46,7 @@ def _device(ordinal: int) -> ctypes.c_int:
 
 @functools.cache
 def primary_context(ordinal: int) -> int:
+    """It makes one if the process has none on that device."""
     context = ctypes.c_void_p()
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(ordinal))
     return context.value or 0
@@ -58,15 +59,26 @@ def device_uuid(ordinal: int) -> bytes:
     return uuid.raw
 
 
+def _has_primary_context(ordinal: int) -> bool:
+    is_active = ctypes.c_int()
+    call("cuDevicePrimaryCtxGetState", _device(ordinal), ctypes.byref(ctypes.c_uint()), ctypes.byref(is_active))
+    return bool(is_active.value)
+
+
 def context_in_use() -> int | None:
-    """Never starts CUDA: a context takes GPU memory, and cannot be forked."""
-    context = ctypes.c_void_p()
-    with contextlib.suppress(CudaError):
+    """This thread's, or one that the process has. It never makes one, which takes GPU memory and cannot be forked."""
+    context, count = ctypes.c_void_p(), ctypes.c_int()
+    try:
         call("cuCtxGetCurrent", ctypes.byref(context))
-    torch = sys.modules.get("torch")
-    if context.value is None and torch is not None and torch.cuda.is_initialized():
-        return primary_context(torch.cuda.current_device())
-    return context.value
+        if context.value:
+            return context.value
+        call("cuDeviceGetCount", ctypes.byref(count))
+        torch = sys.modules.get("torch")
+        # In a new thread that is device 0, whichever the process uses.
+        preferred = [torch.cuda.current_device()] if torch is not None and torch.cuda.is_initialized() else []
+        return next(map(primary_context, filter(_has_primary_context, [*preferred, *range(count.value)])), None)
+    except CudaError:
+        return None
 
 
 @contextlib.contextmanager
@@ -80,56 +92,42 @@ def using(context: int) -> Iterator[None]:
 
 def device_of(address: int) -> int:
     ordinal = ctypes.c_int()
-    call("cuPointerGetAttribute", ctypes.byref(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address))
+    call("cuPointerGetAttribute", ctypes.byref(ordinal), _ORDINAL_ATTRIBUTE, ctypes.c_uint64(address))
     return ordinal.value
 
 
-def export(address: int) -> tuple[bytes, int] | None:
-    """The IPC handle of the allocation around `address`, and its base. None if it cannot be exported."""
+def context_of(address: int) -> int:
+    """Memory from a pool, or mapped piece by piece, belongs to a device and to no context."""
+    context = ctypes.c_void_p()
+    with contextlib.suppress(CudaError):
+        call("cuPointerGetAttribute", ctypes.byref(context), _CONTEXT_ATTRIBUTE, ctypes.c_uint64(address))
+    return context.value or primary_context(device_of(address))
+
+
+def export(address: int) -> tuple[bytes, int]:
+    """The IPC handle of the allocation around `address`, and its base. Memory from a pool has none."""
     base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), ctypes.create_string_buffer(64)
-    try:
-        call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
-        call("cuIpcGetMemHandle", handle, base)
-    except CudaError:
-        return None
+    call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address))
+    call("cuIpcGetMemHandle", handle, base)
     return handle.raw, base.value
 
 
-@contextlib.contextmanager
-def plain_allocation(size: int) -> Iterator[int]:
+def allocate(size: int) -> int:
     address = ctypes.c_uint64()
     call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
-    try:
-        yield address.value
-    finally:
-        call("cuMemFree_v2", address)
+    return address.value
 
 
-def copy(kind: str, to: int, source: int, size: int) -> None:
-    """`kind` is DtoD, DtoH or HtoD. The copy has landed when this returns."""
-    call(f"cuMemcpy{kind}_v2", ctypes.c_uint64(to), ctypes.c_uint64(source), ctypes.c_size_t(size))
-    call("cuStreamSynchronize", None)
+def page_lock(address: int, size: int) -> None:
+    """For every context, and where streams can see it."""
+    portable, mapped = 1, 2
+    call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), portable | mapped)
 
 
-class CudaEvent:
-    """The point that a stream's queue has reached now."""
-
-    def __init__(self, context: int, stream: int) -> None:
-        self._context = context
-        self._event: ctypes.c_void_p | None = ctypes.c_void_p()
-        with using(context):
-            call("cuEventCreate", ctypes.byref(self._event), _NO_TIMING)
-            call("cuEventRecord", self._event, ctypes.c_void_p(stream))
-
-    def has_passed(self) -> bool:
-        if self._event is not None:
-            with using(self._context):
-                if call("cuEventQuery", self._event, tolerate=_NOT_READY) == _NOT_READY:
-                    return False
-                call("cuEventDestroy_v2", self._event)
-            self._event = None
-        return True
-
-    def wait(self) -> None:
-        while not self.has_passed():
-            time.sleep(0.0001)
+def address_on_device(host_address: int) -> int | None:
+    """None unless the memory is page-locked."""
+    address = ctypes.c_uint64()
+    with contextlib.suppress(CudaError):
+        call("cuMemHostGetDevicePointer_v2", ctypes.byref(address), ctypes.c_void_p(host_address), 0)
+        return address.value
+    return None

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 from .._base.operation import ForkSafeLock
 from .._base.size import Size, parse_size
 from .._cuda import driver
+from .._cuda.streams import CudaEvent, handle_of
 from .buffer import Buffer
 from .region import address_of
-from .segment import HUGE_PAGE, Segment
+from .segment import HUGE_PAGE, OnFork, Segment
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -52,7 +53,7 @@ class _Block:
     length: int
     #: The (context, stream) pairs that may use it.
     streams: set[tuple[int, int]] = dataclasses.field(default_factory=set)
-    events: list[driver.CudaEvent] = dataclasses.field(default_factory=list)
+    events: list[CudaEvent] = dataclasses.field(default_factory=list)
 
 
 class BufferPool:
@@ -77,19 +78,21 @@ class BufferPool:
 
     def allocate(self, nbytes: Size) -> Buffer:
         """Its contents are whatever was there. Raises MemoryError at the limit."""
-        nbytes = parse_size(nbytes, "nbytes")
+        return self._allocate(parse_size(nbytes, "nbytes"), OnFork.SHARE)
+
+    def _allocate(self, nbytes: int, on_fork: OnFork) -> Buffer:
         length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
-        block = self._try_allocate(length) or self._allocate_patiently(length)
+        block = self._try_allocate(length, on_fork) or self._allocate_patiently(length, on_fork)
         memory = (ctypes.c_ubyte * length).from_address(block.segment.address + block.offset)
         # Each view keeps the pool alive too, and with it the mapping.
         weakref.finalize(memory, _drop, self._dropped, block, self).atexit = False
         return Buffer(memory, nbytes)
 
-    def _allocate_patiently(self, length: int) -> _Block:
+    def _allocate_patiently(self, length: int, on_fork: OnFork) -> _Block:
         if length <= self.limit:
             gc.collect()
         deadline = time.monotonic() + _STREAM_PATIENCE
-        while (block := self._try_allocate(length)) is None:
+        while (block := self._try_allocate(length, on_fork)) is None:
             if length > self.limit or not self._awaiting_streams or time.monotonic() > deadline:
                 raise MemoryError(
                     f"cannot allocate {length} bytes: {self._allocated} of the pool's limit of {self.limit} are in use"
@@ -97,16 +100,17 @@ class BufferPool:
             time.sleep(0.001)
         return block
 
-    def _try_allocate(self, length: int) -> _Block | None:
+    def _try_allocate(self, length: int, on_fork: OnFork) -> _Block | None:
         with _guard.lock:
             self._collect()
             fits = [
                 (available, segment.serial, index, segment)
                 for segment in self._segments
+                if segment.on_fork is on_fork
                 for index, (_, available) in enumerate(segment.free)
                 if available >= length
             ]
-            index, segment = min(fits)[2:] if fits else (0, self._grow(length))
+            index, segment = min(fits)[2:] if fits else (0, self._grow(length, on_fork))
             if segment is None:
                 return None
             segment.lock_for_cuda()
@@ -116,15 +120,15 @@ class BufferPool:
             self._peak_allocated = max(self._peak_allocated, self._allocated)
             return block
 
-    def _grow(self, length: int) -> Segment | None:
-        # The unused segments are all too small. Keeping them is how a pool grows without end.
+    def _grow(self, length: int, on_fork: OnFork) -> Segment | None:
+        # The unused segments are all too small, or of another kind. Keeping them is how a pool grows without end.
         self.empty()
         reserved = self._reserved
         wanted = max(length, _SMALLEST_SEGMENT, min(reserved // 8, _LARGEST_SPARE))
         size = min(-(-wanted // HUGE_PAGE) * HUGE_PAGE, (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
         if size < length:
             return None
-        self._segments.append(Segment(size))
+        self._segments.append(Segment(size, on_fork))
         self._peak_reserved = max(self._peak_reserved, reserved + size)
         return self._segments[-1]
 
@@ -137,7 +141,7 @@ class BufferPool:
         while self._dropped:
             block = self._dropped.popleft()
             del self._blocks[block.segment.address + block.offset]
-            block.events = [driver.CudaEvent(context, stream) for context, stream in block.streams]
+            block.events = [CudaEvent(context, stream) for context, stream in block.streams]
             self._awaiting_streams.append(block)
         waiting, self._awaiting_streams = self._awaiting_streams, []
         for block in waiting:
@@ -174,8 +178,7 @@ class BufferPool:
             block = next((block for start, block in self._blocks.items() if 0 <= address - start < block.length), None)
             if block is None:
                 raise ValueError("the buffer is not from this pool")
-            handle: Any = getattr(stream, "cuda_stream", stream)
-            block.streams.add((context, int(handle)))
+            block.streams.add((context, handle_of(stream)))
 
     def stats(self) -> PoolStats:
         with _guard.lock:
@@ -203,6 +206,15 @@ class BufferPool:
                 self._segments.remove(segment)
                 segment.close()
 
+    def _prepare_for_fork(self) -> None:
+        # Without the lock in the usual case, where there is nothing to do.
+        if any(segment.on_fork is OnFork.COPY for segment in self._segments):
+            with _guard.lock:
+                self._collect()
+                for segment in self._segments:
+                    if segment.on_fork is OnFork.COPY and not segment.is_unused:
+                        segment.make_private()
+
     def __del__(self, orphans: collections.deque[BufferPool] = _orphans) -> None:
         # The collector can run inside any lock, so the next pool to be used gives the memory back.
         if getattr(self, "_segments", None):
@@ -214,6 +226,7 @@ def _drop(dropped: collections.deque[_Block], block: _Block, _pool: BufferPool) 
 
 
 _default = BufferPool()
+os.register_at_fork(before=_default._prepare_for_fork)
 
 
 def default_pool() -> BufferPool:

@@ -6,9 +6,11 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from .._cuda import driver
+from .._cuda.streams import CudaEvent
 from .buffer import Buffer
 
 
@@ -22,6 +24,13 @@ class Memory(NamedTuple):
     copy_back: Callable[[], object] | None = None
     #: For GPU memory: the stream whose work comes first.
     stream: int | None = None
+    #: In place of all of that stream's work so far.
+    ready: tuple[CudaEvent, ...] = ()
+
+    def after_work_on(self, streams: Iterable[int]) -> Memory:
+        """GPU memory that is ready once those streams have done what they have been given until now."""
+        context = driver.context_of(self.address)
+        return self._replace(ready=tuple(CudaEvent(context, stream) for stream in streams))
 
     def view(self) -> memoryview:
         if isinstance(self.owner, memoryview):
@@ -31,6 +40,8 @@ class Memory(NamedTuple):
 
 def memory_of(thing: Any, *, writable: bool) -> Memory:
     """Elements are in row-major order whatever their strides."""
+    if isinstance(thing, Memory):
+        return thing
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(thing, torch.Tensor):
         return _of_tensor(torch, thing, writable)
@@ -59,20 +70,23 @@ def _of_tensor(torch: Any, tensor: Any, writable: bool) -> Memory:
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         flat = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         if writable:
-            copy_back = functools.partial(_copy_tensor, torch, original, flat, stream)
+            copy_back = functools.partial(_copy_tensor, torch, original, flat)
         else:
             flat.copy_(original)
     return Memory(flat, flat.data_ptr(), flat.nbytes, copy_back, None if stream is None else stream.cuda_stream)
 
 
-def _copy_tensor(torch: Any, to: Any, source: Any, stream: Any) -> None:
+def _copy_tensor(torch: Any, to: Any, source: Any) -> None:
     with torch.inference_mode(to.is_inference()):
-        if stream is None:
+        if not to.is_cuda:
             to.copy_(source)
             return
-        with torch.cuda.stream(stream):
+        # Leaving a stream selects the device from before, which in a new thread is 0, and makes a context there.
+        with torch.cuda.device(to.device), torch.cuda.stream(torch.cuda.Stream(to.device)):
             to.copy_(source)
-        stream.synchronize()
+            copied = torch.cuda.Event(blocking=True)
+            copied.record()
+        copied.synchronize()
 
 
 def _of_array(numpy: Any, array: Any, writable: bool) -> Memory:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
+import enum
 import fcntl
 import mmap
 import os
 
+from .._base.errors import warn_of_slow_route
 from .._base.operation import in_parallel
 from .._cuda import driver
 from .shared import SharedRange
@@ -34,13 +36,23 @@ def _range(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     return ctypes.c_void_p(address), ctypes.c_size_t(size)
 
 
+class OnFork(enum.Enum):
+    """What a child process gets of memory that is in use."""
+
+    SHARE = enum.auto()
+    COPY = enum.auto()
+
+
 class Segment(SharedRange):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_fork: OnFork) -> None:
+        #: None once it is private, and so of no use for new buffers.
+        self.on_fork: OnFork | None = on_fork
         self._reservation = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         super().__init__(-(-self._reservation // HUGE_PAGE) * HUGE_PAGE, size, descriptor=-1)
         #: Sorted (offset, length) of what is not allocated.
         self.free = [(0, size)]
         self.cuda_context: int | None = None
+        self._was_refused_by_cuda = False
         try:
             self.descriptor = _libc.memfd_create(b"spillfs", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
             if self.descriptor < 0:
@@ -70,10 +82,16 @@ class Segment(SharedRange):
         in_parallel(work, min(len(os.sched_getaffinity(0)), self.size // _POPULATED_AT_ONCE), "pages")
 
     def lock_for_cuda(self) -> None:
-        if self.cuda_context is None and (context := driver.context_in_use()):
-            with contextlib.suppress(driver.CudaError), driver.using(context):
-                driver.call("cuMemHostRegister_v2", *_range(self.address, self.size), driver.PORTABLE)
-                self.cuda_context = context
+        if self.cuda_context is not None or self._was_refused_by_cuda or not (context := driver.context_in_use()):
+            return
+        try:
+            with driver.using(context):
+                driver.page_lock(self.address, self.size)
+            self.cuda_context = context
+        except driver.CudaError as error:
+            self._was_refused_by_cuda = True
+            cause = f"pool memory is not page-locked ({error.strerror}), so its copies to and from a GPU block"
+            warn_of_slow_route("pageable", f"{cause}; raise `ulimit -l`, or free host memory")
 
     @property
     def is_unused(self) -> bool:
@@ -94,11 +112,21 @@ class Segment(SharedRange):
             length += before
         self.free.insert(index, (offset, length))
 
-    def close(self) -> None:
+    def make_private(self) -> None:
+        """From now on a write changes only this process's copy of the page."""
+        self.on_fork, self.is_locked = None, False
+        self._stop_sharing()
+        _map(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, self.descriptor)
+
+    def _stop_sharing(self) -> None:
         self.withdraw()
-        if self.cuda_context is not None:
-            with contextlib.suppress(driver.CudaError), driver.using(self.cuda_context):
+        context, self.cuda_context = self.cuda_context, None
+        if context is not None:
+            with contextlib.suppress(driver.CudaError), driver.using(context):
                 driver.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
+
+    def close(self) -> None:
+        self._stop_sharing()
         _libc.munmap(*_range(self._reservation, self.size + HUGE_PAGE))
         if self.descriptor >= 0:
             os.close(self.descriptor)

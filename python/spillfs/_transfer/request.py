@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 import errno
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .._base.errors import TransferError, failure
 from .._base.operation import Result
 from .._control.connection import Connection, Fields
-from .._control.sharing import with_target
+from .._control.sharing import CANNOT_SEE_US, target_for, with_target
 
 
 class Direction(enum.Enum):
@@ -49,6 +50,22 @@ class Request(NamedTuple):
             return connection.send(self.command(target, buffer, at), self.name, self.parse_reply).wait()
 
         return with_target(connection, descriptor, run)
+
+    def start_on(self, connection: Connection, descriptor: int, buffer: int, at: int) -> Callable[[], Result]:
+        """Gives what waits for it."""
+        ticket = connection.send(
+            self.command(target_for(connection, descriptor), buffer, at), self.name, self.parse_reply
+        )
+
+        def wait() -> Result:
+            try:
+                return ticket.wait()
+            except TransferError as error:
+                if error.errno not in CANNOT_SEE_US:
+                    raise
+            return self.run_on(connection, descriptor, buffer, at)
+
+        return wait
 
     def parse_reply(self, fields: Fields) -> Result:
         if int(fields[b"bytes"]) != self.nbytes:

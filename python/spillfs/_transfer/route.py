@@ -32,6 +32,10 @@ def place_in(connection: Connection, memory: Memory) -> Place | TransferError | 
     return Place(buffer, shared.offset + memory.address - shared.address) if isinstance(buffer, int) else buffer
 
 
+def note_unregistered(connection: Connection, request: Request, why: TransferError) -> None:
+    fallbacks.note("limit" if why.errno in sharing.AT_A_LIMIT else "unreachable", connection, request.name, why)
+
+
 def _is_notably_unaligned(connection: Connection, request: Request, place: Place, is_trial: bool) -> bool:
     is_unaligned = (place.at - request.offset) % connection.alignment != 0 and request.nbytes >= 2 * mmap.PAGESIZE
     if request.tuning is None:
@@ -43,12 +47,16 @@ def _is_notably_unaligned(connection: Connection, request: Request, place: Place
     return is_unaligned and excess > 0
 
 
+def refuse_if_unmounted(location: Location, name: str) -> None:
+    if location.mount is None and fallbacks.is_strict():
+        raise failure(errno.EXDEV, "SPILLFS_STRICT forbids a path that is not on a spillfs mount", name)
+
+
 def choose(
     request: Request, location: Location, memory: Memory, *, is_trial: bool = False
 ) -> tuple[Connection | None, Place | None]:
     if location.mount is None:
-        if fallbacks.is_strict():
-            raise failure(errno.EXDEV, "SPILLFS_STRICT forbids a path that is not on a spillfs mount", request.name)
+        refuse_if_unmounted(location, request.name)
         return None, None
     connection = connection_if_available(location.mount)
     place = place_in(connection, memory) if connection and memory.stream is None else None
@@ -62,8 +70,7 @@ def choose(
         if connection is None:
             fallbacks.note("no-session", None, request.name)
         elif place is not None:
-            cause = "limit" if place.errno in sharing.AT_A_LIMIT else "unreachable"
-            fallbacks.note(cause, connection, request.name, place)
+            note_unregistered(connection, request, place)
         elif memory.stream is None:
             fallbacks.note("private-memory", connection, request.name)
     return connection, None

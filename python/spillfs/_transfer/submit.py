@@ -19,8 +19,10 @@ from .._control.mount_table import mount_table
 from .._control.quoting import quote
 from .._control.restart import DAEMON_IS_GONE, outlasting_restarts
 from .._control.sharing import target_for
+from .._cuda.streams import handle_of
 from .._memory.region import Memory, memory_of
 from . import route
+from .gpu.stream_read import read_for_stream
 from .request import Direction, Request, Tuning
 from .threaded import ThreadedTransfer
 
@@ -37,9 +39,25 @@ def write(file: File, data: object, offset: Size = 0) -> Result:
     return submit(Direction.WRITE, file, data, offset).wait()
 
 
-def read_async(file: File, into: object, offset: Size = 0) -> Future[Result]:
-    """As `read`. Leave the memory alone until the future is done."""
-    return submit(Direction.READ, file, into, offset).future()
+def read_async(file: File, into: object, offset: Size = 0, *, stream: object = None) -> Future[Result]:
+    """As `read`. Leave the memory alone until the future is done, except on the CUDA `stream`, which waits for it."""
+    if stream is None:
+        return submit(Direction.READ, file, into, offset).future()
+    memory, start = memory_of(into, writable=True), parse_size(offset, "offset")
+    if memory.stream is None or memory.copy_back is not None:
+        raise TypeError("a stream can wait only for a read into contiguous CUDA memory")
+    if not memory.nbytes:
+        return read_async(file, into, start)
+
+    def start_read(staging: memoryview) -> Operation[Result]:
+        return submit(Direction.READ, file, staging, start)
+
+    return read_for_stream(functools.partial(_locate, file), start, memory, handle_of(stream), start_read)
+
+
+def _locate(file: File) -> Location:
+    path: Any = file
+    return locate(path) if (descriptor := descriptor_of(file)) is None else locate_descriptor(descriptor)
 
 
 def write_async(file: File, data: object, offset: Size = 0) -> Future[Result]:
@@ -111,7 +129,8 @@ def _start(
             transfer.earlier = earlier
             (transfer.open_descriptor if is_callers else transfer.open_handle)(descriptor, connection)
             # Those that wait for a stuck transfer must not take the threads of all others.
-            purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else "operations"
+            purpose = f"gpu-{transfer.gpu.device}" if transfer.gpu else "operations"
+            purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else purpose
             operation = InThread(transfer.run, purpose)
         order.add(order.Started(location, request.is_write, request.offset, end, operation))
     return operation

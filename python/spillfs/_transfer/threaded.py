@@ -16,7 +16,7 @@ from .._control.restart import outlasting_restarts
 from .._control.sessions import connection_if_available
 from .._memory.region import Memory
 from . import files
-from .gpu import GpuTransfer
+from .gpu.transfer import GpuTransfer
 from .request import Request
 from .route import Place, place_in
 
@@ -83,15 +83,18 @@ class ThreadedTransfer:
         os.close(descriptor)
         return result
 
-    def _move(self, descriptor: int) -> Result:
-        def on_host(request: Request, memory: Memory) -> Result:
-            if self._connection and isinstance(place := place_in(self._connection, memory), Place):
-                return request.run_on(self._connection, descriptor, *place)
-            with files.positioned(descriptor, request) as plain:
-                return files.move(request, plain, memory, try_direct=self.location.mount is None)
+    def _move_host(self, descriptor: int) -> Result:
+        if self._connection and isinstance(place := place_in(self._connection, self.memory), Place):
+            return self.request.run_on(self._connection, descriptor, *place)
+        with files.positioned(descriptor, self.request) as plain:
+            return files.move(self.request, plain, self.memory, try_direct=self.location.mount is None)
 
+    def _move(self, descriptor: int) -> Result:
         order.wait_for(self.earlier)
-        result = self.gpu.run(self._connection, descriptor, on_host) if self.gpu else on_host(self.request, self.memory)
+        if self.gpu:
+            result = self.gpu.run(self._connection, descriptor, is_on_mount=self.location.mount is not None)
+        else:
+            result = self._move_host(descriptor)
         if self.validate and self.request.nbytes:
             files.compare(self.request, descriptor, self.gpu.on_host() if self.gpu else self.memory)
         if self.memory.copy_back:

@@ -17,11 +17,13 @@ from ._modules import ModuleTracker
 from ._out_of_memory import is_out_of_memory
 from ._spill import make_room, spill_everything
 from ._step import Step
+from ._swap_log import Cause
 from ._swapper import SavedStorage, Swapper
 from ._tensors import (
     Saved,
     View,
     base_of,
+    current_stream,
     identity,
     is_in_backward,
     is_in_compiled_backward,
@@ -154,15 +156,17 @@ class SavedTensorHooks:
 
     def _record_for(self, tensor: torch.Tensor, module: str) -> SavedStorage:
         storage = tensor.untyped_storage()
+        stream = current_stream(tensor.device)
         if record := self.swapper.resident.get(identity(storage)):
+            record.note_stream(stream)
             self._count_skip("repeat")
             # If it has a file, the program has had it back since, and may have changed it.
             self.swapper.outdate_file(record)
             if self.step:
                 self.step.recorder.saved_again(record)
             return record
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        record = SavedStorage(storage.nbytes(), tensor.device, stream, module)
+        record = SavedStorage(storage.nbytes(), tensor.device, module)
+        record.note_stream(stream)
         make_room(self.swapper, self.step, record.nbytes)
         self.swapper.hold(record, storage)
         if self.step:
@@ -183,8 +187,8 @@ class SavedTensorHooks:
             if (excess := self.swapper.resident_bytes - self.swapper.budget) > 0 and is_in_compiled_backward():
                 cause = "a compiled graph needs all that it saved at once, so compile smaller parts, such as each block"
                 self.swapper.note("overrun", excess, cause)
-            if record.stream is not None:
-                tensor.record_stream(torch.cuda.current_stream(record.device))
+            if tensor.is_cuda:
+                tensor.record_stream(current_stream(record.device))
             return tensor
 
     def _storage_of(self, record: SavedStorage) -> torch.UntypedStorage:
@@ -195,16 +199,19 @@ class SavedTensorHooks:
                 raise RuntimeError("backward needs a tensor that was swapped out, but its offloader has been closed")
             make_room(self.swapper, self.step, record.nbytes)
             try:
-                self.swapper.swap_in(record, "demand")
+                self._read_now(record, "demand")
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 spill_everything(self.swapper, self.step, error)
-                self.swapper.swap_in(record, "out-of-memory")
-            if failure := self.swapper.finish(record):
-                raise failure
+                self._read_now(record, "out-of-memory")
         assert record.storage is not None
         return record.storage
+
+    def _read_now(self, record: SavedStorage, cause: Cause) -> None:
+        self.swapper.swap_in(record, cause)
+        if failure := self.swapper.finish(record):
+            raise failure
 
     def spill_after_out_of_memory(self, error: BaseException) -> int:
         """Answers an allocation failure outside the hooks. Gives the bytes freed."""

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._base.errors import TransferError
+
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     # The CPU allocator has no exception class of its own.
     is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_from_cpu or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    is_from_transfer = isinstance(error, TransferError) and error.errno == errno.ENOMEM
+    return is_from_cpu or is_from_transfer or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
 
 
 class RetryOperators(TorchDispatchMode):

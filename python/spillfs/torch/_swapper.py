@@ -12,13 +12,17 @@ from typing import Any, Literal
 
 import torch
 
+from .._base.errors import about
 from .._base.operation import Result, workers
+from .._cuda.streams import handle_of
 from .._memory.pool import BufferPool, default_pool
+from .._memory.region import memory_of
 from .._memory.shared import shared_range_holding
 from .._transfer.submit import read, write
 from ._bandwidth import BandwidthMeter
 from ._directory import SwapDirectory
 from ._heap import HeapTrimmer
+from ._out_of_memory import is_out_of_memory
 from ._report import Event, EventKind, Report
 from ._swap_log import Cause, Swap, begin_swap
 from ._tensors import as_bytes, identity, is_sole_owner
@@ -32,8 +36,9 @@ class SavedStorage:
 
     nbytes: int
     device: torch.device
-    stream: Any
     module: str
+    #: On a GPU: every stream that has saved it, and so may still be using it.
+    streams: list[Any] = dataclasses.field(default_factory=list)
     storage: torch.UntypedStorage | None = None
     file: str | None = None
     #: Saved views that autograd still holds.
@@ -51,21 +56,30 @@ class SavedStorage:
     def may_leave(self) -> bool:
         return not (self.is_kept or self.write_failed)
 
-    def on_its_stream(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+    def note_stream(self, stream: Any) -> None:
+        if stream is not None and stream not in self.streams:
+            self.streams.append(stream)
 
 
-def _start(move: Callable[[str, torch.Tensor], Result], record: SavedStorage, data: torch.Tensor) -> Future[Result]:
+def _start(move: Callable[[str, Any], Result], record: SavedStorage, data: torch.Tensor) -> Future[Result]:
     """Even to submit a transfer is to wait for the daemon, which the thread that computes should not do."""
     assert record.file is not None
-    path, handover = record.file, [data]
+    path, streams = record.file, [handle_of(stream) for stream in record.streams]
+    # Here, since to enter one of torch's streams in another thread is to make a context on GPU 0.
+    try:
+        handover = [memory_of(data, writable=True).after_work_on(streams) if streams else data]
+    except OSError as error:
+        raise about(path, error) from None
+    # Popped, so that the thread has let go of the storage by the time the future is done.
+    return workers("activations").submit(lambda: move(path, handover.pop()))
 
-    def run() -> Result:
-        # Popped, so that the thread has let go of the storage by the time the future is done.
-        with record.on_its_stream():
-            return move(path, handover.pop())
 
-    return workers("activations").submit(run)
+def _allocate(record: SavedStorage) -> torch.Tensor:
+    with contextlib.ExitStack() as stack:
+        if record.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(record.device))
+            stack.enter_context(torch.cuda.stream(record.streams[0]))
+        return torch.empty(record.nbytes, dtype=torch.uint8, device=record.device)
 
 
 def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
@@ -174,7 +188,8 @@ class Swapper:
 
     def _keep_after_failure(self, record: SavedStorage, path: str, error: BaseException) -> None:
         self.directory.delete(path)
-        record.file, record.write_failed = None, True
+        # Memory may be there at the next try.
+        record.file, record.write_failed = None, not is_out_of_memory(error)
         is_first = all(event.kind != "write-failed" for event in self.report.events)
         self.note("write-failed", record.nbytes, str(error))
         if is_first:
@@ -182,10 +197,8 @@ class Swapper:
 
     def swap_in(self, record: SavedStorage, cause: Cause) -> None:
         assert record.file is not None and record.storage is None
-        with record.on_its_stream():
-            data = self._pool_bytes(record)
-            if data is None:
-                data = torch.empty(record.nbytes, dtype=torch.uint8, device=record.device)
+        if (data := self._pool_bytes(record)) is None:
+            data = _allocate(record)
         swap = self._log("in", record, cause)
         future = self.reading[record] = _start(read, record, data)
         self.hold(record, data.untyped_storage())

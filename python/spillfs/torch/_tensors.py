@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -47,6 +47,10 @@ def is_in_backward() -> bool:
 def is_in_compiled_backward() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and node.name() == "CompiledFunctionBackward"
+
+
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

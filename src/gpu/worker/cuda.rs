@@ -14,6 +14,8 @@ use crate::gpu::route::{CopyDirection, DeviceId};
 
 const LIBRARY: &str = "libcuda.so.1";
 const OUT_OF_MEMORY: c_int = 2;
+/// In exclusive mode, another process has the device.
+const DEVICE_UNAVAILABLE: c_int = 46;
 
 functions!(Driver {
     fn cuInit(c_uint) -> c_int;
@@ -23,7 +25,6 @@ functions!(Driver {
     fn cuDeviceGetUuid_v2(*mut CUuuid, CUdevice) -> c_int;
     fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> c_int;
     fn cuCtxSetCurrent(CUcontext) -> c_int;
-    fn cuCtxSynchronize() -> c_int;
     fn cuStreamCreate(*mut CUstream, c_uint) -> c_int;
     fn cuStreamSynchronize(CUstream) -> c_int;
     fn cuStreamDestroy_v2(CUstream) -> c_int;
@@ -37,6 +38,7 @@ functions!(Driver {
     fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> c_int;
     fn cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> c_int;
     fn cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream) -> c_int;
+    fn cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream) -> c_int;
 });
 
 /// Calls a driver function and names it in the error.
@@ -50,11 +52,20 @@ pub fn probe() -> Result<()> {
     Driver::find(Library::load(LIBRARY)?).map(drop)
 }
 
-/// The device that this process knows by `ordinal`.
+fn unavailable(error: Error) -> Error {
+    Error::new(Errno::NODEV, format!("CUDA is not available: {error}"))
+}
+
+/// In the order of this process's ordinals.
+pub fn device_ids() -> Result<Vec<DeviceId>> {
+    let devices = Library::load(LIBRARY).and_then(Driver::find).and_then(|driver| driver.devices());
+    Ok(devices.map_err(unavailable)?.into_iter().map(|(id, _)| id).collect())
+}
+
 pub fn device_at(ordinal: usize) -> Result<DeviceId> {
-    let devices = Driver::find(Library::load(LIBRARY)?)?.devices()?;
+    let devices = device_ids()?;
     let missing = || Error::new(Errno::NODEV, format!("CUDA sees only {} GPUs, numbered from 0", devices.len()));
-    devices.get(ordinal).map(|(id, _)| *id).ok_or_else(missing)
+    devices.get(ordinal).copied().ok_or_else(missing)
 }
 
 impl Driver {
@@ -68,7 +79,11 @@ impl Driver {
             (self.cuGetErrorName)(code, &mut name);
             if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };
-        let errno = if code == OUT_OF_MEMORY { Errno::NOMEM } else { Errno::IO };
+        let errno = match code {
+            OUT_OF_MEMORY => Errno::NOMEM,
+            DEVICE_UNAVAILABLE => Errno::BUSY,
+            _ => Errno::IO,
+        };
         Err(Error::new(errno, format!("{function} failed with {} ({code})", name.to_string_lossy())))
     }
 
@@ -125,7 +140,6 @@ unsafe impl Sync for CudaContext {}
 impl CudaContext {
     /// Leaves the context current on this thread.
     pub fn open(wanted: DeviceId) -> Result<&'static Self> {
-        let unavailable = |error| Error::new(Errno::NODEV, format!("CUDA is not available: {error}"));
         let driver = Library::load(LIBRARY).and_then(Driver::find).map_err(unavailable)?;
         let devices = driver.devices().map_err(unavailable)?;
         let Some(&(_, device)) = devices.iter().find(|(id, _)| *id == wanted) else {
@@ -144,11 +158,6 @@ impl CudaContext {
     pub fn make_current(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(self.driver, cuCtxSetCurrent(self.raw)) }
-    }
-
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no arguments.
-        unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 
     pub fn page_lock(&self, memory: &'static SharedMemory) -> Result<()> {
@@ -255,6 +264,11 @@ impl Stream {
         let (from, to) = (from.0.address(from.1, len)?, to.0.address(to.1, len)?);
         // SAFETY: both ranges are checked, and neither is host memory.
         unsafe { call!(self.context.driver, cuMemcpyDtoDAsync_v2(to, from, len as usize, self.raw)) }
+    }
+
+    pub fn fill_with_zeros(&self, memory: &DeviceMemory) -> Result<()> {
+        // SAFETY: the range is the whole allocation.
+        unsafe { call!(self.context.driver, cuMemsetD8Async(memory.base, 0, memory.len as usize, self.raw)) }
     }
 
     pub fn synchronize(&self) -> Result<()> {

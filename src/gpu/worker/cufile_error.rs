@@ -5,29 +5,26 @@ use crate::base::error::{Errno, Error, Result, errno_or_io};
 /// cuFile's own codes lie above this, and errnos below.
 const FIRST_CODE: i64 = 5000;
 
-/// The errno of every code that says cuFile cannot serve this file at all, though plain I/O could.
-pub const REFUSED: Errno = Errno::NOTSUP;
-
 pub fn from_code(code: i64) -> Error {
     if code <= FIRST_CODE {
         return errno_or_io(code).into();
     }
-    let (errno, meaning) = match code {
-        5001 => (Errno::IO, "nvidia-fs is not loaded and compatibility mode is off"),
-        5002 | 5003 | 5022 => (Errno::IO, "a value is invalid or out of range"),
-        5004 | 5005 => (Errno::IO, "the version of nvidia-fs does not match"),
-        5007 | 5009 => (REFUSED, "this platform or GPU is not supported"),
-        5008 | 5018 | 5034 => (REFUSED, "this file or filesystem is not supported"),
-        5011 => (Errno::IO, "a CUDA call failed"),
-        5016 | 5036 => (Errno::IO, "GPU memory could not be pinned"),
-        5017 => (Errno::IO, "access beyond the registered buffer"),
-        5019 | 5020 => (REFUSED, "the file's open flags are not supported"),
-        5023 | 5028 => (Errno::IO, "already registered"),
-        5027 => (Errno::IO, "the file is not registered, as happens without /run/udev"),
-        5038 => (REFUSED, "stream-ordered calls are not supported"),
-        _ => (Errno::IO, "see cufile.h"),
+    let meaning = match code {
+        5001 => "nvidia-fs is not loaded and compatibility mode is off",
+        5002 | 5003 | 5022 => "a value is invalid or out of range",
+        5004 | 5005 => "the version of nvidia-fs does not match",
+        5007 | 5009 => "this platform or GPU is not supported",
+        5008 | 5018 | 5034 => "this file or filesystem is not supported",
+        5011 => "a CUDA call failed",
+        5016 | 5036 => "GPU memory could not be pinned",
+        5017 => "access beyond the registered buffer",
+        5019 | 5020 => "the file's open flags are not supported",
+        5023 | 5028 => "already registered",
+        5027 => "the file is not registered, as happens without /run/udev",
+        5038 => "stream-ordered calls are not supported",
+        _ => "see cufile.h",
     };
-    Error::new(errno, format!("cuFile error {code} ({meaning})"))
+    Error::io(format!("cuFile error {code} ({meaning})"))
 }
 
 /// A failure is -1 with an errno, -1 with a cuFile code in errno, or a negated code.
@@ -50,7 +47,7 @@ mod tests {
         assert_eq!(byte_count(4096, libc::EIO).unwrap(), 4096);
         assert_eq!(byte_count(-1, libc::ENOSPC).unwrap_err().errno, Errno::NOSPC);
         assert!(byte_count(-1, 5017).unwrap_err().to_string().contains("5017"));
-        assert_eq!(byte_count(-5008, 0).unwrap_err().errno, REFUSED);
+        assert!(byte_count(-5008, 0).unwrap_err().to_string().contains("5008"));
     }
 
     #[test]

@@ -5,8 +5,10 @@ use serde_json::{Map, Value};
 
 use crate::base::size::KIB;
 
-/// `CU_FILE_NVME_SUPPORTED`, `CU_FILE_NVMEOF_SUPPORTED` and `CU_FILE_NVME_P2P_SUPPORTED`.
-const NVME_DMA: u32 = 1 << 4 | 1 << 5 | 1 << 11;
+/// `CU_FILE_NVME_SUPPORTED` and `CU_FILE_NVMEOF_SUPPORTED`, which need nvidia-fs.
+const NVME_DMA: u32 = 1 << 4 | 1 << 5;
+/// `CU_FILE_P2P_SUPPORTED`, among the features: the kernel's own P2PDMA.
+const P2PDMA: u32 = 1 << 4;
 const POLL_MODE: u32 = 1 << 0;
 /// `CU_FILE_ALLOW_COMPAT_MODE`, `CU_FILE_POSIX_IO_MODE` and `CU_FILE_FALLBACK_IO_MODE`.
 const HOST_FALLBACKS: u32 = 1 << 1 | 1 << 2 | 1 << 4;
@@ -15,7 +17,7 @@ pub struct Properties(pub CUfileDrvProps);
 
 impl Properties {
     pub fn supports_gpudirect(&self) -> bool {
-        self.0.nvfs.dstatusflags & NVME_DMA != 0
+        self.0.nvfs.dstatusflags & NVME_DMA != 0 || self.0.fflags & P2PDMA != 0
     }
 
     /// cuFile falls back file by file and says nothing, so success proves DMA only where it may not fall back.

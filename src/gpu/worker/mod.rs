@@ -4,7 +4,9 @@ mod cuda;
 mod cufile;
 mod cufile_error;
 mod cufile_properties;
+mod cufile_stream;
 mod exported;
+mod handles;
 mod library;
 mod pipeline;
 mod state;
@@ -17,19 +19,23 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
 use super::probe::GpuSupport;
-use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request};
+use super::protocol::{self, DAEMON_PID_VARIABLE, Reply, Request, SOCKETS};
 use crate::base::error::{Error, Result};
 pub use exported::ExportedAllocation;
+pub use handles::DELETED_FILE_CHECK;
 use state::WorkerState;
+
+static STATE: OnceLock<WorkerState> = OnceLock::new();
 
 /// Answers the daemon on the socket that is standard input, until it closes.
 pub fn run_worker() -> ExitCode {
-    match die_with_daemon().and_then(|()| serve()) {
+    match die_with_daemon().and_then(|()| serve(std::io::stdin().as_fd().try_clone_to_owned()?)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("spillfs gpu-worker: {error}");
@@ -48,45 +54,49 @@ fn die_with_daemon() -> Result<()> {
     Ok(())
 }
 
-fn serve() -> Result<()> {
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let mut state = None;
+fn serve(socket: OwnedFd) -> Result<()> {
+    let socket = UnixStream::from(socket);
     loop {
         let (request, files) = match protocol::receive(&socket) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             received => received?,
         };
         let mut notices = Vec::new();
-        let outcome = answer(&mut state, request, files, &mut notices);
-        let reply = Reply {
-            broken: outcome.is_err() && state.as_ref().is_some_and(|state| state.drain().is_err()),
-            outcome,
-            imports: state.as_ref().map_or(0, WorkerState::imports),
-            notices,
-        };
-        protocol::send(&socket, &reply, &[])?;
+        let outcome = answer(request, files, &mut notices);
+        let broken = outcome.is_err() && STATE.get().is_some_and(WorkerState::is_broken);
+        protocol::send(&socket, &Reply { outcome, notices, broken }, &[])?;
     }
 }
 
-fn answer(
-    state: &mut Option<WorkerState>,
-    request: Request,
-    files: Vec<OwnedFd>,
-    notices: &mut Vec<String>,
-) -> Result<Value> {
-    Ok(match (request, state.as_mut(), files.as_slice()) {
+/// A thread that fails closes its socket, whereupon the daemon ends the worker.
+fn listen(files: Vec<OwnedFd>) -> Result<()> {
+    let mut files = files.into_iter();
+    for socket in files.by_ref().take(SOCKETS - 1) {
+        std::thread::Builder::new().spawn(|| serve(socket))?;
+    }
+    // Closed only by this process's end, after which it moves no more bytes.
+    files.for_each(std::mem::forget);
+    Ok(())
+}
+
+fn answer(request: Request, files: Vec<OwnedFd>, notices: &mut Vec<String>) -> Result<Value> {
+    let state = STATE.get().map(WorkerState::on_this_thread).transpose()?;
+    Ok(match (request, state, files.as_slice()) {
         (Request::Probe, ..) => {
             let [cuda, cufile] = [cuda::probe(), cufile::probe()].map(|found| found.map_err(|why| why.to_string()));
             json!(GpuSupport::new(cuda, cufile))
         }
-        (Request::Start { device }, None, [staging, connection @ ..]) => {
-            // Closed only by this process's end, after which it moves no more bytes.
-            std::mem::forget(connection.first().map(OwnedFd::try_clone).transpose()?);
-            *state = Some(WorkerState::start(device, staging, notices)?);
+        (Request::Listen, ..) => listen(files).map(|()| Value::Null)?,
+        (Request::ListDevices, ..) => json!(cuda::device_ids()?),
+        (Request::CheckGpudirect, ..) => cufile::check_gpudirect().map(|()| Value::Null)?,
+        (Request::Start { device }, None, [staging]) => {
+            _ = STATE.set(WorkerState::start(device, staging, notices)?);
             Value::Null
         }
-        (Request::OpenCufile(options), Some(state), _) => json!(state.open_cufile(&options, notices)?),
-        (Request::Import { import, handle }, Some(state), _) => json!(state.import(import, &handle, notices)?),
+        (Request::OpenCufile { options, compat_mode }, Some(state), _) => {
+            json!(state.open_cufile(&options, compat_mode, notices)?)
+        }
+        (Request::Import { import, source }, Some(state), _) => json!(state.import(import, source, notices)?),
         (Request::Close { import }, Some(state), _) => {
             state.close(import);
             Value::Null
@@ -96,7 +106,7 @@ fn answer(
             Value::Null
         }
         (Request::Transfer { import, direction, extents }, Some(state), files) => {
-            json!(state.transfer(import, direction, files, &extents, notices)?)
+            json!(state.transfer(import, direction, files, &extents)?)
         }
         _ => return Err(Error::io("the GPU worker got a request out of turn")),
     })

@@ -1,17 +1,21 @@
-//! The cuFile pipeline. A transfer is cut into pieces and shared among channels, each a thread with its own stream and
-//! staging buffer, so the drives have several requests queued while other channels copy on the device.
+//! The cuFile pipeline. Transfers are cut into pieces and share the channels, each a stream with a staging buffer, so
+//! the drives have several requests queued while other channels copy on the device.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::{iter, thread};
 
 use super::cuda::{CudaContext, DeviceMemory, Stream};
-use super::cufile::{Cufile, CufileBuffer, File, OrderedStream, REQUEST_SIZE};
+use super::cufile::{Cufile, CufileBuffer, File, REQUEST_SIZE};
+use super::cufile_stream::{CallQueue, OrderedStream};
 use crate::base::error::{Error, Result};
 use crate::gpu::protocol::FileExtent;
+use crate::gpu::resource_pool::ResourcePool;
 use crate::gpu::route::CopyDirection;
 
 const CHANNELS: usize = 8;
+/// Stream-ordered calls on one channel before it is waited for.
+const QUEUE_DEPTH: usize = 8;
 
 /// The client's memory, and how cuFile reaches it.
 #[derive(Clone, Copy)]
@@ -22,10 +26,8 @@ pub enum ClientMemory<'a> {
 
 pub struct CufileTransfer<'a> {
     pub direction: CopyDirection,
-    pub files: &'a [File],
+    pub files: &'a [Arc<File>],
     pub target: ClientMemory<'a>,
-    /// Whether cuFile has read or written anything yet.
-    pub begun: AtomicBool,
 }
 
 struct Channel {
@@ -36,46 +38,81 @@ struct Channel {
 
 pub struct Pipeline {
     context: &'static CudaContext,
-    channels: Vec<Channel>,
+    channels: ResourcePool<Channel>,
+    pub is_stream_ordered: bool,
 }
 
 impl Pipeline {
-    pub fn new(context: &'static CudaContext, cufile: &'static Cufile) -> Result<Self> {
+    /// With `stream_flags`, it uses stream-ordered calls if it can.
+    pub fn new(
+        context: &'static CudaContext,
+        cufile: &'static Cufile,
+        stream_flags: Option<u32>,
+        notices: &mut Vec<String>,
+    ) -> Result<Self> {
         let channel = |_| {
             let staging = cufile.register_buffer(Arc::new(context.allocate(REQUEST_SIZE)?))?;
-            Ok(Channel { ordered: None, stream: Arc::new(context.stream()?), staging })
+            let stream = Arc::new(context.stream()?);
+            let complain = |error: &Error| notices.push(format!("--cufile-stream has no effect: {error}"));
+            let ordered = stream_flags.map(|flags| OrderedStream::register(cufile, stream.clone(), flags));
+            Ok(Channel { ordered: ordered.transpose().inspect_err(complain).ok().flatten(), stream, staging })
         };
-        Ok(Self { context, channels: (0..CHANNELS).map(channel).collect::<Result<_>>()? })
+        let channels: Vec<_> = (0..CHANNELS).map(channel).collect::<Result<_>>()?;
+        let is_stream_ordered = channels.iter().all(|channel| channel.ordered.is_some());
+        Ok(Self { context, channels: ResourcePool::new(channels), is_stream_ordered })
     }
 
-    /// Switches every channel to cuFile's stream-ordered calls, or none.
-    pub fn order_by_stream(&mut self, cufile: &Cufile) -> Result<()> {
-        let streams: Result<Vec<_>> =
-            self.channels.iter().map(|channel| cufile.register_stream(channel.stream.clone())).collect();
-        self.channels.iter_mut().zip(streams?).for_each(|(channel, stream)| channel.ordered = Some(stream));
-        Ok(())
-    }
-
+    /// Whatever the outcome, nothing of the transfer is left queued on a context that still works.
     pub fn run(&self, transfer: &CufileTransfer, extents: &[FileExtent]) -> Result<()> {
         let pieces: Vec<FileExtent> = extents.iter().copied().flat_map(cut).collect();
+        if self.is_stream_ordered {
+            self.run_on_streams(transfer, &pieces)
+        } else {
+            self.run_on_threads(transfer, &pieces)
+        }
+    }
+
+    fn run_on_threads(&self, transfer: &CufileTransfer, pieces: &[FileExtent]) -> Result<()> {
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-        let work = |channel: &Channel| {
-            let mut remaining = std::iter::from_fn(|| pieces.get(next.fetch_add(1, Relaxed)));
-            let mut wanted = remaining.by_ref().take_while(|_| failure.get().is_none());
-            let outcome =
-                self.context.make_current().and_then(|()| wanted.try_for_each(|piece| channel.carry(transfer, piece)));
-            if let Err(error) = outcome {
+        let work = || {
+            let remaining = iter::from_fn(|| pieces.get(next.fetch_add(1, Relaxed)));
+            let mut wanted = remaining.take_while(|_| failure.get().is_none());
+            let move_piece = |piece| self.channels.take_blocking().move_now(transfer, piece);
+            if let Err(error) = self.context.make_current().and_then(|()| wanted.try_for_each(move_piece)) {
                 _ = failure.set(error);
             }
         };
         thread::scope(|scope| {
-            for channel in self.channels.iter().take(pieces.len()).skip(1) {
+            for _ in 1..pieces.len().min(CHANNELS) {
                 // If a thread cannot start, the others take its share.
-                _ = thread::Builder::new().spawn_scoped(scope, || work(channel));
+                _ = thread::Builder::new().spawn_scoped(scope, work);
             }
-            work(&self.channels[0]);
+            work();
         });
         failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Queues pieces on every channel that is free, and only then waits.
+    fn run_on_streams(&self, transfer: &CufileTransfer, mut pieces: &[FileExtent]) -> Result<()> {
+        while !pieces.is_empty() {
+            let others = iter::from_fn(|| self.channels.try_take());
+            let channels: Vec<_> = iter::once(self.channels.take_blocking()).chain(others).take(pieces.len()).collect();
+            let round;
+            (round, pieces) = pieces.split_at(pieces.len().min(channels.len() * QUEUE_DEPTH));
+            let share_of = |index| round.iter().skip(index).step_by(channels.len());
+            let mut queues: Vec<_> =
+                channels.iter().filter_map(|channel| channel.ordered.as_ref()).map(OrderedStream::queue).collect();
+            let queued = iter::zip(&channels, &mut queues)
+                .enumerate()
+                .try_for_each(|(index, (channel, queue))| channel.enqueue(queue, transfer, share_of(index)));
+            let moved: Vec<_> = queues.into_iter().map(CallQueue::finish).collect();
+            queued?;
+            for (index, (channel, moved)) in iter::zip(&channels, moved).enumerate() {
+                let mut short = iter::zip(share_of(index), moved?).filter(|(piece, moved)| *moved != piece.len);
+                short.try_for_each(|(piece, _)| channel.move_now(transfer, piece))?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -88,30 +125,53 @@ fn cut(extent: FileExtent) -> impl Iterator<Item = FileExtent> {
     })
 }
 
+impl<'a> CufileTransfer<'a> {
+    fn file_of(&self, piece: &FileExtent) -> Result<&'a File> {
+        self.files.get(piece.file).map(Arc::as_ref).ok_or_else(|| Error::io("a backing file did not reach the worker"))
+    }
+}
+
 impl Channel {
-    fn carry(&self, transfer: &CufileTransfer, piece: &FileExtent) -> Result<()> {
-        let file =
-            transfer.files.get(piece.file).ok_or_else(|| Error::io("a backing file did not reach the worker"))?;
-        let file_io = |buffer| {
-            let progress = || transfer.begun.store(true, Relaxed);
-            file.transfer(piece.file_offset, buffer, piece.len, self.ordered.as_ref(), progress)
-        };
+    fn move_now(&self, transfer: &CufileTransfer, piece: &FileExtent) -> Result<()> {
+        let file = transfer.file_of(piece)?;
+        let file_io = |buffer| file.transfer(piece.file_offset, buffer, piece.len);
+        let copy = |from, to| self.stream.copy_on_device(from, to, piece.len).and_then(|()| self.stream.synchronize());
         let staging = (self.staging.memory(), 0);
         match (transfer.target, transfer.direction) {
             (ClientMemory::Direct(client), _) => file_io((client, piece.gpu_offset)),
             (ClientMemory::Staged(client), CopyDirection::ToGpu) => {
-                // Queueing the copy behind an unfinished read would, if that failed, deliver another client's bytes.
-                file_io((&self.staging, 0))?;
-                self.stream.copy_on_device(staging, (client, piece.gpu_offset), piece.len)?;
-                self.stream.synchronize()
+                file_io((&self.staging, 0)).and_then(|()| copy(staging, (client, piece.gpu_offset)))
             }
             (ClientMemory::Staged(client), CopyDirection::FromGpu) => {
-                self.stream.copy_on_device((client, piece.gpu_offset), staging, piece.len)?;
-                if self.ordered.is_none() {
-                    self.stream.synchronize()?;
-                }
-                file_io((&self.staging, 0))
+                copy((client, piece.gpu_offset), staging).and_then(|()| file_io((&self.staging, 0)))
             }
         }
+    }
+
+    fn enqueue<'a>(
+        &'a self,
+        queue: &mut CallQueue<'a>,
+        transfer: &CufileTransfer<'a>,
+        mut pieces: impl Iterator<Item = &'a FileExtent>,
+    ) -> Result<()> {
+        let staging = (self.staging.memory(), 0);
+        if let (ClientMemory::Staged(_), CopyDirection::ToGpu) = (transfer.target, transfer.direction) {
+            // The copy behind a read runs even if the read fails, and must not deliver another client's bytes.
+            self.stream.fill_with_zeros(staging.0)?;
+        }
+        pieces.try_for_each(|piece| {
+            let file = (transfer.file_of(piece)?, piece.file_offset);
+            let mut file_io = |buffer| queue.push(file, buffer, piece.len);
+            let copy = |from, to| self.stream.copy_on_device(from, to, piece.len);
+            match (transfer.target, transfer.direction) {
+                (ClientMemory::Direct(client), _) => file_io((client, piece.gpu_offset)),
+                (ClientMemory::Staged(client), CopyDirection::ToGpu) => {
+                    file_io((&self.staging, 0)).and_then(|()| copy(staging, (client, piece.gpu_offset)))
+                }
+                (ClientMemory::Staged(client), CopyDirection::FromGpu) => {
+                    copy((client, piece.gpu_offset), staging).and_then(|()| file_io((&self.staging, 0)))
+                }
+            }
+        })
     }
 }

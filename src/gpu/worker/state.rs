@@ -1,24 +1,27 @@
-//! A worker's state: its context, its imports, and the choice of route.
+//! A worker's state, which its threads share: its context, its imports, and the choice of route.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 use super::cuda::{Addressable, CudaContext, DeviceMemory, Stream};
 use super::cufile::{Cufile, CufileBuffer};
-use super::cufile_error::REFUSED;
+use super::handles::Handles;
 use super::pipeline::{ClientMemory, CufileTransfer, Pipeline};
 use crate::base::error::{Error, Result};
 use crate::engine::SharedMemory;
 use crate::gpu::options::{GpuOptions, RouteChoice};
-use crate::gpu::protocol::{Capabilities, FileExtent};
+use crate::gpu::protocol::{Capabilities, CompatMode, FileExtent, MemorySource, SOCKETS};
+use crate::gpu::resource_pool::ResourcePool;
 use crate::gpu::route::{CopyDirection, DeviceId, GpuRoute};
 
 const DMA_ALIGNMENT: u64 = 4096;
 
 struct Allocation {
-    handle: [u8; 64],
+    /// `None` for the worker's own memory.
+    handle: Option<[u8; 64]>,
     /// Present when cuFile moves bytes straight in and out.
     registered: Option<CufileBuffer<DeviceMemory>>,
     memory: Arc<DeviceMemory>,
@@ -26,6 +29,7 @@ struct Allocation {
 
 struct CufileSetup {
     cufile: &'static Cufile,
+    handles: &'static Handles,
     pipeline: Pipeline,
     wants_direct: bool,
     gpudirect: bool,
@@ -44,9 +48,12 @@ impl CufileSetup {
 
 pub struct WorkerState {
     /// Imports of one handle share an allocation, since cuFile registers an address only once.
-    imports: HashMap<u64, Rc<Allocation>>,
-    cufile_setup: Option<CufileSetup>,
-    bounce_stream: Stream,
+    imports: Mutex<HashMap<u64, Arc<Allocation>>>,
+    /// Held to open or close an allocation, so that one handle is never in both states.
+    importing: Mutex<()>,
+    cufile_setup: OnceLock<CufileSetup>,
+    /// One for each thread.
+    bounce_streams: ResourcePool<Stream>,
     staging: &'static SharedMemory,
     context: &'static CudaContext,
 }
@@ -58,15 +65,24 @@ impl WorkerState {
         if let Err(error) = context.page_lock(staging) {
             notices.push(format!("GPU staging memory is not page-locked ({error}), which slows the bounce route"));
         }
-        Ok(Self { imports: HashMap::new(), cufile_setup: None, bounce_stream: context.stream()?, staging, context })
+        let bounce_streams = ResourcePool::new((0..SOCKETS).map(|_| context.stream()).collect::<Result<_>>()?);
+        let (imports, importing, cufile_setup) = Default::default();
+        Ok(Self { imports, importing, cufile_setup, bounce_streams, staging, context })
     }
 
-    pub fn open_cufile(&mut self, options: &GpuOptions, notices: &mut Vec<String>) -> Result<Capabilities> {
-        let cufile = Cufile::open(options, notices)?;
+    pub fn on_this_thread(&self) -> Result<&Self> {
+        self.context.make_current().map(|()| self)
+    }
+
+    pub fn open_cufile(
+        &self,
+        options: &GpuOptions,
+        compat_mode: CompatMode,
+        notices: &mut Vec<String>,
+    ) -> Result<Capabilities> {
+        let cufile = Cufile::open(options, compat_mode, notices)?;
         let driver = cufile.properties()?;
-        let mut pipeline = Pipeline::new(self.context, cufile)?;
-        let complain = |error: &Error| notices.push(format!("--cufile-stream has no effect: {error}"));
-        let stream_ordered = options.cufile_stream && pipeline.order_by_stream(cufile).inspect_err(complain).is_ok();
+        let pipeline = Pipeline::new(self.context, cufile, options.stream_flags(), notices)?;
         let gpudirect = driver.guarantees_gpudirect();
         if !driver.supports_gpudirect() {
             notices.push("cuFile is in compatibility mode and copies through host memory; load nvidia-fs".into());
@@ -77,53 +93,60 @@ impl WorkerState {
                     .into(),
             );
         }
-        let wants_direct = options.gpu_route == RouteChoice::CufileDirect;
-        let cufile_setup = self.cufile_setup.insert(CufileSetup { cufile, pipeline, wants_direct, gpudirect });
+        let (handles, wants_direct) =
+            (Handles::start(cufile, self.context)?, options.gpu_route == RouteChoice::CufileDirect);
+        let setup =
+            self.cufile_setup.get_or_init(|| CufileSetup { cufile, handles, pipeline, wants_direct, gpudirect });
         let mut properties = driver.describe();
-        properties.insert("stream".into(), stream_ordered.into());
-        Ok(Capabilities { route: cufile_setup.route(wants_direct), properties })
+        properties.insert("stream".into(), setup.pipeline.is_stream_ordered.into());
+        properties.insert("stream_flags".into(), options.stream_flags().unwrap_or(0).into());
+        Ok(Capabilities { route: setup.route(wants_direct), properties })
     }
 
     /// Returns the allocation's size.
-    pub fn import(&mut self, import: u64, handle: &[u8], notices: &mut Vec<String>) -> Result<u64> {
-        let handle = handle.try_into().map_err(|_| Error::invalid("a CUDA IPC handle is 64 bytes long"))?;
-        let allocation = match self.imports.values().find(|open| open.handle == handle) {
-            Some(open) => open.clone(),
-            None => Rc::new(self.open_allocation(handle, notices)?),
+    pub fn import(&self, import: u64, source: MemorySource, notices: &mut Vec<String>) -> Result<u64> {
+        let _importing = self.importing.lock();
+        let allocation = match source {
+            MemorySource::New { len } => self.admit(None, self.context.allocate(len)?, notices),
+            MemorySource::IpcHandle(handle) => {
+                let handle = handle.try_into().map_err(|_| Error::invalid("a CUDA IPC handle is 64 bytes long"))?;
+                let open = self.imports.lock().values().find(|open| open.handle == Some(handle)).cloned();
+                match open {
+                    Some(open) => open,
+                    None => self.admit(Some(handle), self.context.import(handle)?, notices),
+                }
+            }
         };
         let (_, size) = allocation.memory.extent();
-        self.imports.insert(import, allocation);
+        self.imports.lock().insert(import, allocation);
         Ok(size)
     }
 
-    fn open_allocation(&self, handle: [u8; 64], notices: &mut Vec<String>) -> Result<Allocation> {
-        let memory = Arc::new(self.context.import(handle)?);
+    fn admit(&self, handle: Option<[u8; 64]>, memory: DeviceMemory, notices: &mut Vec<String>) -> Arc<Allocation> {
+        let memory = Arc::new(memory);
         let complain = |error: &Error| {
             notices.push(format!("cuFile refused a client's GPU memory ({error}), so it is reached through staging"));
         };
-        let direct = self.cufile_setup.as_ref().filter(|route| route.wants_direct);
+        let direct = self.cufile_setup.get().filter(|setup| setup.wants_direct);
         let registered =
-            direct.and_then(|route| route.cufile.register_buffer(memory.clone()).inspect_err(complain).ok());
-        Ok(Allocation { handle, registered, memory })
+            direct.and_then(|setup| setup.cufile.register_buffer(memory.clone()).inspect_err(complain).ok());
+        Arc::new(Allocation { handle, registered, memory })
     }
 
-    pub fn close(&mut self, import: u64) {
-        self.imports.remove(&import);
+    pub fn close(&self, import: u64) {
+        let _importing = self.importing.lock();
+        let _closed_outside_the_lock = self.imports.lock().remove(&import);
     }
 
-    pub fn imports(&self) -> u64 {
-        self.imports.len() as u64
-    }
-
-    /// Waits for whatever a failed request left queued. An error means that the context is beyond use.
-    pub fn drain(&self) -> Result<()> {
-        self.context.synchronize()
+    /// After a device fault every call fails, on any stream.
+    pub fn is_broken(&self) -> bool {
+        self.bounce_streams.take_blocking().synchronize().is_err()
     }
 
     pub fn copy(&self, import: u64, direction: CopyDirection, staging_at: u64, gpu_at: u64, len: u64) -> Result<()> {
-        let client = &*self.allocation(import)?.memory;
-        self.bounce_stream.copy_with_host(direction, (self.staging, staging_at), (client, gpu_at), len)?;
-        self.bounce_stream.synchronize()
+        let (client, stream) = (self.allocation(import)?, self.bounce_streams.take_blocking());
+        stream.copy_with_host(direction, (self.staging, staging_at), (&client.memory, gpu_at), len)?;
+        stream.synchronize()
     }
 
     pub fn transfer(
@@ -132,34 +155,20 @@ impl WorkerState {
         direction: CopyDirection,
         files: &[OwnedFd],
         extents: &[FileExtent],
-        notices: &mut Vec<String>,
-    ) -> Result<Option<GpuRoute>> {
+    ) -> Result<GpuRoute> {
         let allocation = self.allocation(import)?;
-        let Some(route) = &self.cufile_setup else { return Ok(None) };
-        let mut refuse = |error: Error| {
-            notices.push(format!("cuFile refused a backing file ({error}), so such transfers take the bounce route"));
-            Ok(None)
-        };
-        // Handles are not kept between transfers: each would hold a deleted file's space.
-        let files: Vec<_> = match files.iter().map(|file| route.cufile.register_file(file, direction)).collect() {
-            Ok(files) => files,
-            Err(error) => return refuse(error),
-        };
+        let setup = self.cufile_setup.get().ok_or_else(|| Error::io("cuFile is not open"))?;
+        let files: Vec<_> = files.iter().map(|file| setup.handles.get(file, direction)).collect::<Result<_>>()?;
         // cuFile cannot go straight to an unaligned address: it stages the bytes itself, or fails.
         let (base, _) = allocation.memory.extent();
-        let aligned = extents.iter().all(|extent| base.wrapping_add(extent.gpu_offset).is_multiple_of(DMA_ALIGNMENT));
+        let aligned = extents.iter().all(|extent| (base | extent.gpu_offset).is_multiple_of(DMA_ALIGNMENT));
         let direct = allocation.registered.as_ref().filter(|_| aligned);
         let target = direct.map_or(ClientMemory::Staged(&allocation.memory), ClientMemory::Direct);
-        let transfer = CufileTransfer { direction, files: &files, target, begun: false.into() };
-        match route.pipeline.run(&transfer, extents) {
-            Ok(()) => Ok(Some(route.route(direct.is_some()))),
-            Err(error) if error.errno != REFUSED => Err(error),
-            Err(error) if transfer.begun.into_inner() => Err(Error::io(error.to_string())),
-            Err(error) => self.drain().and_then(|()| refuse(error)),
-        }
+        setup.pipeline.run(&CufileTransfer { direction, files: &files, target }, extents)?;
+        Ok(setup.route(direct.is_some()))
     }
 
-    fn allocation(&self, import: u64) -> Result<&Allocation> {
-        self.imports.get(&import).map(Rc::as_ref).ok_or_else(|| Error::invalid("the GPU memory is not registered"))
+    fn allocation(&self, import: u64) -> Result<Arc<Allocation>> {
+        self.imports.lock().get(&import).cloned().ok_or_else(|| Error::invalid("the GPU memory is not registered"))
     }
 }

@@ -1,0 +1,1 @@
+"""Transfers of CUDA memory."""

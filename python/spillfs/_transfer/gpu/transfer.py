@@ -1,0 +1,72 @@
+"""One transfer of CUDA memory, by the route that was chosen, or through the host if the daemon's fails."""
+
+from __future__ import annotations
+
+import errno
+
+from ..._base.operation import Result
+from ..._control import fallbacks
+from ..._control.connection import Connection
+from ..._cuda import driver
+from ..._cuda.streams import Stream, side_stream
+from ..._memory.region import Memory, memory_of
+from .. import files
+from ..request import Request
+from . import choice, pipeline
+from .choice import HOST_COPY, GpuRoute
+from .through_daemon import DaemonStages, start_in_place
+from .through_host import HostStages
+
+#: What the daemon's route may fail with where the file is not at fault.
+_WORTH_A_HOST_COPY = (
+    *(errno.EIO, errno.ETIMEDOUT, errno.ENODEV, errno.EBUSY),
+    *(errno.EINVAL, errno.ENOTTY, errno.ENOMEM, errno.ENOBUFS),
+)
+
+
+class GpuTransfer:
+    """Made in the caller's thread, where it notes how far the stream has got; run in another."""
+
+    def __init__(self, request: Request, memory: Memory) -> None:
+        choice.setting()
+        self.request, self.memory = request, memory if memory.ready else memory.after_work_on([memory.stream or 0])
+        self.device, self._context = driver.device_of(memory.address), driver.context_of(memory.address)
+
+    def run(self, connection: Connection | None, descriptor: int, *, is_on_mount: bool) -> Result:
+        is_for_daemon = choice.choose(connection, self.device).route != HOST_COPY
+        with side_stream(self._context) as stream, files.positioned(descriptor, self.request) as plain:
+            for event in self.memory.ready:
+                stream.wait_for(event)
+            host, failure = HostStages(stream, connection, plain, is_on_mount=is_on_mount), None
+            if connection and is_for_daemon:
+                try:
+                    return Result(self.request.nbytes, self._through_daemon(stream, connection, plain, host))
+                except OSError as error:
+                    if error.errno not in _WORTH_A_HOST_COPY:
+                        raise
+                    failure = error.with_traceback(None)
+            self._run_in_chunks(host, host if connection else None)
+        # Only now is it known that the file was not at fault.
+        if connection and failure:
+            fallbacks.note("gpu-host-copy", connection, self.request.name, failure)
+            reason = f"the daemon's route has failed: {failure.strerror}"
+            choice.settle(connection, self.device, GpuRoute(HOST_COPY, reason))
+        return Result(self.request.nbytes, HOST_COPY)
+
+    def _through_daemon(self, stream: Stream, connection: Connection, descriptor: int, host: HostStages) -> str:
+        if wait := start_in_place(self.request, self.memory, connection, descriptor):
+            return wait().route
+        return self._run_in_chunks(DaemonStages(stream, connection, descriptor), host)
+
+    def _run_in_chunks(self, stages: pipeline.Stages[pipeline.Buffer], writer: HostStages | None) -> str:
+        request, address = self.request, self.memory.address
+        if writer and request.is_write and request.offset % pipeline.CHUNK_SIZE + request.nbytes > pipeline.CHUNK_SIZE:
+            writer.become_writer(request, address)
+        return pipeline.run(request, address, stages)
+
+    def on_host(self) -> Memory:
+        """A copy, for validation."""
+        copy = memory_of(bytearray(self.request.nbytes), writable=True)
+        with side_stream(self._context) as stream:
+            stream.copy("DtoH", copy.address, self.memory.address, copy.nbytes).wait()
+        return copy
