@@ -29,7 +29,7 @@ pub struct MountFlags {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     cache: Option<u64>,
 
-    /// The most that the volume may hold, or "none"; the stores remember it
+    /// The most that the volume may hold, or "none"; unless it is scratch, the stores remember it
     #[arg(long, value_name = "SIZE", value_parser = parse_capacity)]
     capacity: Option<Capacity>,
 
@@ -37,7 +37,7 @@ pub struct MountFlags {
     #[arg(long, value_name = "MODE", ignore_case = true)]
     flush: Option<FlushMode>,
 
-    /// Keep a checksum of every 4 KiB, so that damage reads as EIO; the stores remember it
+    /// Keep a checksum of every 4 KiB, so that damage reads as EIO; unless the volume is scratch, the stores remember it
     #[arg(long)]
     checksum: bool,
 
@@ -61,7 +61,7 @@ pub struct MountFlags {
     #[arg(long)]
     page_cache: bool,
 
-    /// Where a background daemon logs [default: spillfs.log in the first store]
+    /// Where a background daemon logs [default: spillfs.log in the first store, which goes with a scratch volume]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
 

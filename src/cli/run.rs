@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use super::job_summary::job_summary;
 use super::mount_flags::MountFlags;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Context, Error, Result};
 use crate::base::process::own_subcommand;
 use crate::base::terminal::{complain, say};
 use crate::base::text::{quoted, random_name, stable_hash};
@@ -15,7 +15,7 @@ use crate::client::mountpoint::resolved;
 use crate::control::JobIdentity;
 use crate::daemon::{self, Departure, JobMount, JobMountRequest, JobOptions, Supervisor};
 use crate::fuse;
-use crate::store::SetAccess;
+use crate::store::{SetAccess, refuse_if_unexpanded};
 use crate::volume::SPECIAL_DIRECTORY;
 
 /// As `env` and `timeout` report a failure of their own.
@@ -67,6 +67,9 @@ impl Flags {
     }
 
     fn choose_mountpoint(&self) -> Result<PathBuf> {
+        if let Some(given) = &self.mountpoint {
+            refuse_if_unexpanded(given).context(|| format!("mountpoint {}", quoted(given)))?;
+        }
         let temporary = || Ok::<_, Error>(std::env::temp_dir().join(format!("spillfs-{}", random_name()?)));
         resolved(&self.mountpoint.clone().map_or_else(temporary, Ok)?)
     }

@@ -41,7 +41,7 @@ pub use file::StoredFile;
 pub use manifest::{FORMAT_VERSION, MANIFEST};
 pub use member::probe_direct_io;
 pub use namespace::NewEntry;
-pub use path::{nearest_existing, read_manifest, refuse_if_mistyped};
+pub use path::{nearest_existing, read_manifest, refuse_if_mistyped, refuse_if_unexpanded};
 pub use record::Owner;
 pub use scan::{Recovery, Scan};
 pub use scratch::{SCRATCH_MARKER, ScratchDirectory, ScratchMountpoint};

@@ -28,20 +28,32 @@ pub fn refuse_if_mistyped(store: &Path) -> Result<()> {
     )))
 }
 
+/// The same for a directory whose name may well hold a colon or a comma.
+pub fn refuse_if_unexpanded(directory: &Path) -> Result<()> {
+    let whole = std::path::absolute(directory)?;
+    let missing = whole.strip_prefix(nearest_existing(&whole)).unwrap_or(&whole);
+    let Some((cause, _)) = typing_mistake(&missing.to_string_lossy()).filter(|(_, fix)| *fix == EXPAND) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("it does not exist, and has {cause}; {EXPAND}, or make it first if the name is meant")))
+}
+
+const EXPAND: &str = "write the path out in full";
+
 /// The cause and its fix.
 fn typing_mistake(path: &str) -> Option<(&'static str, &'static str)> {
     let starts_variable =
         |rest: &str| rest.starts_with(|next: char| next.is_ascii_alphabetic() || "_{(".contains(next));
     let ends_in_space = |name: &str| name.trim_end_matches(['.', '~']).ends_with(char::is_whitespace);
-    let (repeat, expand) = ("give each store its own --store", "write the path out in full");
+    let repeat = "give each store its own --store";
     let mistakes = [
         (path.contains(':'), "a colon, as in fstab's list of stores", repeat),
         (path.contains(','), "a comma, as in a list", repeat),
         (path.contains(';'), "a semicolon, as in a list", repeat),
         (path.rsplit('/').skip(1).any(ends_in_space), "a space before a slash, as in a list", repeat),
-        (path.split('/').any(|name| name.starts_with('~')), "a ~ that no shell expanded", expand),
-        (path.split('$').skip(1).any(starts_variable), "a $VARIABLE that no shell expanded", expand),
-        (path.contains(['*', '?', '[']), "a pattern that matched nothing", expand),
+        (path.split('/').any(|name| name.starts_with('~')), "a ~ that no shell expanded", EXPAND),
+        (path.split('$').skip(1).any(starts_variable), "a $VARIABLE that no shell expanded", EXPAND),
+        (path.contains(['*', '?', '[']), "a pattern that matched nothing", EXPAND),
         (path.starts_with(['\'', '"']) || path.ends_with(['\'', '"']), "quotes that no shell removed", "drop them"),
         (path.split('/').any(|name| name.trim() != name), "a space or a line ending around a name", "drop it"),
     ];

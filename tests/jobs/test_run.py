@@ -202,3 +202,24 @@ def test_the_python_hook_is_idle_until_deepspeed_and_hides_no_other(jobs):
     )
     task = jobs.run("--deepspeed", command=(sys.executable, "-c", script), env={"PYTHONPATH": str(jobs.home)})
     assert task.output == "theirs False False\n"
+
+
+def test_what_a_signalled_shell_leaves_gets_the_signal_and_keeps_the_volume_until_it_ends(jobs):
+    shell = ("sh", "-c", '"$@"; echo not reached', "sh")
+    task = jobs.start(command=(*shell, *shell, sys.executable, "-c", COUNTS_SIGNALS, str(int(signal.SIGTERM)))).ready()
+    task.process.terminate()
+    assert task.finish() == 128 + signal.SIGTERM and not is_running(task.command_pid)
+    assert "Traceback" not in task.errors and "30 B written" in task.errors and jobs.leftovers() == []
+
+
+def test_the_log_has_what_the_terminal_is_spared(jobs):
+    task = jobs.run("--log", jobs.home / "log")
+    assert "INFO" not in task.errors and re.search(
+        r"INFO mounted.*INFO unmounted", (jobs.home / "log").read_text(), re.S
+    )
+
+
+@pytest.mark.parametrize("path", ["~/swap", "$SCRATCH/swap"])
+def test_a_mountpoint_that_no_shell_expanded_is_refused(jobs, path):
+    task = jobs.run("--mountpoint", path)
+    assert task.status == 125 and "no shell expanded" in task.errors and not (jobs.home / path).parent.exists()

@@ -5,7 +5,7 @@ mod rate_limit;
 
 use std::io::{Write, stderr};
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -34,9 +34,13 @@ enum LogSink {
 
 static SINK: Mutex<LogSink> = Mutex::new(LogSink::Stderr);
 static RATE_LIMIT: LazyLock<Mutex<RateLimit>> = LazyLock::new(Mutex::default);
+/// Lines of less weight go only to a file.
+static STDERR_LEVEL: OnceLock<LevelFilter> = OnceLock::new();
 
-pub fn start(usual_level: LevelFilter) {
-    let level = std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(usual_level);
+pub fn start(usual_stderr_level: LevelFilter) {
+    let chosen = std::env::var("SPILLFS_LOG").ok().and_then(|level| level.trim().parse().ok());
+    let level = chosen.unwrap_or(LevelFilter::INFO);
+    STDERR_LEVEL.get_or_init(|| chosen.unwrap_or(usual_stderr_level));
     let of_fuser = if level == LevelFilter::TRACE { level } else { level.min(LevelFilter::ERROR) };
     let targets = Targets::new().with_default(level).with_target("fuser", of_fuser);
     let format = tracing_subscriber::fmt().with_writer(LineWriters).with_target(false).log_internal_errors(false);
@@ -121,9 +125,10 @@ impl MakeWriter<'_> for LineWriters {
 
 impl Write for LineWriter {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        let is_for_stderr = self.0.as_ref().zip(STDERR_LEVEL.get()).is_none_or(|(site, least)| site.level <= *least);
         if self.0.take().is_none_or(|site| admits(site, line.len())) {
             let mut sink = SINK.lock();
-            if !matches!(*sink, LogSink::File(_)) {
+            if is_for_stderr && !matches!(*sink, LogSink::File(_)) {
                 _ = stderr().write_all(line);
             }
             match &mut *sink {
