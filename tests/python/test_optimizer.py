@@ -422,3 +422,72 @@ def test_trainer_trains_and_resumes_as_with_the_plain_optimizer(mount, scratch):
     assert "the weights are identical" in run_python(
         REPOSITORY / "tests/workloads/trainer_optimizer.py", mount.path, cwd=scratch
     )
+
+
+def test_a_change_of_memory_format_is_refused_until_the_state_is_reloaded(wrap):
+    def run(wrap, reload):
+        torch.manual_seed(0)
+        layer = torch.nn.Conv2d(32, 32, 3)
+        optimizer = wrap(optim.SGD(layer.parameters(), lr=1, momentum=0.5))
+        for step in range(3):
+            layer.weight.grad = torch.full_like(layer.weight, 0.25)
+            if step == 1:
+                layer.to(memory_format=torch.channels_last)
+                reload(optimizer)
+            optimizer.step()
+        return layer.weight
+
+    def reload(optimizer):
+        with pytest.raises(ValueError, match="memory format"):
+            optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+
+    assert torch.equal(run(functools.partial(wrap, budget="256K"), reload), run(unwrapped, lambda _: None))
+
+
+@pytest.mark.parametrize("size", [1 << 16, 1001])
+def test_masters_follow_a_write_through_data(wrap, size):
+    weight = torch.nn.Parameter(torch.ones(size, dtype=torch.bfloat16))
+    optimizer = wrap(optim.AdamW([weight], lr=1e-5), master_weights=True)
+    for step in range(3):
+        weight.grad = torch.ones_like(weight)
+        if step == 2:
+            weight.data[5] = 0
+        optimizer.step()
+    assert abs(weight[5]) < 1e-4 and weight[6] == 1
+
+
+def test_backward_notices_a_weight_that_a_fused_kernel_updated_too_soon(wrap):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(4)))
+    optimizer = wrap(optim.AdamW(layers.parameters(), fused=True), "256K", in_backward=True)
+    hidden = torch.nn.functional.linear(layers[0](torch.ones(2, 100)), layers[3].weight.detach())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        layers[1:](hidden).sum().backward()
+    optimizer.close()
+
+
+def test_a_rate_that_is_set_after_backward_is_kept(wrap):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    groups = [{"params": part.parameters()} for part in (layers[:2], layers[2:])]
+    optimizer = wrap(optim.SGD(groups, lr=0.1), "512K", in_backward=True)
+    layers(torch.ones(64)).sum().backward()
+    for group in optimizer.param_groups:
+        group["lr"] = 0.5
+    optimizer.step()
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.5]
+
+
+def test_the_wrapped_optimizer_and_the_state_view_cannot_change_the_state(wrap):
+    model = Model()
+    inner = optim.AdamW(model.parameters())
+    optimizer = wrap(inner)
+    train(model, optimizer, [0])
+    for use in (inner.state_dict, functools.partial(inner.load_state_dict, optimizer.state_dict())):
+        with pytest.raises(RuntimeError, match="use the one that offload_optimizer gave"):
+            use()
+    optimizer.state[model.embedding.weight]["step"].zero_()
+    assert optimizer.state[model.embedding.weight]["step"] == 1
+
+
+def test_a_budget_of_one_point_zero_is_all_the_memory(wrap):
+    assert wrap(optim.AdamW(Model().parameters()), 1.0).budget == wrap(optim.AdamW(Model().parameters()), "100%").budget

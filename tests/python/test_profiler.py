@@ -181,3 +181,10 @@ def test_misuse_is_named(scratch):
         profiler.export(scratch / "timeline.json")
     with pytest.raises(RuntimeError, match="one block only"), profiler:
         pass
+
+
+def test_a_higher_order_operator_is_one_operator():
+    batch = torch.ones(4)
+    with Profiler() as profiler:
+        result = torch.ops.higher_order.cond(batch.sum() > 0, torch.sin, torch.cos, (batch,))
+    assert torch.equal(result, batch.sin()) and "higher_order::cond" in [each.name for each in profiler.operators]

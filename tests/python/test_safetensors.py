@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import sys
 import threading
 
 import numpy
@@ -10,7 +11,7 @@ import pytest
 
 import spillfs
 from spillfs._safetensors import header
-from support.system import MIB
+from support.system import MIB, REPOSITORY, Child, run
 
 torch = pytest.importorskip("torch", reason="most of these need torch")
 import safetensors.numpy  # noqa: E402
@@ -208,3 +209,46 @@ def test_elements_that_are_out_of_line_in_the_file_are_aligned_in_memory(scratch
     (scratch / "file").write_bytes(file_with(document))
     loaded = numpy.asarray(spillfs.load(scratch / "file", framework=framework)["a"])
     assert loaded.flags.aligned and loaded.tolist() == [0x03020100, 0x07060504]
+
+
+def test_after_a_fork_each_process_has_its_own_loaded_tensors(mount):
+    for value in (1, 2):
+        spillfs.save({"a": numpy.full(MIB, value, "u1"), "b": numpy.full(MIB, value, "u1")}, mount / str(value))
+    loaded, (wait, go_on), (await_change, changed) = spillfs.load(mount / "1"), os.pipe(), os.pipe()
+
+    def in_child():
+        loaded["a"] += 5
+        os.write(changed, b".")
+        os.read(wait, 1)
+        return {name: set(array.tolist()) for name, array in loaded.items()}
+
+    child = Child(in_child)
+    loaded["b"] += 7
+    os.read(await_change, 1)
+    assert set(loaded["a"].tolist()) == {1} and set(loaded["b"].tolist()) == {8}
+    loaded.clear()
+    assert set(spillfs.load(mount / "2")["a"].tolist()) == {2}
+    os.write(go_on, b".")
+    assert child.result() == {"a": {6}, "b": {1}}
+    for descriptor in (wait, go_on, await_change, changed):
+        os.close(descriptor)
+
+
+def test_a_failed_save_that_nobody_asks_about_warns(mount):
+    program = (
+        "import spillfs, numpy, os, sys; os.replace = os.rmdir; spillfs.save_async({'a': numpy.ones(9)}, sys.argv[1])"
+    )
+    done = run(
+        sys.executable, "-c", program, mount / "file", env=os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
+    )
+    assert "a save failed" in done.stderr and not (mount / "file").exists()
+
+
+def test_a_file_keeps_its_mode_and_a_strict_refusal_makes_no_directory(mount, scratch, monkeypatch):
+    (mount / "file").touch(0o600)
+    spillfs.save({"a": numpy.ones(9)}, mount / "file")
+    assert (mount / "file").stat().st_mode & 0o777 == 0o600
+    monkeypatch.setenv("SPILLFS_STRICT", "1")
+    with pytest.raises(spillfs.TransferError, match="not on a spillfs mount"):
+        spillfs.save({"a": numpy.ones(9)}, scratch / "new/file")
+    assert not (scratch / "new").exists()

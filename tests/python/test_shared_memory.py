@@ -107,3 +107,8 @@ def test_shrinking_it_during_transfers_never_harms_the_daemon(volume, flags):
     assert errno.EFAULT in failures and (mount / "source").read_bytes() == noise(8 * MIB)
     assert mount.stats()["faults"]["checksum_failures"] == 0
     assert "--validate" in flags or mount.stats()["stores"][0]["errors"] == 0
+
+
+def test_a_read_only_mapping_is_refused_for_what_it_is():
+    with pytest.raises(ValueError, match="writable, shared host memory"):
+        spillfs.register(mmap.mmap(-1, 4096, prot=mmap.PROT_READ))

@@ -107,13 +107,12 @@ def _export_of_base(array: Any) -> memoryview | None:
 
 def register(memory: object) -> Registration:
     """Makes transfers zero-copy for a shared mapping of a memfd or a /dev/shm file, and for any part of it."""
-    region = memory_of(memory, writable=True)
-    is_plain = region.stream is None and region.copy_back is None
-    mapping = _mapping_of(region.address, region.nbytes) if is_plain else None
+    region = memory_of(memory, writable=False)
+    mapping = _mapping_of(region.address, region.nbytes) if region.stream is None else None
     if mapping is None:
         raise ValueError(
-            "only contiguous, shared host memory can be registered: a MAP_SHARED mapping of a memfd or a /dev/shm "
-            "file, or a tensor after share_memory_()"
+            "only contiguous, writable, shared host memory can be registered: a MAP_SHARED mapping of a memfd or a "
+            "/dev/shm file, or a tensor after share_memory_()"
         )
     shared = _RegisteredRange(region.address, region.nbytes, mapping, (region, _export_of_base(memory)))
     shared.publish()

@@ -14,6 +14,7 @@ from .._base.errors import about
 from .._base.operation import Operation, Result
 from .._control.location import Path, open_handle
 from .._memory.pool import default_pool
+from .._memory.segment import OnFork
 from .._transfer.request import Direction
 from .._transfer.submit import submit
 from . import header
@@ -119,7 +120,7 @@ class _Library:
     def allocate(self, nbytes: int) -> Any:
         if self.is_on_gpu:
             return self._module.empty(nbytes, dtype=self._module.uint8, device=self._device)
-        return default_pool().allocate(nbytes).data
+        return default_pool()._allocate(nbytes, OnFork.COPY).data
 
     def tensor(self, entry: header.Entry, dtype: Any, memory: Any, offset: int) -> Any:
         module, shape = self._module, entry.shape

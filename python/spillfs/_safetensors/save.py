@@ -10,19 +10,25 @@ import errno
 import functools
 import mmap
 import os
+import pathlib
 import secrets
+import stat
 import sys
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from .._base.errors import about
-from .._base.operation import ForkSafeLock, InThread, Operation, Result
-from .._control.location import Path, open_making_parents
+from .._base.operation import ForkSafeLock, InThread, Operation, Result, WatchedFuture
+from .._control import fallbacks
+from .._control.location import Path, locate, open_making_parents
 from .._memory.buffer import Buffer
 from .._memory.pool import default_pool
 from .._memory.region import Memory, memory_of
 from .._memory.shared import shared_range_holding
+from .._transfer import route
 from .._transfer.request import Direction
 from .._transfer.submit import submit
 from . import header
@@ -53,7 +59,14 @@ def save_async(
         publish = functools.partial(draft.publish, _pending.get(draft.path), sync=sync)
         future = _pending[draft.path] = InThread(publish, "saves").future()
     future.add_done_callback(functools.partial(_forget, draft.path))
-    return future
+    watched = WatchedFuture(future)
+    weakref.finalize(watched, _warn_of_unseen, watched.unseen)
+    return watched
+
+
+def _warn_of_unseen(failures: list[BaseException]) -> None:
+    for error in failures:
+        warnings.warn(f"spillfs: a save failed, and its future was not asked: {error}", RuntimeWarning, stacklevel=1)
 
 
 def _forget(path: str, future: Future[None]) -> None:
@@ -164,8 +177,16 @@ class _Draft:
     def create(self, size: int) -> None:
         if os.path.isdir(self._given) or not os.path.basename(self._given):
             raise OSError(errno.EISDIR, "it must name a file, not a directory")
+        if fallbacks.is_strict():
+            # What is refused must leave no directory.
+            nearest = next(parent for parent in pathlib.Path(self.path).parents if parent.exists())
+            route.refuse_if_unmounted(locate(nearest), self._given)
         self._directory, _ = open_making_parents(os.path.dirname(self._given) or ".")
         self._file = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._directory)
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(mode := os.lstat(os.path.basename(self.path), dir_fd=self._directory).st_mode):
+                # The owner must be able to open the draft again.
+                os.fchmod(self._file, mode & 0o777 | stat.S_IWUSR)
         # Writes that extend a file cannot run side by side.
         os.ftruncate(self._file, size)
         self._size = size

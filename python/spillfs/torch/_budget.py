@@ -36,7 +36,7 @@ class BudgetRule:
             self._share = float(percentage[1]) / 100
             if self._share > 1:
                 raise ValueError(f"budget must be at most 100% of the device's memory, not {budget!r}")
-        elif isinstance(budget, float) and 0 < budget < 1:
+        elif isinstance(budget, float) and 0 < budget <= 1:
             self._share = budget
         elif not self._is_auto:
             self._bytes = parse_size(budget, "budget", others='a fraction such as 0.25 or "25%", "auto", ')  # type: ignore[arg-type]

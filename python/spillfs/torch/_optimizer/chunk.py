@@ -62,6 +62,14 @@ class Piece:
     #: With a `Slot` for each tensor that is streamed.
     state: State = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        #: Of the parameter's local part, when it was cut.
+        self.whole_shape = local_part(self.parameter).shape
+
+    def is_still_a_view(self) -> bool:
+        local = local_part(self.parameter)
+        return self.span is None or (local.shape == self.whole_shape and local.is_contiguous())
+
     def part_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """Of the parameter, or of a tensor of its shape."""
         return tensor if self.span is None else local_part(tensor).reshape(-1)[self.span]

@@ -71,7 +71,10 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         vars(self).update({name: hooks for name, hooks in vars(optimizer).items() if name.endswith("_hooks")})
         self._patch_step_function()
         self._step_supports_amp_scaling = getattr(optimizer, "_step_supports_amp_scaling", False)
-        optimizer.register_step_pre_hook(_refuse_direct_steps(weakref.ref(self._updater)))
+        refuse = _refuse_direct_use(weakref.ref(self._updater))
+        optimizer.register_step_pre_hook(refuse)
+        optimizer.register_state_dict_pre_hook(refuse)
+        optimizer.register_load_state_dict_pre_hook(refuse)
         self._watch_gradients()
         self._take_over_state()
 
@@ -151,8 +154,13 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             return self._backward.gradients[parameter]
         return parameter.grad if parameter in self._updater.group_numbers else None
 
-    def _check_gradients(self, chunk: Chunk) -> None:
+    def _check_pieces(self, chunk: Chunk) -> None:
         piece = chunk.pieces[0]
+        if not piece.is_still_a_view():
+            raise ValueError(
+                f"the parameter of shape {list(piece.whole_shape)} has changed its shape or memory format since its "
+                "state was made; after a change of format, call optimizer.load_state_dict(optimizer.state_dict())"
+            )
         if piece.span and (gradient := self._gradient_of(piece.parameter)) is not None and gradient.is_sparse:
             raise ValueError(
                 f"the parameter of shape {list(piece.parameter.shape)} has a sparse gradient, and is too large to "
@@ -178,8 +186,10 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     @outside_compilation
     def _update_in_backward(self, chunk: Chunk) -> None:
         with self._changing_state():
-            self._check_gradients(chunk)
+            self._check_pieces(chunk)
             self._update(chunk)
+            # Fused kernels do not, and backward must notice if it still needs the old weight.
+            torch.autograd.graph.increment_version([piece.parameter for piece in chunk.pieces])
 
     @outside_compilation
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -194,7 +204,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             and any(self._gradient_of(piece.parameter) is not None for piece in chunk.pieces)
         ]
         for chunk in due:
-            self._check_gradients(chunk)
+            self._check_pieces(chunk)
         with self._changing_state(), self._passing_on_scaling():
             self._stream.directory.mark("optimizer")
             self._stream.expect(due)
@@ -260,7 +270,8 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         states = {key: state for key, state in take_snapshot(self._stream, self._chunks).items() if key in parameters}
         self._wrapped.state.update({parameter: states[parameter] for parameter in parameters if parameter in states})
         try:
-            return self._wrapped.state_dict()
+            with self._updater.using_optimizer():
+                return self._wrapped.state_dict()
         finally:
             for parameter in states:
                 del self._wrapped.state[parameter]
@@ -269,7 +280,8 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         """Also makes an optimizer that has failed usable again."""
         if self._is_closed:
             self._check_usable()
-        load_into(self._wrapped, state_dict, has_masters=self._updater.has_masters)
+        with self._updater.using_optimizer():
+            load_into(self._wrapped, state_dict, has_masters=self._updater.has_masters)
         self._forget()
         self._failure = None
         self._take_over_state()
@@ -320,11 +332,11 @@ class _StateView(Mapping[torch.Tensor, Mapping[Any, Any]]):
         return sum(1 for _ in self)
 
 
-def _refuse_direct_steps(reference: weakref.ref[Updater]) -> Callable[..., None]:
+def _refuse_direct_use(reference: weakref.ref[Updater]) -> Callable[..., None]:
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         updater = reference()
         if not isinstance(optimizer, OffloadedOptimizer) and not (updater and updater.is_running):
-            raise RuntimeError("this optimizer's state has been offloaded; step the one that offload_optimizer gave")
+            raise RuntimeError("this optimizer's state has been offloaded; use the one that offload_optimizer gave")
 
     return check
 

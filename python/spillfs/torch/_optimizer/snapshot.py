@@ -10,7 +10,7 @@ import torch
 
 from .chunk import Chunk, Piece, Slot, State
 from .paging import keep_paging_out
-from .shards import distributed, local_part, spec_of
+from .shards import distributed, spec_of
 from .stream import StateStream
 
 
@@ -18,7 +18,7 @@ def _whole_slot(piece: Piece, slot: Slot, offset: int) -> Slot:
     """For the whole tensor that a piece's slot is part of."""
     if piece.span is None:
         return slot._replace(offset=offset)
-    local = local_part(piece.parameter)
+    local = torch.empty(piece.whole_shape, device="meta")
     nbytes = local.numel() * slot.dtype.itemsize
     return Slot(offset, nbytes, slot.dtype, local.shape, local.stride(), spec_of(piece.parameter))
 
@@ -93,4 +93,5 @@ def read_state(stream: StateStream, chunks: list[Chunk], parameter: torch.Tensor
                     copies[key] = whole, buffer.new_empty(whole.nbytes)
                 copies[key][1][_bytes_before(piece, slot) :][: slot.nbytes].copy_(slot.bytes_in(buffer))
         stream.release(chunk)
+    state = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
     return state | {key: whole.tensor_in(data) for key, (whole, data) in copies.items()}

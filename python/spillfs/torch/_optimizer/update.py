@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,20 +17,39 @@ _ALIGNED_ELEMENTS = 16
 Gradients = Callable[[torch.Tensor], torch.Tensor | None]
 
 
+def _sum_of_bytes(weight: torch.Tensor) -> int | None:
+    """None where comparing with the master costs as little, or a sum would mean waiting for a GPU."""
+    if not (is_plain(weight) and weight.is_cpu and weight.is_contiguous()):
+        return None
+    if not weight.nbytes or (weight.storage_offset() * weight.element_size() | weight.nbytes) % 8:
+        return None
+    return int(weight.view(-1).view(torch.int64).sum())
+
+
 class Updater:
     def __init__(self, optimizer: torch.optim.Optimizer, *, has_masters: bool) -> None:
         self.optimizer, self.has_masters = optimizer, has_masters
         self.is_running = False
         #: Each parameter's group, by its place in `param_groups`.
         self.group_numbers: dict[torch.Tensor, int] = {}
-        #: Each group as the optimizer left it. Some count their steps there.
+        #: What the optimizer has changed in each group. Some count their steps there.
         self._groups_after: dict[int, dict[str, Any]] = {}
         #: The version of each weight when it last agreed with its master.
         self._versions: dict[torch.Tensor, int] = {}
         #: Those updated in this step, and whether something else had written to them, as loading a checkpoint does.
         self._updated: dict[torch.Tensor, bool] = {}
+        #: Of each weight after its update, since a write through `.data` leaves the version alone.
+        self._sums: dict[Piece, int | None] = {}
         #: One chunk's gradients in fp32. Fresh memory for each would cost more than the update.
         self._widened, self._widened_count = torch.empty(0, device="cpu"), 0
+
+    @contextlib.contextmanager
+    def using_optimizer(self) -> Iterator[None]:
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
 
     def update(self, chunk: Chunk, states: list[State], gradient_of: Gradients) -> None:
         """Changes `states`, which has one for each piece."""
@@ -44,20 +64,24 @@ class Updater:
                     groups.setdefault(number, {**real_groups[number], "params": []})["params"].append(stand_in)
                     optimizer.state[stand_in] = state
                     active.append((piece, state, stand_in))
-            optimizer.param_groups, self.is_running = list(groups.values()), True
+            optimizer.param_groups = list(groups.values())
             # Without the wrapper that runs the hooks, which are for the whole step.
             step = type(optimizer).step
-            (getattr(step, "__wrapped__", step) if getattr(step, "hooked", False) else step)(optimizer)
+            with self.using_optimizer():
+                (getattr(step, "__wrapped__", step) if getattr(step, "hooked", False) else step)(optimizer)
         finally:
-            optimizer.param_groups, self.is_running = real_groups, False
+            optimizer.param_groups = real_groups
             after = [dict(optimizer.state.pop(stand_in, {})) for _, _, stand_in in active]
         for (piece, state, stand_in), new_state in zip(active, after, strict=True):
             state.clear()
             state.update(new_state)
             if self._has_master(piece):
                 state[MASTER] = stand_in.detach()
-                piece.part_of(piece.parameter.detach()).copy_(state[MASTER])
-        self._groups_after |= groups
+                self._sums[piece] = _sum_of_bytes(piece.part_of(piece.parameter.detach()).copy_(state[MASTER]))
+        for number, group in groups.items():
+            before = real_groups[number]
+            changed = {key: value for key, value in group.items() if key != "params" and value is not before.get(key)}
+            self._groups_after[number] = changed
 
     def _has_master(self, piece: Piece) -> bool:
         return self.has_masters and needs_master(piece.parameter)
@@ -73,7 +97,7 @@ class Updater:
             was_set = self._updated.setdefault(parameter, self._versions.get(parameter) != parameter._version)
             if master is None:
                 master = weight.float()
-            elif was_set:
+            elif was_set or (total := self._sums.get(piece)) is None or total != _sum_of_bytes(weight):
                 master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
             weight = master
         stand_in = weight.detach().requires_grad_()
@@ -92,12 +116,12 @@ class Updater:
 
     def end_step(self) -> None:
         for number, group in self._groups_after.items():
-            self.optimizer.param_groups[number].update({key: group[key] for key in group if key != "params"})
+            self.optimizer.param_groups[number].update(group)
         self._versions.update({parameter: parameter._version for parameter in self._updated})
         self._groups_after.clear()
         self._updated.clear()
         self._widened = torch.empty(0, device="cpu")
 
     def forget(self) -> None:
-        for holder in (self._groups_after, self._versions, self._updated):
+        for holder in (self._groups_after, self._versions, self._updated, self._sums):
             holder.clear()

@@ -80,6 +80,8 @@ def _tensors_in(values: object) -> list[torch.Tensor]:
 
 
 class _OperatorRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, operators: list[OperatorProfile]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._operators, self._position, self._storages = operators, Position(), Storages()
@@ -97,6 +99,7 @@ class _OperatorRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "profiler":
             return func(*args, **kwargs)
+        name = func._schema.name if hasattr(func, "_schema") else f"{func.namespace}::{func.name()}"
         inputs, position = _tensors_in((args, kwargs)), self._position
         device = next((tensor.device for tensor in inputs if tensor.is_cuda), kwargs.get("device") or _CPU)
         with self._lock:
@@ -111,9 +114,7 @@ class _OperatorRecorder(TorchDispatchMode):
         ended, end = time.perf_counter(), clock and clock.mark()
         with self._lock:
             tensors += [self._storages.describe(tensor, is_output=True) for tensor in _tensors_in(result)]
-            operator = OperatorProfile(
-                func._schema.name, *where, tensors, *self._storages.memory(device), started, ended
-            )
+            operator = OperatorProfile(name, *where, tensors, *self._storages.memory(device), started, ended)
             self._operators.append(operator)
             if clock:
                 self._untimed.append((operator, clock, start, end))
