@@ -214,6 +214,7 @@ def pins(mount):
     assert pinned.load() == data and counts()["mallocs"] == mallocs
     assert handle.unpin_device_tensor(pinned) and imports() == 0
     driver.call("cuMemFree_v2", ctypes.c_uint64(pinned.address))
+    spillfs.evict(mount / "checked")
     assert handle.sync_pread(pooled, mount / "checked") == 1 and pooled.load() == data
     return handle.last_route
 

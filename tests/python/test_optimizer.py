@@ -287,7 +287,7 @@ def test_an_optimizer_may_be_wrapped_late_and_then_refuses_direct_steps(wrap):
     train(model, plain, range(2))
     assert train(model, wrap(plain), range(2, 5)) == trained() and not plain.state
     schedule.step()
-    with pytest.raises(RuntimeError, match="step the one that offload_optimizer gave"):
+    with pytest.raises(RuntimeError, match="use the one that offload_optimizer gave"):
         plain.step()
 
 
