@@ -19,6 +19,8 @@ MIB = 1 << 20
 #: File offset, offset in GPU memory, and length.
 AWKWARD = [(0, 0, 1), (0, 4096, 8192), (4095, 3, 2), (123, 123, 1_000_001), (4096, 5, 900_000)]
 CONCURRENT, ROUNDS = 8, 3
+#: The variable that names the route which a check is meant to show.
+WANTED_ROUTE = "VALIDATE_GPU_ROUTE"
 
 
 class Skipped(Exception):
@@ -140,12 +142,14 @@ def route(directory: Path, device: int, size: int) -> dict[str, str]:
     context, data, file, handle = enter(device), os.urandom(size), directory / "data", aio.gds_handle()
     gpu = DeviceBytes.allocate(size)
     gpu.store(data)
+    handle.pin_device_tensor(gpu)
     taken = spillfs.write(file, gpu).route
     require(file.read_bytes() == data, "GPU to file")
     figures = {"route": taken, "write": speed(size, lambda: spillfs.write(file, gpu))}
     gpu.store(bytes(size))
     figures["read"] = speed(size, lambda: spillfs.read(file, gpu), lambda: drop_from_cache(file))
     require(gpu.load() == data, "file to GPU")
+    handle.unpin_device_tensor(gpu)
     small = min(size, 128 * MIB)
     pinned, pooled = DeviceBytes.allocate(small), DeviceBytes.allocate(small, from_pool=True)
     handle.pin_device_tensor(pinned)
@@ -154,10 +158,10 @@ def route(directory: Path, device: int, size: int) -> dict[str, str]:
         concurrent_transfers(directory, memory, data)
         stream_order(file, memory, data, context)
     handle.unpin_device_tensor(pinned)
-    chosen = spillfs.gpu_route(directory, device)
-    if os.environ.get("SPILLFS_GPU_ROUTE") == "daemon" and chosen.route == "host-copy":
-        raise Skipped(f"the bytes were right, but went through the client, since {chosen.reason}")
-    return figures | {"reason": chosen.reason}
+    reason, wanted = spillfs.gpu_route(directory, device).reason, os.environ.get(WANTED_ROUTE)
+    if wanted and taken.removesuffix("-compat") != wanted:
+        raise Skipped(f"the bytes were right, but took the route {taken} and not {wanted}; the report says why")
+    return figures | {"reason": reason}
 
 
 def pinned_copy(directory: Path, device: int, size: int) -> dict[str, str]:

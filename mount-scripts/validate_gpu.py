@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpu_checks import Skipped
+from gpu_checks import WANTED_ROUTE, Skipped
 
 import spillfs
 
@@ -36,7 +36,8 @@ class Check(NamedTuple):
 
 
 def daemon_route(name: str, **flags: Any) -> Check:
-    return Check(f"daemon, {name}", "gpu_checks.route", flags, {"SPILLFS_GPU_ROUTE": "daemon"})
+    variables = {"SPILLFS_GPU_ROUTE": "daemon", WANTED_ROUTE: flags.get("gpu_route", "cufile")}
+    return Check(f"daemon, {name}", "gpu_checks.route", flags, variables)
 
 
 def training(name: str, allocator: str) -> Check:
@@ -132,8 +133,11 @@ def run_check(check: Check, arguments: argparse.Namespace, seconds: float) -> Ou
             outcome, stats = run_apart(check, directory, arguments, seconds), mount.stats()
         said = json.dumps({key: stats[key] for key in ("gpu", "route_bytes", "notices")})
         outcome = outcome._replace(details=f"{outcome.details}{said}\n")
-        if outcome.status != "failed" and stats["gpu"]["crashes"] + stats["gpu"]["timeouts"]:
-            return outcome._replace(status="failed", summary=f"a GPU worker crashed or hung; {outcome.summary}")
+        gpu = stats["gpu"]
+        faults = [f"{name} {gpu[name]}" for name in ("crashes", "timeouts", "cufile_failures") if gpu[name]]
+        faults += [advice["reason"] for advice in gpu["advice"].values() if "self-test failed" in advice["reason"]]
+        if faults and outcome.status != "failed":
+            return outcome._replace(status="failed", summary=f"{', '.join(faults)}; {outcome.summary}")
         return outcome
 
 

@@ -19,6 +19,7 @@ from ._memory.pool import default_pool
 from ._memory.region import address_of, memory_of
 from ._memory.shared import shared_range_holding
 from ._transfer.gpu import through_daemon
+from ._transfer.gpu.transfer import copy_to_host
 from ._transfer.request import Direction, Tuning
 from ._transfer.submit import submit
 
@@ -106,12 +107,17 @@ class aio_handle:
         self, direction: Direction, buffer: object, file: File, offset: Size, *, validate: bool = False, is_async: bool
     ) -> int:
         if is_async and direction is Direction.WRITE:
-            buffer = _unless_pinned_a_copy_of(buffer)
+            buffer = self._as_it_is_now(buffer)
         operation = self._start(direction, buffer, file, validate, offset)
         if operation is None:
             return _MISSING
         self._own_pending().append(operation)
         return 0 if is_async else self.wait()
+
+    def _as_it_is_now(self, buffer: Any) -> object:
+        """The native handle copies such a tensor at the call, so DeepSpeed may change it while the write runs."""
+        is_on_gpu = buffer.is_cuda if hasattr(buffer, "is_cuda") else hasattr(buffer, "__cuda_array_interface__")
+        return _copy_in_the_pool(buffer) if is_on_gpu or _is_unpinned(buffer) else buffer
 
     def read(self, buffer: object, filename: File, validate: bool, file_offset: Size = 0) -> int:
         return self._run(Direction.READ, buffer, filename, validate, file_offset)
@@ -197,13 +203,17 @@ class aio_handle:
         return buffer.untyped_storage().data_ptr() in _locked or buffer.is_pinned()
 
 
-def _unless_pinned_a_copy_of(buffer: Any) -> object:
-    """The native handle copies such a tensor at the call, so DeepSpeed may change it while the write runs."""
-    if not getattr(buffer, "is_cpu", False) or shared_range_holding(buffer.data_ptr(), 1) or buffer.is_pinned():
-        return buffer
+def _is_unpinned(buffer: Any) -> bool:
+    return getattr(buffer, "is_cpu", False) and not (shared_range_holding(buffer.data_ptr(), 1) or buffer.is_pinned())
+
+
+def _copy_in_the_pool(buffer: object) -> object:
     memory = memory_of(buffer, writable=False)
     copy = default_pool().allocate(memory.nbytes)
-    ctypes.memmove(copy.address, memory.address, memory.nbytes)
+    if memory.stream is None:
+        ctypes.memmove(copy.address, memory.address, memory.nbytes)
+    elif memory.nbytes:
+        copy_to_host(memory, copy.address)
     return copy
 
 
@@ -226,6 +236,9 @@ def _example(positional: torch.Tensor | None, named: dict[str, torch.Tensor]) ->
 class gds_handle(aio_handle):
     """Any handle moves CUDA tensors. On the daemon's route, a pinned one needs no copy through staging."""
 
+    def _as_it_is_now(self, buffer: Any) -> object:
+        return _copy_in_the_pool(buffer) if _is_unpinned(buffer) else buffer
+
     def new_pinned_device_tensor(
         self, num_elem: int, example_tensor: torch.Tensor | None = None, **named: torch.Tensor
     ) -> torch.Tensor:
@@ -240,7 +253,7 @@ class gds_handle(aio_handle):
         memory = memory_of(tensor, writable=True)
         if memory.stream is None or memory.copy_back is not None:
             raise TypeError("only a contiguous CUDA tensor can be pinned")
-        through_daemon.pin(memory)
+        through_daemon.pin(memory, self)
         return True
 
     def unpin_device_tensor(self, tensor: object) -> bool:

@@ -146,8 +146,8 @@ impl Gpus {
         for member in 0..self.store.set.members.len() {
             let store = self.store.clone();
             let test = async {
-                let file = task::unblock(move || store.set.members[member].scratch_file()).await?;
-                self_test::round_trip(device.clone(), file).await
+                let scratch = task::unblock(move || store.set.members[member].scratch_file()).await?;
+                self_test::round_trip(device.clone(), scratch.file.clone()).await
             };
             test.await.context(|| format!("the self-test failed on {}", self.store.set.describe(member)))?;
         }

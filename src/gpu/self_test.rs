@@ -15,10 +15,10 @@ use crate::engine::descriptor_path;
 
 const LEN: usize = 1 << 20;
 
-/// `file` is an empty one that has no name, opened as the store opens its data.
-pub async fn round_trip(device: Arc<Device>, file: OwnedFd) -> Result<()> {
+/// `file` is an empty one, open for O_DIRECT. It must have a name, by which cuFile opens it again.
+pub async fn round_trip(device: Arc<Device>, file: Arc<OwnedFd>) -> Result<()> {
     let import = Import::open(device, MemorySource::New { len: 2 * LEN as u64 }).await?;
-    let (slot, staging, file) = (import.staging_slot().await?, import.staging_memory(), Arc::new(file));
+    let (slot, staging) = (import.staging_slot().await?, import.staging_memory());
     let whole = |gpu_offset| vec![Extent { file: file.clone(), file_offset: 0, gpu_offset, len: LEN as u64 }];
     let (mut expected, mut found) = (vec![0; LEN], vec![0; LEN]);
     fastrand::fill(&mut expected);

@@ -2,10 +2,11 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
 
-use crate::base::error::{Context, Errno, Result, if_exists};
+use crate::base::error::{Context, Errno, Result};
 use crate::base::notices::Notices;
 use crate::base::text::quoted;
 use crate::engine::PAGE;
@@ -24,7 +25,7 @@ pub struct Member {
     pub directory: OwnedFd,
     pub device: u64,
     pub direct: Option<DirectIo>,
-    pub(super) stripes: std::sync::Arc<OwnedFd>,
+    pub(super) stripes: Arc<OwnedFd>,
 }
 
 pub fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> Result<OwnedFd> {
@@ -41,20 +42,35 @@ pub fn open_area(store: &OwnedFd, name: &str) -> Result<OwnedFd> {
     open_directory(open_directory(store, DATA)?, name).context(|| format!("cannot open its {DATA}/{name}"))
 }
 
-/// An empty file that has no name, open for O_DIRECT.
-fn scratch_file(directory: impl AsFd) -> Result<OwnedFd> {
-    let name = format!(".spillfs-probe-{}", rustix::thread::gettid().as_raw_nonzero());
-    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::DIRECT | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let opened = fs::openat(&directory, &name, flags, Mode::from(0o600));
-    if_exists(fs::unlinkat(&directory, &name, AtFlags::empty()))?;
-    Ok(opened?)
+/// An empty file, open for O_DIRECT. Its name goes on drop.
+pub struct ScratchFile<D: AsFd> {
+    pub file: Arc<OwnedFd>,
+    directory: D,
+    name: String,
+}
+
+impl<D: AsFd> ScratchFile<D> {
+    fn create(directory: D) -> Result<Self> {
+        let name = format!(".spillfs-probe-{:016x}", fastrand::u64(..));
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::DIRECT | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        // A filesystem that refuses O_DIRECT may have made the file first.
+        let remove = |_: &Errno| _ = fs::unlinkat(&directory, &name, AtFlags::empty());
+        let file = fs::openat(&directory, &name, flags, Mode::from(0o600)).inspect_err(remove)?;
+        Ok(Self { file: file.into(), directory, name })
+    }
+}
+
+impl<D: AsFd> Drop for ScratchFile<D> {
+    fn drop(&mut self) {
+        _ = fs::unlinkat(&self.directory, &self.name, AtFlags::empty());
+    }
 }
 
 /// Asks the filesystem of `directory`. `None` if it refuses O_DIRECT.
 pub fn probe_direct_io(directory: impl AsFd) -> Result<Option<DirectIo>> {
-    let file = match scratch_file(directory) {
+    let file = match ScratchFile::create(directory) {
         Err(error) if error.errno == Errno::INVAL => return Ok(None),
-        other => other?,
+        other => other?.file.clone(),
     };
     let alignment = match fs::statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
         Ok(status) if status.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
@@ -83,7 +99,7 @@ impl Member {
         Ok(Self { path: path.into(), directory, device, direct, stripes: stripes.into() })
     }
 
-    pub fn scratch_file(&self) -> Result<OwnedFd> {
-        scratch_file(&self.stripes).context(|| "cannot make a file for O_DIRECT")
+    pub fn scratch_file(&self) -> Result<ScratchFile<Arc<OwnedFd>>> {
+        ScratchFile::create(self.stripes.clone()).context(|| "cannot make a file for O_DIRECT")
     }
 }

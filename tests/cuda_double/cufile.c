@@ -27,6 +27,7 @@ enum {
     HANDLE_NOT_REGISTERED = 5027,
     HANDLE_REGISTERED = 5028,
     INTERNAL_ERROR = 5030,
+    NO_SECOND_DESCRIPTOR = 5031,
     PINNING_FAILED = 5036,
 };
 enum { PAGE = 4096, MAX_ENTRIES = 1024, POLL_MODE = 1, ALLOW_COMPAT = 2, NVME_SUPPORTED = 1 << 4, P2PDMA = 1 << 4 };
@@ -146,6 +147,8 @@ static int register_file(uint64_t *handle, const struct description *description
     TRY(check_ready());
     if (description->type != 1 || fstat(description->file, &about)) return BAD_VALUE;
     if (!S_ISREG(about.st_mode)) return BAD_FILE_TYPE;
+    /* The real one opens the file again by its path. */
+    if (!about.st_nlink) return NO_SECOND_DESCRIPTOR;
     if (fcntl(description->file, F_GETFL) & (O_NOFOLLOW | O_NONBLOCK | O_APPEND | O_NOATIME))
         return double_violation(BAD_OPEN_FLAG, "a descriptor with flags that cuFile refuses");
     if (double_fault("refuse-file")) return HANDLE_NOT_REGISTERED;

@@ -6,7 +6,9 @@ import errno
 import os
 import subprocess
 import sys
+import types
 import warnings
+import weakref
 
 import pytest
 
@@ -117,6 +119,39 @@ def test_a_transfer_follows_its_own_stream_and_no_other(volume, double, route, p
     double.run(follows_its_stream, volume().start(env=double.environment()), pinned, route=route)
 
 
+def many_wait_for_one_stream(mount):
+    stream = new_stream()
+    late, other = on_gpu(noise(4096), stream=stream), on_gpu(noise(4096), stream=new_stream())
+    occupy(stream)
+    waiting = [spillfs.write_async(mount / str(index), late) for index in range(40)]
+    spillfs.write(mount / "other", other)
+    fault("")
+    assert all(future.result().nbytes == 4096 for future in waiting)
+
+
+def test_transfers_behind_a_busy_stream_hold_up_no_other(volume, double):
+    double.run(many_wait_for_one_stream, volume().start(env=double.environment()))
+
+
+def changes_memory_after_the_call(mount):
+    stream, handle = new_stream(), spillfs.aio.aio_handle()
+    memory = on_gpu(bytes(SIZE), stream=stream)
+    memory.fill_later(1, stream)
+    handle.async_pwrite(memory, mount / "file")
+    memory.fill_later(2, stream)
+    driver.call("cuCtxSynchronize")
+    assert handle.wait() == 1 and (mount / "file").read_bytes() == b"\1" * SIZE
+
+    import numpy
+
+    spillfs.save({"a": numpy.ones(MIB)}, mount / "named")
+    assert driver.address_on_device(spillfs.load(mount / "named")["a"].ctypes.data) is None
+
+
+def test_what_callers_take_for_copied_is_copied(volume, double):
+    double.run(changes_memory_after_the_call, volume().start(env=double.environment()))
+
+
 def stream_waits(mount):
     stream, target = Stream(driver.primary_context(DEVICE), new_stream()), on_gpu(bytes(2 * SIZE))
     (mount / "file").write_bytes(b"pad" + noise(SIZE))
@@ -139,6 +174,12 @@ def stream_waits(mount):
         held.set_result(None)
     assert reading.result() == (SIZE, "host-copy") and counts()["syncs"] == before
     assert target.load() == 2 * noise(SIZE)
+
+    larger = on_gpu(bytes(64 * MIB))
+    (mount / "larger").write_bytes(bytes(larger.size))
+    before, any_stream = counts()["syncs"], types.SimpleNamespace(native_handle=stream.handle)
+    spillfs.read_async(mount / "larger", larger, stream=any_stream).result()
+    assert counts()["syncs"] == before
 
     fault("no-stream-wait")
     spillfs.read_async(mount / "file", target.part(0, 4), stream=stream.handle).result()
@@ -216,7 +257,11 @@ def pins(mount):
     driver.call("cuMemFree_v2", ctypes.c_uint64(pinned.address))
     spillfs.evict(mount / "checked")
     assert handle.sync_pread(pooled, mount / "checked") == 1 and pooled.load() == data
-    return handle.last_route
+    route, still_held = handle.last_route, weakref.ref(pooled)
+    del handle, pooled
+    spillfs.write(mount / "next", on_gpu(b"1"))
+    assert still_held() is None
+    return route
 
 
 def test_a_pinned_tensor_is_opened_by_the_daemon_until_it_is_unpinned(volume, double):
@@ -382,6 +427,12 @@ def test_validate_gpu_reports_faults_and_does_without_a_mount(double, scratch, b
     double.fault("corrupt")
     done = validate(double, scratch, "--only", "cufile on")
     assert done.returncode == 1 and "wrong bytes" in done.stdout and "Traceback" in (scratch / "report").read_text()
+    double.fault("nvidia-fs refuse-file")
+    for name, cause in (("direct on", "cufile_failures"), ("default", "self-test failed")):
+        done = validate(double, scratch, "--only", name)
+        assert done.returncode == 1 and done.stdout.startswith("failed") and cause in done.stdout
+    double.fault("nvidia-fs refuse-import")
+    assert "route cufile and not cufile-direct" in validate(double, scratch, "--only", "direct on").stdout
     (scratch / "spillfs").symlink_to("/bin/false")
     done = validate(double, scratch, "--only", "client", PATH=f"{scratch}:{os.environ['PATH']}")
     assert done.returncode == 0 and "nothing can be mounted" in done.stdout and "1 passed, 0 failed" in done.stdout
@@ -390,7 +441,7 @@ def test_validate_gpu_reports_faults_and_does_without_a_mount(double, scratch, b
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("check", ["training", "deepspeed_step"])
+@pytest.mark.parametrize("check", ["training", pytest.param("deepspeed_step", marks=pytest.mark.long)])
 def test_the_training_checks_of_validate_gpu_pass_on_a_cpu(mount, check):
     pytest.importorskip("torch", reason="spillfs.torch needs torch")
     program = f"import gpu_training_checks as c, pathlib, sys; print(c.{check}(pathlib.Path(sys.argv[1]), None, 0))"

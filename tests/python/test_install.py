@@ -27,7 +27,7 @@ def wheel(workspace):
     return run(script, workspace, "--profile", "dev", env=os.environ | BUILDING, timeout=1000).stdout.strip()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_pip_install(request, scratch, source):
     if source == "git" and not (REPOSITORY / ".git").exists():
         pytest.skip("this is not a git checkout")

@@ -68,8 +68,8 @@ class Stream(NamedTuple):
 
 
 def handle_of(stream: Any) -> int:
-    """Of a torch stream, or of the number that CUDA gives."""
-    return int(getattr(stream, "cuda_stream", stream))
+    """Of either of torch's kinds of stream, or of the number that CUDA gives."""
+    return int(stream.cuda_stream if hasattr(stream, "cuda_stream") else getattr(stream, "native_handle", stream))
 
 
 _idle: collections.defaultdict[int, list[Stream]] = collections.defaultdict(list)

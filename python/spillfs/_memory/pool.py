@@ -113,7 +113,9 @@ class BufferPool:
             index, segment = min(fits)[2:] if fits else (0, self._grow(length, on_fork))
             if segment is None:
                 return None
-            segment.lock_for_cuda()
+            # Its user takes it for ordinary memory, which may be dropped right after a `non_blocking` copy.
+            if on_fork is not OnFork.COPY:
+                segment.lock_for_cuda()
             block = _Block(segment, segment.take(index, length), length)
             self._blocks[segment.address + block.offset] = block
             self._allocated += length
@@ -219,6 +221,16 @@ class BufferPool:
         # The collector can run inside any lock, so the next pool to be used gives the memory back.
         if getattr(self, "_segments", None):
             orphans.append(self)
+
+
+class GrowingPool(BufferPool):
+    """It never gives memory back, which synchronises the GPUs. Sizes that double bound what it wastes."""
+
+    def _grow(self, length: int, on_fork: OnFork) -> Segment | None:
+        return super()._grow(1 << (length - 1).bit_length(), on_fork) or super()._grow(length, on_fork)
+
+    def empty(self) -> None:
+        pass
 
 
 def _drop(dropped: collections.deque[_Block], block: _Block, _pool: BufferPool) -> None:

@@ -129,7 +129,7 @@ def _start(
             transfer.earlier = earlier
             (transfer.open_descriptor if is_callers else transfer.open_handle)(descriptor, connection)
             # Those that wait for a stuck transfer must not take the threads of all others.
-            purpose = f"gpu-{transfer.gpu.device}" if transfer.gpu else "operations"
+            purpose = transfer.gpu.purpose if transfer.gpu else "operations"
             purpose = f"waiting-{hash(location.identity) % _WAITING_POOLS}" if earlier else purpose
             operation = InThread(transfer.run, purpose)
         order.add(order.Started(location, request.is_write, request.offset, end, operation))

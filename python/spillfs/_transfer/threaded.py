@@ -14,9 +14,9 @@ from .._control.connection import Connection
 from .._control.location import Location, open_handle
 from .._control.restart import outlasting_restarts
 from .._control.sessions import connection_if_available
-from .._memory.region import Memory
+from .._memory.region import Memory, memory_of
 from . import files
-from .gpu.transfer import GpuTransfer
+from .gpu.transfer import GpuTransfer, copy_to_host
 from .request import Request
 from .route import Place, place_in
 
@@ -96,7 +96,11 @@ class ThreadedTransfer:
         else:
             result = self._move_host(descriptor)
         if self.validate and self.request.nbytes:
-            files.compare(self.request, descriptor, self.gpu.on_host() if self.gpu else self.memory)
+            on_host = self.memory
+            if self.gpu:
+                on_host = memory_of(bytearray(self.request.nbytes), writable=True)
+                copy_to_host(self.gpu.memory, on_host.address)
+            files.compare(self.request, descriptor, on_host)
         if self.memory.copy_back:
             self.memory.copy_back()
         return result

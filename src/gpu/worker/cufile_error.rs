@@ -21,6 +21,7 @@ pub fn from_code(code: i64) -> Error {
         5019 | 5020 => "the file's open flags are not supported",
         5023 | 5028 => "already registered",
         5027 => "the file is not registered, as happens without /run/udev",
+        5031 => "the file cannot be opened again by its name",
         5038 => "stream-ordered calls are not supported",
         _ => "see cufile.h",
     };

@@ -77,7 +77,7 @@ impl<'a> CallQueue<'a> {
         let function =
             if file.direction == CopyDirection::ToGpu { calls.cuFileReadAsync } else { calls.cuFileWriteAsync };
         let call =
-            Call { len: len as usize, file_offset: file_offset as off_t, buffer_offset: at as off_t, returned: -1 };
+            Call { len: len as usize, file_offset: file_offset as off_t, buffer_offset: at as off_t, returned: 0 };
         let call = Box::into_raw(Box::new(call));
         self.calls.push(call);
         // SAFETY: the range was checked, the file and the buffer outlive the queue, and the arguments are freed only

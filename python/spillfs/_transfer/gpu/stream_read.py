@@ -18,12 +18,13 @@ from ..._control import order
 from ..._control.location import Location
 from ..._cuda import driver
 from ..._cuda.streams import Stream
-from ..._memory.pool import default_pool
+from ..._memory.pool import GrowingPool
 from ..._memory.region import Memory
 from .choice import HOST_COPY
 
 #: Not a number, in every floating-point type that has one.
 _FAILED_BYTE = 0xFF
+_pool = GrowingPool()
 
 
 #: Reads that are under way, or whose failure may not have been seen.
@@ -55,7 +56,7 @@ def read_for_stream(
     stream = Stream(driver.context_of(memory.address), handle)
     with driver.using(stream.context):
         at = mmap.PAGESIZE + offset % mmap.PAGESIZE
-        staging = default_pool().allocate(at + memory.nbytes)
+        staging = _pool.allocate(at + memory.nbytes)
         flag, has_ended = ctypes.c_uint32.from_address(staging.address), threading.Event()
         flag.value = 0
 

@@ -9,6 +9,7 @@ import threading
 import weakref
 
 from ..._base.errors import TransferError
+from ..._base.operation import ForkSafeLock
 from ..._control.connection import Connection
 from ..._cuda import driver
 from ..._cuda.streams import CudaEvent, Stream
@@ -25,6 +26,7 @@ class Exported:
     def __init__(self, address: int, nbytes: int, owner: object = None) -> None:
         self.address, self.nbytes, self._owner = address, nbytes, owner
         self._numbers: weakref.WeakKeyDictionary[Connection, int] = weakref.WeakKeyDictionary()
+        self.holders: weakref.WeakSet[object] = weakref.WeakSet()
         #: Held to use it, and to close it.
         self.lock = threading.RLock()
 
@@ -48,18 +50,32 @@ class Exported:
                     connection.call(b"unregister buffer=%d" % number)
 
 
+_guard = ForkSafeLock()
 _pins: dict[int, Exported] = {}
 os.register_at_fork(after_in_child=_pins.clear)
 #: By context.
 _staging: dict[int, StagingBuffers[Exported]] = {}
 
 
-def pin(memory: Memory) -> None:
-    _pins.setdefault(memory.address, Exported(memory.address, memory.nbytes, memory))
+def pin(memory: Memory, holder: object) -> None:
+    """Until it is unpinned, or all who have pinned it are gone."""
+    unpin_abandoned()
+    with _guard.lock:
+        _pins.setdefault(memory.address, Exported(memory.address, memory.nbytes, memory)).holders.add(holder)
+
+
+def unpin_abandoned() -> None:
+    """The collector cannot do it, since it may run inside any lock."""
+    with _guard.lock:
+        abandoned = [_pins.pop(address) for address, pinned in list(_pins.items()) if not pinned.holders]
+    for pinned in abandoned:
+        pinned.close()
 
 
 def unpin(address: int) -> bool:
-    if pinned := _pins.pop(address, None):
+    with _guard.lock:
+        pinned = _pins.pop(address, None)
+    if pinned:
         pinned.close()
     return pinned is not None
 

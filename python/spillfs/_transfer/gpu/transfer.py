@@ -9,12 +9,12 @@ from ..._control import fallbacks
 from ..._control.connection import Connection
 from ..._cuda import driver
 from ..._cuda.streams import Stream, side_stream
-from ..._memory.region import Memory, memory_of
+from ..._memory.region import Memory
 from .. import files
 from ..request import Request
 from . import choice, pipeline
 from .choice import HOST_COPY, GpuRoute
-from .through_daemon import DaemonStages, start_in_place
+from .through_daemon import DaemonStages, start_in_place, unpin_abandoned
 from .through_host import HostStages
 
 #: What the daemon's route may fail with where the file is not at fault.
@@ -22,6 +22,8 @@ _WORTH_A_HOST_COPY = (
     *(errno.EIO, errno.ETIMEDOUT, errno.ENODEV, errno.EBUSY),
     *(errno.EINVAL, errno.ENOTTY, errno.ENOMEM, errno.ENOBUFS),
 )
+_POOLS_A_DEVICE = 8
+_stream_numbers: dict[tuple[int, int | None], int] = {}
 
 
 class GpuTransfer:
@@ -32,7 +34,14 @@ class GpuTransfer:
         self.request, self.memory = request, memory if memory.ready else memory.after_work_on([memory.stream or 0])
         self.device, self._context = driver.device_of(memory.address), driver.context_of(memory.address)
 
+    @property
+    def purpose(self) -> str:
+        """Those behind a busy stream must not take the threads of all others."""
+        number = _stream_numbers.setdefault((self._context, self.memory.stream), len(_stream_numbers))
+        return f"gpu-{self.device}-{number % _POOLS_A_DEVICE}"
+
     def run(self, connection: Connection | None, descriptor: int, *, is_on_mount: bool) -> Result:
+        unpin_abandoned()
         is_for_daemon = choice.choose(connection, self.device).route != HOST_COPY
         with side_stream(self._context) as stream, files.positioned(descriptor, self.request) as plain:
             for event in self.memory.ready:
@@ -64,9 +73,10 @@ class GpuTransfer:
             writer.become_writer(request, address)
         return pipeline.run(request, address, stages)
 
-    def on_host(self) -> Memory:
-        """A copy, for validation."""
-        copy = memory_of(bytearray(self.request.nbytes), writable=True)
-        with side_stream(self._context) as stream:
-            stream.copy("DtoH", copy.address, self.memory.address, copy.nbytes).wait()
-        return copy
+
+def copy_to_host(memory: Memory, address: int) -> None:
+    """Waits for the memory's stream, and for the copy."""
+    with side_stream(driver.context_of(memory.address)) as stream:
+        for event in memory.ready or memory.after_work_on([memory.stream or 0]).ready:
+            stream.wait_for(event)
+        stream.copy("DtoH", address, memory.address, memory.nbytes).wait()
