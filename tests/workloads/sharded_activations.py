@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 import weakref
 
 import torch
@@ -59,12 +60,19 @@ def with_fsdp2(model):
     return model, backward
 
 
+def count_staying():
+    """Gloo's thread drops the last gather just after it wakes the caller. What is saved stays until backward."""
+    deadline = time.monotonic() + 10
+    while (count := sum(storage.nbytes() >= 4 * WIDTH**2 for storage in gathered)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return count
+
+
 def step(context):
     torch.manual_seed(int(os.environ["RANK"]))
     with context:
         loss = model(torch.randn(ROWS, WIDTH, requires_grad=True)).square().sum()
-        staying = sum(storage.nbytes() >= 4 * WIDTH**2 for storage in gathered)
-        return staying, backward(loss)
+        return count_staying(), backward(loss)
 
 
 torch.manual_seed(0)
