@@ -18,7 +18,9 @@ def small_mount(volume):
     return volume().start("--cache", "16M")
 
 
-@pytest.mark.parametrize("line", ["x", "prefetch " + "d/" * 2000], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "line", ["x", pytest.param("prefetch " + "d/" * 2000, marks=pytest.mark.long)], ids=["short", "long"]
+)
 def test_unread_refusals_of_many_sessions(small_mount, line):
     lines = "\n".join([line] * (500_000 // len(line)))
     with contextlib.ExitStack() as stack:

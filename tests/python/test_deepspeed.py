@@ -60,8 +60,8 @@ def test_unmodified_deepspeed_trains_with_the_reference_losses(any_mount):
     [
         ((), (), ()),
         ((), ("--pipeline", "--threads", "2"), ()),
-        ((), ("--dtype", "fp32", "--gas", "2"), ("--dtype", "fp32", "--gas", "2")),
-        (TWO_RANKS, (), ()),
+        pytest.param((), ("--dtype", "fp32", "--gas", "2"), ("--dtype", "fp32", "--gas", "2"), marks=pytest.mark.long),
+        pytest.param(TWO_RANKS, (), (), marks=pytest.mark.long),
     ],
     ids=["plain", "pipelined", "fp32-accumulation", "two-ranks"],
 )
@@ -73,6 +73,7 @@ def test_the_client_trains_with_the_reference_losses_and_no_copy(volume, launche
     assert stats["route_bytes"]["zero-copy"] > max(600 * MIB, 20 * stats["route_bytes"]["cache"])
 
 
+@pytest.mark.long
 def test_a_resumed_checkpoint_matches_the_same_run_on_a_plain_directory(volume, scratch):
     mount = volume().start("--flush", "lazy")
     on_the_mount = losses(CLIENT, mount / "swap", "--ckpt", mount / "checkpoint")
@@ -107,7 +108,7 @@ def release(version):
     [
         # The oldest that imports with this torch. It has a fault of its own with parameters on NVMe.
         ("0.14.4", ("--param=cpu",)),
-        ("0.17.6", ()),
+        pytest.param("0.17.6", (), marks=pytest.mark.long),
         pytest.param("0.14.5", (), marks=pytest.mark.long),
         pytest.param("0.19.3", ("--pipeline",), marks=pytest.mark.long),
     ],

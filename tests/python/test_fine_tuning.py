@@ -11,7 +11,7 @@ pytest.importorskip("transformers", reason="the example needs torch and transfor
 from support.training import run_python  # noqa: E402
 
 MODEL = "distilbert/distilgpt2"
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module", autouse=True)
