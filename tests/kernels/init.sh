@@ -40,6 +40,8 @@ ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 for directory in dev proc sys; do mount -o move "/$directory" "/guest/$directory"; done
 mount -t tmpfs tmpfs /guest/dev/shm
+mkdir -p /guest/dev/pts
+mount -t devpts devpts /guest/dev/pts
 cp /busybox /job /guest/run/
 
 # Not chroot, under which the root is no mount that a new namespace could make private.
