@@ -21,13 +21,16 @@ use crate::base::task;
 use crate::store::Entry;
 use crate::volume::{Destination, Handle, OpenMode, QueuedWrite, Source, WriteRequest};
 
+/// The kernel's `__FMODE_EXEC`, among the flags of an open for `execve`.
+const FOR_EXECUTION: i32 = 0x20;
+
 impl Adapter {
     fn open_mode(&self, caller: &Caller, flags: i32) -> (OpenMode, FopenFlags) {
         let access = flags & libc::O_ACCMODE;
         let client = self.opened.process_of(caller);
         let (reads, writes, appends) =
             (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
-        let mode = OpenMode { reads, writes, appends, by_kernel: true, client };
+        let mode = OpenMode { reads, writes, appends, executes: flags & FOR_EXECUTION != 0, by_kernel: true, client };
         let mut reply = FopenFlags::empty();
         // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
         let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;

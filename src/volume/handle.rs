@@ -24,6 +24,7 @@ pub struct OpenMode {
     pub reads: bool,
     pub writes: bool,
     pub appends: bool,
+    pub executes: bool,
     /// The kernel may keep pages of the file while this handle lasts.
     pub by_kernel: bool,
     /// The process whose accesses these are.
@@ -72,6 +73,7 @@ impl Volume {
             }
             node.handles += 1;
             node.kernel_handles += u32::from(mode.by_kernel);
+            node.executions += u32::from(mode.executes);
             Ok(node.kernel_pages.get_or_insert_default().clone())
         })?;
         let file = self.cache.open(entry).inspect_err(|_| self.uncount_handle(entry, mode))?;
@@ -94,6 +96,7 @@ impl Volume {
         let leaves_pages = self.nodes.update(entry, |node| {
             node.handles -= 1;
             node.kernel_handles -= u32::from(mode.by_kernel);
+            node.executions -= u32::from(mode.executes);
             if self.keeps_kernel_pages.load(SeqCst) {
                 return false;
             }
@@ -110,6 +113,10 @@ impl Volume {
 
     /// Opens with `O_TRUNC`.
     pub async fn open_emptied(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
+        // With O_RDONLY, the kernel looks for a running program only after we have emptied the file.
+        if !mode.writes && self.nodes.update(entry, |node| node.executions > 0) {
+            return Err(Errno::TXTBSY.into());
+        }
         let handle = self.open_even_if_lost(entry, mode)?;
         handle.empty().await?;
         Ok(handle)

@@ -24,6 +24,7 @@ pub(super) struct Node {
     pub lookups: u64,
     pub handles: u32,
     pub kernel_handles: u32,
+    pub executions: u32,
     /// While there are handles, or the kernel keeps pages.
     pub kernel_pages: Option<Arc<KernelPages>>,
     /// A task waits to commit it.
@@ -35,7 +36,16 @@ pub(super) struct Node {
 impl Node {
     fn new(entry: &Arc<Entry>) -> Self {
         let entry = entry.clone();
-        Self { entry, lookups: 0, handles: 0, kernel_handles: 0, kernel_pages: None, awaits_commit: false, order: None }
+        Self {
+            entry,
+            lookups: 0,
+            handles: 0,
+            kernel_handles: 0,
+            executions: 0,
+            kernel_pages: None,
+            awaits_commit: false,
+            order: None,
+        }
     }
 }
 

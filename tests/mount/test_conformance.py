@@ -65,7 +65,8 @@ def test_pjdfstest_passes_whatever_passes_on_ext4(volume, stores, user, drive, s
     assert len(on_ext4["cases"]) >= 382
     passed, output = passing_cases(volume(stores, user).start("--allow-other").path, scratch)
     beyond_its_rights = {case for case in on_ext4["cases"] if user and NEEDS_ROOT.search(case)}
-    assert on_ext4["cases"] - passed <= beyond_its_rights, re.findall(r".*FAILED\n.*", output)
+    failed = on_ext4["cases"] - passed - beyond_its_rights
+    assert not failed, [found[0] for found in re.finditer(r"(\S+) +FAILED\n.*", output) if found[1] in failed]
 
 
 @pytest.mark.parametrize(

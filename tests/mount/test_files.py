@@ -7,6 +7,7 @@ import mmap
 import os
 import resource
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -99,6 +100,18 @@ def test_an_unlinked_file_lives_until_it_is_closed(any_mount):
 
 
 @pytest.mark.skipif(KERNEL < (6, 1), reason="FUSE has O_TMPFILE from Linux 6.1 on")
+@pytest.mark.parametrize("access", [os.O_RDONLY, os.O_WRONLY, os.O_RDWR])
+def test_a_running_program_is_not_truncated(mount, access):
+    program = shutil.copy(shutil.which("sleep"), mount / "sleep")
+    whole = program.read_bytes()
+    with subprocess.Popen([program, "100"]) as running:
+        refusal, left = errno_of(os.open, program, access | os.O_TRUNC), program.read_bytes()
+        running.kill()
+    assert (refusal, left) == (errno.ETXTBSY, whole)
+    wait_until(lambda: errno_of(lambda: os.close(os.open(program, access | os.O_TRUNC))) is None)
+    assert program.read_bytes() == b""
+
+
 def test_a_temporary_file_can_be_given_a_name(any_mount):
     descriptor = os.open(any_mount, os.O_TMPFILE | os.O_RDWR, 0o600)
     os.write(descriptor, b"named later")
