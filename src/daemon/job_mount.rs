@@ -1,10 +1,12 @@
 //! A task's share of its job's mount: starting the daemon or joining it, and leaving.
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use procfs_core::{FromRead, Locks};
 use serde_json::Value;
 
 use super::{background, scratch};
@@ -16,6 +18,8 @@ use crate::client::{ControlClient, daemon_process, field, read_stats};
 use crate::control::JobIdentity;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// A process that holds up the others for this long is named.
+const NOTABLE_HOLD: Duration = Duration::from_secs(10);
 /// How long a mount whose job has ended may take to go.
 const LONGEST_ENDING: Duration = Duration::from_secs(30);
 
@@ -84,14 +88,30 @@ impl JobMount {
 fn lock_parent(mountpoint: &Path) -> Option<File> {
     _ = std::fs::create_dir_all(mountpoint.parent()?);
     let (path, directory) = mountpoint.ancestors().skip(1).find_map(|path| Some((path, File::open(path).ok()?)))?;
-    let mut patience = Some(Instant::now() + Duration::from_secs(10));
+    let mut last_look = Some((Instant::now(), lock_holder(&directory)));
     while let Err(TryLockError::WouldBlock) = directory.try_lock() {
-        if patience.take_if(|until| *until < Instant::now()).is_some() {
-            tracing::warn!("waiting for the process that holds a lock on {}, perhaps to mount there", quoted(path));
+        if let Some((_, then)) = last_look.take_if(|(when, _)| when.elapsed() > NOTABLE_HOLD) {
+            match lock_holder(&directory) {
+                // A queue of tasks that moves is no reason to warn.
+                now if now != then => last_look = Some((Instant::now(), now)),
+                now => {
+                    let holder = now.map_or("a process".into(), |pid| format!("process {pid}"));
+                    tracing::warn!(
+                        "waiting for {holder}, which holds a lock on {}, perhaps to mount there",
+                        quoted(path)
+                    );
+                }
+            }
         }
         std::thread::sleep(POLL_INTERVAL);
     }
     Some(directory)
+}
+
+/// By inode number alone, since /proc and `stat` differ on the device of some filesystems.
+fn lock_holder(directory: &File) -> Option<i32> {
+    let (inode, locks) = (directory.metadata().ok()?.ino(), Locks::from_file("/proc/locks").ok()?);
+    locks.0.into_iter().find(|lock| lock.inode == inode)?.pid.filter(|&pid| pid > 0)
 }
 
 fn join_if_mounted(mountpoint: &Path, identity: &JobIdentity) -> Result<Option<ControlClient>> {

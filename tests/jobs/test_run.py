@@ -1,5 +1,6 @@
 """`spillfs run`: the command, its signals, and what is left afterwards."""
 
+import fcntl
 import os
 import pty
 import re
@@ -148,7 +149,7 @@ def test_tasks_share_a_mountpoint_until_the_last_leaves(jobs):
     tasks = [jobs.start("--mountpoint", jobs.home / "new dir/mnt") for _ in range(6)]
     assert len({task.ready().daemon for task in tasks}) == 1
     for task in tasks[:2]:
-        assert (task.finish(), task.errors) == (0, "")
+        assert (task.finish(), task.messages) == (0, [])
     for task in tasks[2:-1]:
         task.process.kill()
     last = tasks[-1]
@@ -163,8 +164,19 @@ def test_tasks_that_come_as_others_go_all_get_a_mount(jobs):
     for index in range(30):
         tasks.append(jobs.start("--mountpoint", jobs.home / "mnt", command=("sh", "-c", check)))
         time.sleep(index * 0.003)
-    assert [(task.finish(), "WARN" in task.errors) for task in tasks] == [(0, False)] * 30
+    assert [task.finish() for task in tasks] == [0] * 30
+    assert [line for task in tasks for line in task.messages if "WARN" in line] == []
     assert jobs.leftovers() == [] and not any((jobs.home / "mnt").iterdir())
+
+
+@pytest.mark.long
+def test_a_process_that_keeps_tasks_from_mounting_is_named(jobs):
+    lock = os.open(jobs.home, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    task = jobs.start("--mountpoint", jobs.home / "mnt", command=["true"])
+    warning = task.process.stderr.readline()
+    os.close(lock)
+    assert f"waiting for process {os.getpid()}, which holds a lock" in warning and task.finish() == 0
 
 
 def test_another_jobs_mount_is_refused_and_other_flags_are_pointed_out(jobs):

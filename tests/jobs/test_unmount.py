@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.system import MIB, NOBODY, as_user, errno_of, is_running, needs_root, noise, run, wait_until
+from support.system import KERNEL, MIB, NOBODY, as_user, errno_of, is_running, needs_root, noise, run, wait_until
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ def test_force_writes_everything_and_cuts_users_off(volume, user):
     mount.command("unmount", "--force", mount.path)
     assert not is_running(mount.pid) and not mount.is_mounted()
     assert errno_of(os.pread, held, 1, 0) in (errno.ENOTCONN, errno.ECONNABORTED)
-    os.close(held)
+    # Before Linux 5.16 the kernel tells the daemon of every close.
+    assert errno_of(os.close, held) == (errno.ENOTCONN if KERNEL < (5, 16) else None)
     assert as_user(user, (mount.start() / "closed").read_bytes) == noise(3 * MIB)
 
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from support.system import REPOSITORY, TIMEOUT_FACTOR, is_running, run, wait_until
+from support.system import KERNEL, REPOSITORY, TIMEOUT_FACTOR, is_running, run, wait_until
 
 #: Says where the volume is and who it is, puts data there, and ends with the status that it reads.
 WAITING = ("sh", "-c", 'head -c 9M /dev/urandom >"$SPILLFS_DIR/data$$"; echo $$ "$SPILLFS_DIR"; read -r s; exit $s')
@@ -33,6 +33,11 @@ class Task:
     def finish(self, line="0"):
         self.output, self.errors = self.process.communicate(f"{line}\n", timeout=60 * TIMEOUT_FACTOR)
         return self.process.returncode
+
+    @property
+    def messages(self):
+        """What it printed, less the notice that every mount gives on an older kernel."""
+        return [line for line in self.errors.splitlines() if KERNEL >= (6, 6) or "Linux 6.6 lifts that" not in line]
 
 
 class Jobs:
