@@ -51,6 +51,13 @@ impl Credentials {
         Self { caller, details: OnceLock::new() }
     }
 
+    /// The daemon's, whichever pid namespace /proc is of.
+    pub fn own() -> Self {
+        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let thread = std::fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok());
+        Self::of(Caller { uid, gid, thread: thread.unwrap_or(0) })
+    }
+
     fn details(&self) -> Option<&Details> {
         self.details.get_or_init(|| Details::read(&self.caller)).as_ref()
     }

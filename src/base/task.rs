@@ -16,6 +16,7 @@ use futures::{Stream, StreamExt};
 thread_local! {
     static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
     static DRIVES_IO: Cell<bool> = const { Cell::new(false) };
+    static HAS_IO_UNDER_WAY: Cell<bool> = const { Cell::new(true) };
     /// The task that is being polled wants to go on elsewhere.
     static IS_LEAVING: Cell<bool> = const { Cell::new(false) };
 }
@@ -65,6 +66,15 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 /// Declares that I/O stalls while this thread is blocked.
 pub fn this_thread_drives_io() {
     DRIVES_IO.set(true);
+}
+
+/// An I/O thread with nothing under way has time for a copy.
+pub fn note_io_under_way(is_any: bool) {
+    HAS_IO_UNDER_WAY.set(is_any);
+}
+
+pub fn is_io_waiting_for_this_thread() -> bool {
+    DRIVES_IO.get() && HAS_IO_UNDER_WAY.get()
 }
 
 /// Moves the task off an I/O thread, ahead of system calls that may wait for the drive.

@@ -15,10 +15,10 @@ use crate::base::task;
 use crate::engine::{Buffer, Requester};
 
 /// An I/O thread copies this much in less time than it takes to hand the task over.
-const SMALL_COPY: u64 = 32 * KIB;
+const SMALL_COPY: u64 = 128 * KIB;
 
 pub async fn leave_io_thread_to_copy(piece: &Span) {
-    if length(piece) > SMALL_COPY {
+    if length(piece) > SMALL_COPY && task::is_io_waiting_for_this_thread() {
         task::leave_io_thread().await;
     }
 }

@@ -123,6 +123,17 @@ impl Cache {
         }
     }
 
+    /// Frees the file's blocks that are clean and that nobody holds, pins or has fetched early.
+    pub fn drop_unused(&self, file: &CachedFile) {
+        for index in self.candidates(file, &self.indices_of(&(0..file.stored.size()))) {
+            let is_unused =
+                |block: &&mut Block| block.is_idle() && !block.is_unclean() && block.pin.is_none() && !block.is_awaited;
+            if let Some(block) = self.slot((file.id, index)).block().filter(is_unused) {
+                block.valid = Ranges::default();
+            }
+        }
+    }
+
     /// The parts of `span` whose pages are valid, or on their way in.
     pub fn cached(&self, file: &CachedFile, span: &Span) -> Ranges {
         self.select(file, span, |block, whole| if block.buffer.is_none() { whole.into() } else { block.valid.clone() })

@@ -14,7 +14,8 @@ use crate::control::{LONGEST_LINE, significant};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  spillfs ctl /mnt/spill prefetch layers/12.swp\n  \
-                        spillfs ctl /mnt/spill pin 'a b.swp' length=64M\n  spillfs ctl /mnt/spill flush .")]
+                        spillfs ctl /mnt/spill pin 'a b.swp' length=64M\n  spillfs ctl /mnt/spill flush .\n  \
+                        spillfs ctl /mnt/spill expendable kv limit=2T")]
 pub struct Arguments {
     mountpoint: PathBuf,
 
@@ -27,6 +28,11 @@ pub struct Arguments {
 fn word(argument: &OsStr) -> Vec<u8> {
     let is_plain = !argument.is_empty() && argument.as_bytes().iter().all(|&byte| byte > b' ' && byte != b'"');
     if is_plain { argument.as_bytes().into() } else { quoted(argument).into() }
+}
+
+/// Its reply would come only after lines that wait for that reply.
+fn begins_batch(line: &[u8]) -> bool {
+    line.split(u8::is_ascii_whitespace).next().is_some_and(|verb| verb.eq_ignore_ascii_case(b"batch"))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -47,6 +53,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             None => continue,
             Some(line) if line.len() > LONGEST_LINE => {
                 Err(Error::invalid(format!("a line has at most {LONGEST_LINE} bytes")))
+            }
+            Some(line) if begins_batch(line) => {
+                Err(Error::invalid("a batch needs a program's own session and buffers"))
             }
             Some(line) => client.call(line),
         };

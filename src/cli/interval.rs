@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::base::size::format_size;
+use crate::client::items;
 
 pub fn number(stats: &Value, pointer: &str) -> f64 {
     stats.pointer(pointer).and_then(Value::as_f64).unwrap_or(0.0)
@@ -67,6 +68,25 @@ impl Interval<'_> {
         };
         let reasons: String = REASONS.iter().filter_map(count).collect();
         format!("{} of {} processes foreseen{reasons}", learner["predictable_clients"], learner["clients"])
+    }
+
+    pub fn expendable_directories(&self) -> impl Iterator<Item = String> {
+        items(&self.now["expendable"]).iter().map(|now| {
+            let before = items(&self.before["expendable"]).iter().find(|before| before["path"] == now["path"]);
+            let it = Interval { now, before: before.unwrap_or(&Value::Null) };
+            format!(
+                "\"{}\": {}{} in {} files{}; {} hits, {} evictions of {}, {} damaged",
+                it.text("/path"),
+                it.level("/used_bytes"),
+                if now["limit_bytes"].is_null() { String::new() } else { format!(" of {}", it.level("/limit_bytes")) },
+                now["files"],
+                if now["scanning"] == true { " so far" } else { "" },
+                it.growth("/hits"),
+                it.growth("/evictions"),
+                it.amount("/evicted_bytes"),
+                it.growth("/damaged_files"),
+            )
+        })
     }
 
     pub fn routes(&self) -> String {

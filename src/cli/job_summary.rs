@@ -37,6 +37,7 @@ pub fn job_summary(stats: &Value) -> Vec<String> {
         ),
         format!("waited  {reading:.1} s reading, {:.1} s writing, summed over requests", writing + flushing),
     ];
+    lines.extend(it.expendable_directories().map(|text| format!("expendable {text}")));
     let mut advice: Vec<String> = notices(stats).map(Into::into).collect();
     let through_mount = it.growth("/mount/read_bytes") + it.growth("/mount/written_bytes");
     if through_mount > NOTABLE_BYTES.max((read + written) / 2.0) {

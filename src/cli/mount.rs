@@ -18,7 +18,7 @@ pub struct Arguments {
     scratch: bool,
 
     /// Refuse every change
-    #[arg(long)]
+    #[arg(long, conflicts_with = "expendable")]
     read_only: bool,
 
     /// Make a new store even where one used to be on a drive that is not mounted now

@@ -1,10 +1,14 @@
 //! The flags that `mount` and `run` share.
 
+use std::ffi::{OsStr, OsString};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use super::options::EngineArguments;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Context, Error, Result};
 use crate::base::mounts;
 use crate::base::process::memory_limit;
 use crate::base::quota::Users;
@@ -15,8 +19,8 @@ use crate::client::mountpoint::resolved;
 use crate::daemon::DaemonOptions;
 use crate::fuse::MountOptions;
 use crate::gpu::GpuOptions;
-use crate::store::{SetAccess, SetOptions, refuse_if_mistyped};
-use crate::volume::{FlushMode, VolumeOptions};
+use crate::store::{SetAccess, SetOptions, refuse_if_mistyped, refuse_if_unexpanded};
+use crate::volume::{FlushMode, Limit, VolumeOptions};
 
 #[derive(Debug, clap::Args)]
 pub struct MountFlags {
@@ -44,6 +48,10 @@ pub struct MountFlags {
     /// Drop the checksums of stores that have them
     #[arg(long, conflicts_with = "checksum")]
     no_checksum: bool,
+
+    /// A directory of the volume whose files are deleted to make room, oldest first, as in kv=2T; may be repeated
+    #[arg(long, value_name = "DIR[=LIMIT]", value_parser = OsStringValueParser::new().try_map(parse_expendable))]
+    expendable: Vec<(PathBuf, Limit)>,
 
     /// Do not learn the order of accesses; keep what was used last
     #[arg(long)]
@@ -85,6 +93,24 @@ fn parse_capacity(text: &str) -> Result<Capacity, String> {
     }
     let size = parse_size(text)?;
     (size >= 64 << 10).then_some(Capacity(Some(size))).ok_or_else(|| "a capacity is at least 64K, or \"none\"".into())
+}
+
+fn parse_expendable(given: OsString) -> Result<(PathBuf, Limit), String> {
+    let mut parts = given.as_bytes().rsplitn(2, |&byte| byte == b'=');
+    let (path, limit) = match (parts.next().unwrap_or_default(), parts.next()) {
+        (limit, Some(path)) => (path.trim_ascii_end(), String::from_utf8_lossy(limit).parse()?),
+        (path, None) => (path, Limit::Unchanged),
+    };
+    let path = PathBuf::from(OsStr::from_bytes(path));
+    let swallows_a_limit = |(_, last): (&str, &str)| {
+        last.contains(char::is_alphabetic) && last.parse::<Limit>().is_ok() || last.eq_ignore_ascii_case("limit")
+    };
+    match path.to_string_lossy() {
+        text if text.is_empty() || text.rsplit_once([' ', ':', ',']).is_some_and(swallows_a_limit) => {
+            Err("give a directory of the volume, and after = its limit: kv=2T".into())
+        }
+        _ => Ok((path.clone(), limit)),
+    }
 }
 
 fn parse_listen_address(text: &str) -> Result<SocketAddr, String> {
@@ -148,6 +174,19 @@ impl MountFlags {
         given.iter().map(check).collect()
     }
 
+    fn expendable_directories(&self, mountpoint: &Path) -> Result<Vec<(PathBuf, Limit)>> {
+        let inside = |(path, limit): &(PathBuf, Limit)| {
+            let about = || format!("--expendable {}", quoted(path));
+            refuse_if_unexpanded(path).context(about)?;
+            let relative = path.strip_prefix(mountpoint).unwrap_or(path);
+            let stays_inside =
+                relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+            let outside = || Error::invalid("it is not in the volume; give a path relative to the mountpoint");
+            stays_inside.then(|| (relative.into(), *limit)).ok_or_else(outside).context(about)
+        };
+        self.expendable.iter().map(inside).collect()
+    }
+
     pub fn options(&self, mountpoint: &Path, access: SetAccess) -> Result<DaemonOptions> {
         let (mountpoint, is_scratch) = (resolved(mountpoint)?, access == SetAccess::Scratch);
         let state = user_directory("XDG_STATE_HOME", ".local/state").filter(|_| !is_scratch);
@@ -179,6 +218,7 @@ impl MountFlags {
             gpu: self.gpu.clone(),
             metrics: self.metrics,
             job: None,
+            expendable: self.expendable_directories(&mountpoint)?,
             log,
             set,
             mountpoint,

@@ -85,6 +85,7 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.level("/faults/lost_bytes"),
         ),
     ]);
+    lines.extend(it.expendable_directories().map(|text| format!("expendable {text}")));
     lines.extend(notices(now).map(|notice| format!("notice    {notice}")));
     lines
 }

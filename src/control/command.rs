@@ -13,13 +13,14 @@ use crate::base::ranges::Span;
 use crate::base::text::{from_hex, quoted};
 use crate::engine::PAGE;
 use crate::policy::Priority;
-use crate::volume::{Chunking, Direction, Hint, Label};
+use crate::volume::{Chunking, Direction, Hint, Label, Limit};
 
 pub const PROTOCOL_VERSION: u32 = 1;
 const LONGEST_PATH: usize = 4096;
 const LONGEST_NAME: usize = 64;
-const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, read, write, register, register-socket, register-gpu, \
-                     unregister, gpu-info, gpu-route, step, stage, label, plan, unplan, fallback, join, leave and hello";
+const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, expendable, unexpendable, read, write, publish, batch, \
+                     end, register, register-socket, register-gpu, unregister, gpu-info, gpu-route, step, stage, \
+                     label, plan, unplan, fallback, join, leave and hello";
 
 #[derive(Debug, PartialEq)]
 pub struct GivenPath {
@@ -77,6 +78,15 @@ pub struct Transfer {
     pub offset: u64,
     pub length: Option<u64>,
     pub chunking: Chunking,
+    /// It writes a new file, which gets its name once it is whole.
+    pub publishes: bool,
+}
+
+impl Transfer {
+    /// A batch opens its files after its caller has been answered, and in any order.
+    pub fn fits_a_batch(&self) -> bool {
+        matches!(self.target, Target::Path(_)) && (self.publishes || !self.direction.is_write())
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -89,6 +99,11 @@ pub enum Command {
     GpuInfo { device: [u8; 16] },
     GpuRoute { device: [u8; 16] },
     Transfer(Transfer),
+    Batch,
+    End,
+    Expendable { path: GivenPath, limit: Limit },
+    ListExpendable,
+    Unexpendable(GivenPath),
     Hint { hint: Hint, target: Target, span: Span },
     Step(Option<u64>),
     Stage(String),
@@ -155,7 +170,25 @@ fn command(words: &mut Words) -> Result<Command> {
             offset: words.size("offset")?.unwrap_or(0),
             length: words.size("length")?,
             chunking: chunking(words)?,
+            publishes: false,
         })),
+        "publish" => Ok(Command::Transfer(Transfer {
+            direction: Direction::Write,
+            buffer: required_number(words, "buffer")?,
+            target: Target::Path(path(words)?),
+            at: words.size("at")?.unwrap_or(0),
+            offset: 0,
+            length: words.size("length")?,
+            chunking: chunking(words)?,
+            publishes: true,
+        })),
+        "batch" => Ok(Command::Batch),
+        "end" => Ok(Command::End),
+        "expendable" => match words.option("limit", str::parse)? {
+            None if !words.has_operand() => Ok(Command::ListExpendable),
+            limit => Ok(Command::Expendable { path: path(words)?, limit: limit.unwrap_or(Limit::Unchanged) }),
+        },
+        "unexpendable" => Ok(Command::Unexpendable(path(words)?)),
         "prefetch" => hint(words, Hint::Prefetch),
         "evict" => hint(words, Hint::Evict),
         "flush" => hint(words, Hint::Flush),

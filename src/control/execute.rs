@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use rustix::thread::CapabilitySet;
 
+use super::batch::LONGEST_BATCH;
 use super::buffers::MOST_BUFFERS;
 use super::command::{Command, GivenPath, OpenTarget, PROTOCOL_VERSION, Target};
 use super::lines::LONGEST_LINE;
@@ -75,6 +76,7 @@ impl Session {
                     .with("max-registered", control.registered_bytes.limit)
                     .with("volume", volume.store.set.id())
                     .with("scratch", u8::from(volume.store.set.is_scratch()))
+                    .with("max-batch", LONGEST_BATCH)
             }
             Command::Register { descriptor } => self.register_host(caller::open_memory(&caller.caller, descriptor)?)?,
             Command::RegisterSocket { name, token } => return self.register_from_socket(name, token),
@@ -100,6 +102,10 @@ impl Session {
                 });
             }
             Command::Transfer(transfer) => return self.start_transfer(caller, transfer),
+            Command::Batch | Command::End => return Err(Error::invalid("`end` has no `batch` before it")),
+            Command::Expendable { path, limit } => return self.make_expendable(caller, &path, limit),
+            Command::ListExpendable => self.list_expendable(),
+            Command::Unexpendable(path) => self.lift_expendable(caller, &path)?,
             Command::Hint { hint, target, span } => return self.start_hint(caller, hint, &target, span),
             Command::Step(number) => fields.with("step", volume.mark_step(self.client, number)),
             Command::Stage(name) => {

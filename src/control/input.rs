@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use super::command::Command;
 use super::reply::{self, Fields, Started};
+use super::session::{Batch, Input, TicketShares};
 use super::words::significant;
 use super::{Session, caller, command};
 use crate::base::credentials::Credentials;
@@ -19,7 +21,7 @@ const USUAL_REPLY: usize = 128;
 
 impl Session {
     /// Takes one of the pieces that the kernel cuts a write into, which starts `offset` bytes into that write.
-    /// Gives how many bytes it took. Every line that is taken is answered.
+    /// Gives how many bytes it took. Every command that is taken is answered.
     ///
     /// The kernel drops the pieces after one that fails, and has the client repeat one that fails after others
     /// succeeded. So a refusal fails only a piece that is the whole write.
@@ -40,11 +42,10 @@ impl Session {
                     Some(Ok(Some(line))) => command::parse(line),
                     Some(Err(error)) => (None, Err(error.clone())),
                 };
-            input.commands += 1;
-            let accepted = self.accept(&credentials, ticket.unwrap_or(input.commands), command);
+            let accepted = self.take_line(input, &credentials, ticket, command);
             refusal = refusal.or(accepted.err());
             // One write of short, bad lines could otherwise fill memory with their refusals.
-            if self.is_backed_up(4 * MOST_UNREAD) {
+            if input.batch.is_none() && self.is_backed_up(4 * MOST_UNREAD) {
                 break;
             }
         }
@@ -73,12 +74,39 @@ impl Session {
         self.input.lock().unreported.take().map_or(last_line, Err)
     }
 
-    fn accept(self: &Arc<Self>, caller: &Credentials, ticket: u64, command: Result<command::Command>) -> Result<()> {
+    /// A batch is one command, however many lines it has.
+    fn take_line(
+        self: &Arc<Self>,
+        input: &mut Input,
+        caller: &Credentials,
+        ticket: Option<u64>,
+        command: Result<Command>,
+    ) -> Result<()> {
+        if let Some(batch) = input.batch.take_if(|_| matches!(command, Ok(Command::End))) {
+            let ticket = batch.ticket;
+            return batch
+                .start(self, caller)
+                .map_or(Ok(()), |started| self.follow(ticket, started.map(|it| (it, None))));
+        }
+        if let Some(batch) = &mut input.batch {
+            return batch.add(self, command).or_else(|error| self.answer(batch.ticket, Err(error)));
+        }
+        input.commands += 1;
         self.control.commands.add(1);
+        let ticket = ticket.unwrap_or(input.commands);
+        if matches!(command, Ok(Command::Batch)) {
+            input.batch = Some(Batch::new(ticket));
+            return Ok(());
+        }
         let started = command.and_then(|command| {
-            let shares = (self.tickets.take(self.uid, 1)?, self.control.tickets.take(self.uid, 1)?);
-            Ok((self.start(caller, command)?, shares))
+            let shares = self.take_ticket()?;
+            Ok((self.start(caller, command)?, Some(shares)))
         });
+        self.follow(ticket, started)
+    }
+
+    /// Answers now, or when the command ends.
+    fn follow(self: &Arc<Self>, ticket: u64, started: Result<(Started, Option<TicketShares>)>) -> Result<()> {
         match started {
             Ok((Started::Done(fields), _)) => self.answer(ticket, Ok(fields)),
             Ok((Started::Running(work), shares)) => {

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use serde_json::Value;
 
 /// Fields, or whole sections, that can go down. Every other number counts up.
-const GAUGES: [&str; 21] = [
+const GAUGES: [&str; 25] = [
     "uptime_seconds",
     "job_tasks",
     "space",
@@ -24,6 +24,10 @@ const GAUGES: [&str; 21] = [
     "learner.unlearned",
     "engine.peak_in_flight",
     "stores.direct_io",
+    "expendable.limit_bytes",
+    "expendable.used_bytes",
+    "expendable.files",
+    "expendable.scanning",
     "control.sessions",
     "control.pending_tickets",
     "control.registered_buffers",
@@ -55,8 +59,9 @@ impl Families {
         let inner = |key: &str| if field.is_empty() { key.into() } else { format!("{field}.{key}") };
         match (field, value) {
             ("pid" | "format" | "gpu.advice", _) => {}
-            ("stores", Value::Array(stores)) => {
-                stores.iter().for_each(|store| self.walk(field, &label("store", &store["path"]), store))
+            ("stores" | "expendable", Value::Array(items)) => {
+                let name = if field == "stores" { "store" } else { "directory" };
+                items.iter().for_each(|item| self.walk(field, &label(name, &item["path"]), item))
             }
             ("gpu.workers", Value::Array(workers)) => self.add(field, "", "gauge", &[("", "", workers.len() as f64)]),
             ("route_bytes" | "fallbacks", Value::Object(counts)) => {

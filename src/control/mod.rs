@@ -1,10 +1,13 @@
 //! The control file: a line protocol of sessions, registered buffers and tickets.
 
+mod batch;
 mod buffers;
 mod caller;
+mod checked_transfer;
 mod command;
 mod connection;
 mod execute;
+mod expendable;
 mod fallbacks;
 mod file_handles;
 mod input;

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::text::quoted;
 
 /// In characters.
@@ -20,6 +20,17 @@ impl Fields {
         let is_plain =
             !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,".contains(&byte));
         _ = write!(self.0, " {key}={}", if is_plain { value } else { quoted(value) });
+        self
+    }
+
+    /// For text as the stats have it.
+    pub fn with_escaped(mut self, key: &str, text: &str) -> Self {
+        _ = write!(self.0, " {key}=\"{text}\"");
+        self
+    }
+
+    pub fn with_message(mut self, error: &Error) -> Self {
+        _ = write!(self.0, " message={}", quoted(shortened(error.to_string())));
         self
     }
 }
@@ -38,9 +49,8 @@ pub fn line(ticket: u64, outcome: &Result<Fields>) -> String {
         Ok(fields) => format!("ok {ticket}{}", fields.0),
         Err(error) => {
             format!(
-                "error {ticket} errno={} message={}",
-                error.errno.raw_os_error(),
-                quoted(shortened(error.to_string()))
+                "error {ticket}{}",
+                Fields::default().with("errno", error.errno.raw_os_error()).with_message(error).0
             )
         }
     }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::Control;
 use super::buffers::Buffers;
+use super::checked_transfer::CheckedTransfer;
 use super::fallbacks::NO_SESSION;
 use super::job::Membership;
 use super::lines::Lines;
@@ -20,6 +21,9 @@ use crate::store::Entry;
 use crate::volume::AssuredTurns;
 
 pub const MOST_TICKETS: u64 = 4096;
+
+/// Of the session's tickets, and of the mount's.
+pub type TicketShares = (Share, Share);
 
 pub struct Session {
     pub(super) control: Arc<Control>,
@@ -41,8 +45,16 @@ pub struct Session {
 pub(super) struct Input {
     pub lines: Lines,
     pub commands: u64,
+    pub batch: Option<Batch>,
     /// The first refusal that neither a write nor a reply could report.
     pub unreported: Option<Error>,
+}
+
+/// One whose `end` has not come yet.
+pub(super) struct Batch {
+    pub ticket: u64,
+    /// `None` once it has been refused.
+    pub transfers: Option<Vec<(CheckedTransfer, TicketShares)>>,
 }
 
 /// A number that no process has, so that the learner and the drives' queues still tell clients apart.
@@ -75,5 +87,9 @@ impl Session {
                 Errno::AGAIN,
             ),
         }))
+    }
+
+    pub(super) fn take_ticket(&self) -> Result<TicketShares> {
+        Ok((self.tickets.take(self.uid, 1)?, self.control.tickets.take(self.uid, 1)?))
     }
 }

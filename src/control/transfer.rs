@@ -5,14 +5,15 @@ use std::sync::Arc;
 use rustix::thread::CapabilitySet;
 
 use super::Session;
-use super::buffers::{Registered, RegisteredMemory};
+use super::buffers::RegisteredMemory;
+use super::checked_transfer::CheckedTransfer;
 use super::command::{Target, Transfer};
 use super::reply::{Fields, Started, later};
 use crate::base::credentials::Credentials;
-use crate::base::error::{Context, Error, Result};
-use crate::base::ranges::{Span, length};
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::ranges::length;
 use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
-use crate::volume::{Chunking, Direction, Handle, OpenMode, READ};
+use crate::volume::{Draft, Handle, OpenMode, READ};
 
 const ZERO_COPY: &str = "zero-copy";
 const CACHE: &str = "cache";
@@ -21,21 +22,52 @@ pub fn route_names() -> impl Iterator<Item = &'static str> {
     [ZERO_COPY, CACHE].into_iter().chain(GpuRoute::ALL.map(GpuRoute::name))
 }
 
+pub struct Transferred {
+    pub bytes: u64,
+    route: &'static str,
+    cached: u64,
+}
+
 impl Session {
     pub(super) fn start_transfer(self: &Arc<Self>, caller: &Credentials, transfer: Transfer) -> Result<Started> {
-        let is_write = transfer.direction.is_write();
-        let Transfer { direction, target, buffer: number, at, offset, length, chunking } = transfer;
-        let (control, (buffer, using)) = (&self.control, self.buffers.lock().get(number)?);
-        let size = buffer.size();
-        let len = length.unwrap_or(size.saturating_sub(at));
-        if at + len > size {
-            return Err(Error::invalid(format!("{len} bytes at {at} do not fit buffer {number}, which has {size}")));
-        }
-        // Before a file is made for it.
-        buffer.check_reaches(at + len)?;
-        let (volume, mode) =
-            (&control.volume, OpenMode { writes: is_write, client: self.client, ..OpenMode::default() });
-        let opened = match &target {
+        let moving = self.open_transfer(caller, CheckedTransfer::new(transfer, &self.buffers)?)?;
+        later(async move {
+            let Transferred { bytes, route, cached } = moving.await?;
+            Ok(Fields::default().with("bytes", bytes).with("route", route).with("cached", cached))
+        })
+    }
+
+    /// Opens the file and takes a place among its commands. What it gives moves the bytes.
+    pub(super) fn open_transfer(
+        self: &Arc<Self>,
+        caller: &Credentials,
+        checked: CheckedTransfer,
+    ) -> Result<impl Future<Output = Result<Transferred>> + Send + use<>> {
+        let (handle, draft) = self.open_target(caller, &checked).context(|| checked.transfer.target.describe())?;
+        let (session, direction) = (self.clone(), checked.transfer.direction);
+        let order = handle.queue_command(checked.span(), direction.lock_mode());
+        Ok(async move {
+            let _order = order.granted().await;
+            let outcome = match (session.transfer(&handle, &checked).await, draft) {
+                (Ok(moved), Some(draft)) => draft.publish().await.map(|()| moved),
+                (Err(error), _) if !direction.is_write() && handle.discard_if_damaged(&error).await => {
+                    Err(Error::new(Errno::NOENT, "it was expendable and damaged, and has been deleted"))
+                }
+                (outcome, _) => outcome,
+            };
+            outcome.context(|| format!("cannot {} {}", direction.name(), checked.transfer.target.describe()))
+        })
+    }
+
+    fn open_target(&self, caller: &Credentials, checked: &CheckedTransfer) -> Result<(Arc<Handle>, Option<Draft>)> {
+        let (control, transfer) = (&self.control, &checked.transfer);
+        let (volume, is_write) = (&control.volume, transfer.direction.is_write());
+        let mode = OpenMode { writes: is_write, client: self.client, ..OpenMode::default() };
+        let handle = match &transfer.target {
+            Target::Path(path) if transfer.publishes => {
+                let draft = volume.draft(caller, self.locate(caller, path)?.rooted(), checked.len, self.client)?;
+                return Ok((draft.handle.clone(), Some(draft)));
+            }
             Target::Open(open) => control.open(mode, || {
                 control.file_behind(caller, *open, |file| if is_write { file.writes } else { file.reads })
             }),
@@ -44,29 +76,16 @@ impl Session {
                 let inside = located.rooted();
                 if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
             }),
-        };
-        let handle = opened.context(|| target.describe())?;
+        }?;
         if is_write {
             volume.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
-        let order = handle.queue_command(offset..offset + len, direction.lock_mode());
-        let session = self.clone();
-        later(async move {
-            let (_order, _using) = (order.granted().await, using);
-            let moved = session.transfer(&handle, buffer, at, offset..offset + len, direction, chunking).await;
-            moved.context(|| format!("cannot {} {}", direction.name(), target.describe()))
-        })
+        Ok((handle, None))
     }
 
-    async fn transfer(
-        &self,
-        handle: &Arc<Handle>,
-        buffer: Arc<Registered>,
-        at: u64,
-        span: Span,
-        direction: Direction,
-        chunking: Chunking,
-    ) -> Result<Fields> {
+    async fn transfer(&self, handle: &Arc<Handle>, checked: &CheckedTransfer) -> Result<Transferred> {
+        let Transfer { at, direction, chunking, .. } = checked.transfer;
+        let (buffer, span) = (&checked.buffer, checked.span());
         // A write that fails part way loses its range.
         buffer.check_reaches(at + length(&span))?;
         let lease = handle.lease(span.start, length(&span), direction, self.turns.clone()).await?;
@@ -75,7 +94,7 @@ impl Session {
             RegisteredMemory::Host(memory) => lease.move_host(memory, at as usize, &lease.span, chunking).await,
             RegisteredMemory::Gpu(import) => {
                 let direction = if direction.is_write() { CopyDirection::FromGpu } else { CopyDirection::ToGpu };
-                let routes = GpuTransfer { file: &lease, import, at, direction }.run().await;
+                let routes = Box::pin(GpuTransfer { file: &lease, import, at, direction }.run()).await;
                 routes.map(|routes| tally.extend(routes.into_iter().map(|(route, bytes)| (route.name(), bytes))))
             }
         };
@@ -86,6 +105,6 @@ impl Session {
         let mut totals = self.control.route_bytes.lock();
         tally.iter().for_each(|(route, bytes)| *totals.entry(route).or_default() += bytes);
         let route = tally.iter().max_by_key(|(_, bytes)| bytes).map_or(CACHE, |(route, _)| route);
-        Ok(Fields::default().with("bytes", bytes).with("route", route).with("cached", moved.through_cache))
+        Ok(Transferred { bytes, route, cached: moved.through_cache })
     }
 }

@@ -27,10 +27,12 @@ pub fn suspected_typo(operand: &[u8], follows_a_number: bool) -> Option<String> 
     let (first, last, is_phrase) = (*words.first()?, *words.last()?, words.len() > 1);
     let as_option = |(index, word): (usize, &&str)| {
         let (name, value) = word.split_once(['=', ':']).map_or((*word, None), |(name, value)| (name, Some(value)));
+        if word.contains('/') {
+            return None;
+        }
         let key = key_like(name.rsplit([',', ';']).next()?);
         let is_spelled_out = key.is_some_and(|key| name.eq_ignore_ascii_case(key)) || name.starts_with('-');
         let is_doubtful = match value {
-            _ if word.contains('/') => false,
             Some(_) => {
                 key.is_some() || (word.contains('=') && (is_phrase || is_among(name, &["path", "file", "name"])))
             }

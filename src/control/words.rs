@@ -13,7 +13,9 @@ pub const KEYS: [&str; 14] = [
     "ticket", "buffer", "at", "offset", "length", "fd", "device", "handle", "kind", "priority", "version", "block",
     "depth", "refill",
 ];
-const SIZE_KEYS: [&str; 4] = ["at", "offset", "length", "block"];
+/// An option of `expendable` alone. To other commands it stays part of a path.
+const LIMIT_KEY: &str = "limit";
+const SIZE_KEYS: [&str; 5] = ["at", "offset", "length", "block", LIMIT_KEY];
 
 #[derive(Debug, Default)]
 pub struct Words {
@@ -62,10 +64,11 @@ impl Words {
             let (space, text) = rest.split_at(rest.len() - rest.trim_ascii_start().len());
             let (word, after) = split_word(text);
             rest = after;
+            let mut keys = KEYS.into_iter().chain((self.verb == "expendable").then_some(LIMIT_KEY));
             let key = word
                 .iter()
                 .position(|&byte| byte == b'=')
-                .and_then(|end| KEYS.into_iter().find(|key| key.as_bytes().eq_ignore_ascii_case(&word[..end])));
+                .and_then(|end| keys.find(|key| key.as_bytes().eq_ignore_ascii_case(&word[..end])));
             let open_size = size_without_unit.take();
             match (key, &mut self.operand) {
                 (Some(key), _) => {
@@ -113,6 +116,10 @@ impl Words {
 
     pub fn needs<T>(&self, what: &str, value: Option<T>) -> Result<T> {
         value.ok_or_else(|| Error::invalid(format!("{} needs {what}", self.verb)))
+    }
+
+    pub fn has_operand(&self) -> bool {
+        self.operand.is_some()
     }
 
     pub fn operand(&mut self) -> Option<Vec<u8>> {

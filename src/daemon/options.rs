@@ -8,7 +8,7 @@ use crate::engine::EngineOptions;
 use crate::fuse::MountOptions;
 use crate::gpu::GpuOptions;
 use crate::store::SetOptions;
-use crate::volume::VolumeOptions;
+use crate::volume::{Limit, VolumeOptions};
 
 pub struct DaemonOptions {
     pub mountpoint: PathBuf,
@@ -18,6 +18,8 @@ pub struct DaemonOptions {
     pub volume: VolumeOptions,
     pub fuse: MountOptions,
     pub gpu: GpuOptions,
+    /// Directories to make expendable, relative to the mountpoint.
+    pub expendable: Vec<(PathBuf, Limit)>,
     pub log: Option<PathBuf>,
     pub metrics: Option<SocketAddr>,
     pub job: Option<JobOptions>,

@@ -17,6 +17,7 @@ use super::options::DaemonOptions;
 use super::scratch::ScratchSpace;
 use super::{log, metrics_server};
 use crate::base::allocator::bound_unused_memory;
+use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Result};
 use crate::base::mounts;
 use crate::base::process::raise_limits;
@@ -26,8 +27,8 @@ use crate::client::STOP_JOB_DAEMON;
 use crate::client::mountpoint::{self, IfBusy};
 use crate::control::{Control, Job};
 use crate::fuse;
-use crate::store::{Scan, SetAccess, SetOptions};
-use crate::volume::{Clients, Volume};
+use crate::store::{SetAccess, SetOptions};
+use crate::volume::{Clients, RootedPath, Volume};
 
 enum Ending {
     Unmounted(std::io::Result<()>),
@@ -98,6 +99,7 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     log_stores(&volume);
     let control = Control::new(volume.clone(), options.mountpoint.clone(), options.gpu.clone());
     let started = recover(&volume).and_then(|()| {
+        make_expendable(options, &volume)?;
         std::env::set_current_dir("/")?;
         // Caught before the mount exists, so that no signal leaves a dead one.
         start_serving(options, &control, signals.map_or_else(|| catch_signals(options), Ok)?, listener)
@@ -113,14 +115,21 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     await_ending(&control, &endings)
 }
 
-fn recover(volume: &Volume) -> Result<()> {
+fn recover(volume: &Arc<Volume>) -> Result<()> {
     let mut progress = Progress::new();
-    let recovered = volume.root.recover(Scan::IfNeeded, |so_far| {
+    volume.recover(|so_far| {
         if so_far.files >= 10_000 {
             progress.show(|| format!("scanning the store: {} files", so_far.files));
         }
-    });
-    recovered.map(drop)
+    })
+}
+
+fn make_expendable(options: &DaemonOptions, volume: &Arc<Volume>) -> Result<()> {
+    let daemon = Credentials::own();
+    options.expendable.iter().try_for_each(|(path, limit)| {
+        let made = volume.make_expendable(&daemon, RootedPath { root: &volume.root, path }, *limit);
+        made.map(drop).context(|| format!("--expendable {}", quoted(path)))
+    })
 }
 
 fn start_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {

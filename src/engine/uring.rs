@@ -220,8 +220,10 @@ impl RingThread {
             // The drive gets new work before the tasks that completions wake.
             task::scope(|| {
                 self.reap();
+                let has_one_result = self.finished.len() == 1;
                 self.report_finished();
                 self.submit_waiting();
+                task::note_io_under_way(!has_one_result || self.in_flight() > 0);
             });
             if self.finished.is_empty() && !self.sleep() {
                 return;

@@ -30,10 +30,19 @@ impl Adapter {
         let client = self.opened.process_of(caller);
         let (reads, writes, appends) =
             (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
-        let mode = OpenMode { reads, writes, appends, executes: flags & FOR_EXECUTION != 0, by_kernel: true, client };
+        let mode = OpenMode {
+            reads,
+            writes,
+            appends,
+            executes: flags & FOR_EXECUTION != 0,
+            is_direct: flags & libc::O_DIRECT != 0,
+            is_draft: false,
+            by_kernel: true,
+            client,
+        };
         let mut reply = FopenFlags::empty();
         // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
-        let wants_cache = self.control.page_cache.load(Relaxed) && flags & libc::O_DIRECT == 0;
+        let wants_cache = self.control.page_cache.load(Relaxed) && !mode.is_direct;
         let may_cache = reads && (wants_cache || !self.maps_direct_handles);
         reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
         reply.set(FopenFlags::FOPEN_KEEP_CACHE, may_cache && self.volume.keeps_kernel_pages.load(Relaxed));
@@ -122,6 +131,7 @@ pub fn read(file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, repl
             }
         };
         if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
+            file.discard_if_damaged(&error).await;
             reply.error(error.into());
         }
     });

@@ -66,6 +66,14 @@ impl KernelCache for Kernel {
         _ = self.notifier.inval_inode(INodeNo(id), -1, 0);
     }
 
+    /// fuser lacks this notification, and kernels before 6.18 refuse it.
+    fn prune(&self, id: u64) {
+        const NOTIFY_PRUNE: u32 = 9;
+        // The header's length, code and request; the count of ids, and spare fields.
+        let head = [40, NOTIFY_PRUNE, 0, 0, 1, 0, 0, 0].map(u32::to_ne_bytes);
+        _ = rustix::io::write(&self.connection, &[head.as_flattened(), &id.to_ne_bytes()].concat());
+    }
+
     fn note_growth(&self, id: u64, size: u64, last_byte: u8) {
         // Appends and asynchronous reads trust the cached size even when it is marked stale.
         // Storing data at the new end is the one notification that sets it.

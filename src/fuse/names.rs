@@ -37,7 +37,7 @@ impl Adapter {
         let parent = or_reply!(reply, self.entry(parent));
         match or_reply!(reply, is_special(&parent, name)) {
             true => self.specials.add_lookup(parent, Kind::Directory).answer_lookup(reply),
-            false => self.add_lookup(reply, parent.lookup(name)),
+            false => self.add_lookup(reply, self.volume.look_up(&parent, name)),
         }
     }
 

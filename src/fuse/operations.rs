@@ -41,7 +41,7 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.look_up(parent, name, reply);
+        task::scope(|| self.look_up(parent, name, reply));
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
@@ -332,7 +332,7 @@ impl Filesystem for Adapter {
     fn setxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
         let flags = XattrFlags::from_bits_retain(flags as u32);
         let (entry, name, value) = (or_reply!(reply, self.entry(inode)), name.to_owned(), value.to_vec());
-        self.changing(move |_| finish(reply, entry.set_xattr(&name, &value, flags)));
+        self.changing(move |this| finish(reply, this.volume.set_xattr(&entry, &name, &value, flags)));
     }
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {

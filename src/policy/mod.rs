@@ -14,6 +14,7 @@ mod period;
 mod plan;
 mod predictor;
 mod read_ahead;
+mod use_order;
 
 pub use access::{Access, Prediction, PredictorLimits};
 pub use eviction::{Class, EvictionOrder, Forecast, NextUse, Priority, idle_between};
@@ -22,3 +23,4 @@ pub use lookahead::Fetch;
 pub use plan::PlannedAccess;
 pub use predictor::{Client, Predictor, PredictorStats};
 pub use read_ahead::ReadAhead;
+pub use use_order::{CountedFile, MOST_READS, RelativePath, UseOrder};

@@ -1,5 +1,6 @@
 //! The lengths and extents of a file's backing files: reserving space, resizing, and holes.
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -87,7 +88,7 @@ impl StoredFile {
         let layout = self.layout();
         let may_have_more = backing.write_state.needs_resize();
         backing.write_state.resize_begun();
-        backing.committed_size = None;
+        backing.exact_size = None;
         let mut shrank = false;
         for lane in 0..layout.stores {
             let wanted = layout.lane_length(size, lane);
@@ -136,7 +137,7 @@ impl StoredFile {
         }
         let pages = widen(span, PAGE);
         // Writing the last page may lengthen the file to a sector boundary.
-        backing.committed_size.take_if(|size| pages.end > *size);
+        backing.exact_size.take_if(|size| pages.end > *size);
         self.load_extents(backing, &pages)?;
         self.reserve_sums(backing, &pages)?;
         if !backing.reserved.covers(&pages) || pages.end > round_up(backing.length, PAGE) {
@@ -156,7 +157,7 @@ impl StoredFile {
 
     fn allocate(&self, backing: &mut Backing, span: Span, growth: Growth) -> Result<()> {
         let grow = growth == Growth::Extend;
-        backing.committed_size = None;
+        backing.exact_size = None;
         self.load_extents(backing, &span)?;
         let gaps = backing.reserved.gaps(&widen(&span, PAGE));
         self.entry.charge(gaps.iter().map(length).sum())?;
@@ -166,17 +167,27 @@ impl StoredFile {
         let limit = if grow { round_up(new_length, self.store().set.alignment()) } else { u64::MAX };
         let flags = if grow { FallocateFlags::empty() } else { FallocateFlags::KEEP_SIZE };
         let mut steps = || {
+            // Allocating all that is added lengthens the lanes too.
+            let adds_all = gaps.iter().any(|gap| gap.start <= old_length && gap.end >= limit);
+            let has_lengthened = Cell::new(adds_all);
             for gap in &gaps {
                 self.for_each_lane(&(gap.start..gap.end.min(limit)), |file, part| {
                     match rustix::io::retry_on_intr(|| fs::fallocate(file, flags, part.start, length(&part))) {
-                        Err(Errno::OPNOTSUPP) => Ok(()),
+                        Err(Errno::OPNOTSUPP) => {
+                            has_lengthened.set(false);
+                            Ok(())
+                        }
                         other => other,
                     }
                 })?;
             }
             if new_length > old_length {
-                self.grow(new_length.max(limit))?;
-                backing.length = new_length.max(limit);
+                match has_lengthened.get() {
+                    true if self.layout().is_striped() => fs::ftruncate(self.entry.descriptor()?, limit)?,
+                    true => {}
+                    false => self.grow(limit)?,
+                }
+                (backing.length, backing.exact_size) = (limit, Some(limit));
             }
             Ok(())
         };
@@ -251,7 +262,7 @@ impl StoredFile {
     pub fn truncate(&self, size: u64) -> Result<()> {
         let mut backing = self.backing.lock();
         let old = self.size();
-        backing.committed_size = None;
+        backing.exact_size = None;
         if size > old {
             self.grow(size).inspect_err(|_| backing.write_state.resize_begun())?;
             backing.write_state.hole_added(size);
@@ -273,7 +284,7 @@ impl StoredFile {
     /// Frees whole pages. An intent must be on record, and nothing of them may be dirty in the cache.
     pub fn punch(&self, pages: &Span) -> Result<()> {
         let mut backing = self.backing.lock();
-        backing.committed_size = None;
+        backing.exact_size = None;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let punched = self.for_each_lane(pages, |file, part| fs::fallocate(file, flags, part.start, length(&part)));
         let punched = punched.and_then(|()| self.clear_sums(pages));

@@ -1,5 +1,7 @@
 //! Owners, modes and times.
 
+use std::os::fd::OwnedFd;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_OMIT, Uid};
@@ -39,6 +41,16 @@ fn to_timespec(time: Option<SystemTime>) -> Timespec {
     Timespec { tv_sec: nanoseconds.div_euclid(BILLION) as i64, tv_nsec: nanoseconds.rem_euclid(BILLION) as _ }
 }
 
+/// The daemon's own writes would clear set-id bits, and without root it needs access.
+pub(super) fn backing_mode(kind: FileType, wanted: u32) -> u32 {
+    static IS_ROOT: LazyLock<bool> = LazyLock::new(|| rustix::process::geteuid().is_root());
+    match kind {
+        FileType::RegularFile if !*IS_ROOT => wanted & !0o6000 | 0o600,
+        FileType::Directory if !*IS_ROOT => wanted & !0o2000 | 0o700,
+        _ => wanted,
+    }
+}
+
 impl Entry {
     pub(super) fn status(&self) -> Result<Stat> {
         let current = self.at(|directory, name, links| {
@@ -52,13 +64,9 @@ impl Entry {
         }
     }
 
-    fn owner_given(&self, status: &Stat) -> Owner {
-        let backing = Owner { uid: status.st_uid, gid: status.st_gid, mode: status.st_mode & 0o7777 };
-        self.record.lock().owner.unwrap_or(backing)
-    }
-
-    pub fn owner(&self) -> Result<Owner> {
-        Ok(self.owner_given(&self.status()?))
+    pub fn owner(&self) -> Owner {
+        let in_record = self.record.lock().owner;
+        in_record.unwrap_or_else(|| *self.backing_owner.lock())
     }
 
     /// As the drive has them. An open file knows its size and times better.
@@ -69,7 +77,7 @@ impl Entry {
         Ok(Attributes {
             id: self.id,
             kind: self.kind,
-            owner: self.owner_given(&status),
+            owner: self.owner(),
             links: status.st_nlink as _,
             size: intent.map_or(status.st_size as u64, |intent| intent.size),
             held_bytes: if is_file { self.held_bytes().unwrap_or(0) } else { status.st_blocks as u64 * 512 },
@@ -82,10 +90,13 @@ impl Entry {
 
     /// Gives a new entry its owner.
     pub(super) fn set_first_owner(&self, owner: Owner) -> Result<()> {
+        if self.owner() == owner && backing_mode(self.kind, owner.mode) == owner.mode {
+            return Ok(());
+        }
         match self.set_owner(owner) {
             // Without root, other users' links and pipes stay the daemon's: they have no record.
             Err(error) if error.errno == Errno::PERM && !self.has_record() => {
-                self.set_owner(Owner { mode: owner.mode, ..self.owner()? })
+                self.set_owner(Owner { mode: owner.mode, ..self.owner() })
             }
             other => other,
         }
@@ -94,22 +105,22 @@ impl Entry {
     pub fn set_owner(&self, wanted: Owner) -> Result<()> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let inode = self.at(|directory, name, _| Ok(fs::openat(directory, name, flags, Mode::empty())?))?;
-        let daemon = rustix::process::geteuid();
-        let backing_mode = match self.kind {
-            // The daemon's own writes would clear set-id bits, and without root it needs access.
-            FileType::RegularFile if !daemon.is_root() => wanted.mode & !0o6000 | 0o600,
-            FileType::Directory if !daemon.is_root() => wanted.mode & !0o2000 | 0o700,
-            _ => wanted.mode,
-        };
+        let outcome = self.set_owner_of(&inode, wanted);
+        *self.backing_owner.lock() = Owner::of(&fs::fstat(&inode)?);
+        outcome
+    }
+
+    fn set_owner_of(&self, inode: &OwnedFd, wanted: Owner) -> Result<()> {
+        let backing_mode = backing_mode(self.kind, wanted.mode);
         let (uid, gid) = (Uid::from_raw_unchecked(wanted.uid), Gid::from_raw_unchecked(wanted.gid));
-        let is_owned = match fs::chownat(&inode, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH) {
+        let is_owned = match fs::chownat(inode, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH) {
             Err(Errno::PERM | Errno::INVAL) if self.has_record() => false,
             other => other.map(|()| true)?,
         };
         let in_record = (!is_owned || backing_mode != wanted.mode).then_some(wanted);
         self.update_record(|record| record.owner = in_record)?;
         if self.kind != FileType::Symlink {
-            fs::chmod(descriptor_path(&inode), Mode::from(backing_mode))?;
+            fs::chmod(descriptor_path(inode), Mode::from(backing_mode))?;
         }
         Ok(())
     }

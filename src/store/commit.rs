@@ -52,7 +52,7 @@ impl StoredFile {
             let unsynced = (!stays_as_synced).then_some(unsynced);
             self.entry.update_record(|record| {
                 identify(record);
-                (record.intent, record.unsynced) = (next, unsynced);
+                (record.intent, record.unsynced) = (next.filter(|_| !self.entry.is_draft.load(Relaxed)), unsynced);
             })?;
             // An empty file has no bytes to protect, and its size cannot become durable ahead of its record.
             let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();
@@ -77,6 +77,8 @@ impl StoredFile {
         backing: &mut Backing,
         plan: impl FnOnce(&Backing, u64) -> Intent,
     ) -> Result<()> {
+        // What a change frees or takes is counted from this.
+        self.entry.held_bytes()?;
         if backing.write_state.is_interrupted() {
             self.commit_shape(backing)?;
         }
@@ -187,18 +189,19 @@ impl StoredFile {
             // Bytes of an append may lie past the end, in the last page. Cutting the file there zeroes them.
             self.grow(round_up(self.size(), PAGE))?;
         }
-        let keeps_shape = backing.committed_size == Some(self.size()) && !backing.write_state.needs_resize();
+        let keeps_shape = backing.exact_size == Some(self.size()) && !backing.write_state.needs_resize();
         if !keeps_shape {
             self.resize(backing, self.size())?;
         }
         self.recompute_cut_page()?;
-        let times = self.state.lock().times;
+        // Nobody has seen a draft's times.
+        let times = self.state.lock().times.filter(|_| !self.entry.is_draft.load(Relaxed));
         if let Some((modified, _)) = times {
             self.entry.set_times(None, Some(modified))?;
         }
         self.save_record(backing, None)?;
         backing.write_state.committed();
-        (backing.reserved_end, backing.committed_size) = (self.size(), Some(self.size()));
+        (backing.reserved_end, backing.exact_size) = (self.size(), Some(self.size()));
         self.state.lock().times = None;
         if keeps_shape { Ok(()) } else { self.entry.recount_charge() }
     }

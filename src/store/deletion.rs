@@ -18,21 +18,26 @@ use crate::base::task;
 
 #[derive(Default)]
 pub(super) struct Deletions {
-    /// The identity of each file, and the directory that it was last in.
-    waiting: Mutex<Vec<(u64, Arc<Entry>)>>,
+    /// The identity and number of lanes of each file, and the directory that it was last in.
+    waiting: Mutex<Vec<(u64, u64, Arc<Entry>)>>,
     running: Mutex<()>,
 }
 
 impl Store {
-    pub(super) fn delete_data(self: &Arc<Self>, record: &Record, last_directory: Option<Arc<Entry>>) -> Result<()> {
+    pub(super) fn delete_data(
+        self: &Arc<Self>,
+        record: &Record,
+        lanes: u64,
+        last_directory: Option<Arc<Entry>>,
+    ) -> Result<()> {
         let Some(identity) = record.identity else { return Ok(()) };
         let never_synced = |epoch, synced_size| epoch == self.epochs.current() && synced_size == 0;
         let is_distrusted = record.unsynced.is_some_and(|since| never_synced(since.epoch, since.synced_size));
         let Some(directory) = last_directory.filter(|_| self.set.is_durable && !is_distrusted) else {
-            return self.unlink_data(identity);
+            return self.unlink_data(identity, lanes);
         };
         let mut waiting = self.deletions.waiting.lock();
-        waiting.push((identity, directory));
+        waiting.push((identity, lanes, directory));
         if waiting.len() == 1 {
             let store = self.clone();
             task::in_background(move || store.finish_deletions());
@@ -44,10 +49,10 @@ impl Store {
     pub fn finish_deletions(&self) {
         let _running = self.deletions.running.lock();
         let waiting = std::mem::take(&mut *self.deletions.waiting.lock());
-        let directories: HashMap<u64, &Arc<Entry>> = waiting.iter().map(|(_, entry)| (entry.id, entry)).collect();
+        let directories: HashMap<u64, &Arc<Entry>> = waiting.iter().map(|(.., entry)| (entry.id, entry)).collect();
         let deleted = self
             .sync_directories(directories.into_values())
-            .and_then(|()| waiting.iter().try_for_each(|(identity, _)| self.unlink_data(*identity)));
+            .and_then(|()| waiting.iter().try_for_each(|&(identity, lanes, _)| self.unlink_data(identity, lanes)));
         if let Err(error) = deleted {
             tracing::warn!("cannot free the space of {} deleted files before the next mount: {error}", waiting.len());
             self.needs_scan.store(true, Relaxed);
@@ -66,8 +71,8 @@ impl Store {
         Ok(())
     }
 
-    fn unlink_data(&self, identity: u64) -> Result<()> {
-        let mut areas = self.set.members.iter().map(|member| &member.stripes).chain([&self.set.sums]);
+    fn unlink_data(&self, identity: u64, lanes: u64) -> Result<()> {
+        let mut areas = self.set.stripe_areas(identity, lanes).chain(self.set.checksum.then_some(&self.set.sums));
         areas.try_for_each(|area| if_exists(fs::unlinkat(area, data_name(identity), AtFlags::empty())).map(drop))
     }
 }

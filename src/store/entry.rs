@@ -6,8 +6,8 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Once, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
@@ -15,16 +15,20 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use super::Store;
 use super::descriptors::Part;
 use super::member::open_directory;
-use super::record::Record;
+use super::record::{Owner, Record};
 use crate::base::error::{Errno, Result};
+use crate::base::ranges::round_up;
 use crate::base::text::quoted;
-use crate::engine::descriptor_path;
+use crate::engine::{PAGE, descriptor_path};
 
 pub const ROOT_ID: u64 = 1;
+pub(super) const PRIVATE: u32 = 0o600;
 /// Ids from here up are left to the layers above.
 pub const FIRST_RESERVED_ID: u64 = u64::MAX << 44;
 /// An id is the backing inode number, plus as many of these as make it unique among live entries.
 const ID_STEP: u64 = 1 << 48;
+/// An expendable file's id is this plus its serial. It never comes again, so the kernel may keep it past an eviction.
+const FIRST_SINGLE_USE_ID: u64 = 1 << 62;
 
 #[derive(Default)]
 pub(super) struct EntryTable {
@@ -72,11 +76,25 @@ pub(super) struct Links {
     pub last_seen: Option<Box<Stat>>,
 }
 
+/// How an inode came to be looked at.
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    /// By this name in this directory, which the caller keeps from changing.
+    Existing(BorrowedFd<'a>, &'a OsStr),
+    JustMade,
+}
+
 pub struct Entry {
     pub id: u64,
     pub kind: FileType,
     pub store: Arc<Store>,
-    pub(super) inode: u64,
+    pub inode: u64,
+    /// No other entry of this mount has it.
+    serial: u64,
+    /// The daemon took its name, which the kernel may still hold.
+    pub is_evicted: AtomicBool,
+    /// It is being written under no name, so a crash needs no intent to undo that.
+    pub(super) is_draft: AtomicBool,
     /// It has no name and no user, and its data is being deleted.
     pub is_deleted: AtomicBool,
     /// Of a directory: held to read or change its names.
@@ -89,36 +107,54 @@ pub struct Entry {
     pub(super) links: Mutex<Links>,
     /// The bytes charged to the volume for it, once measured.
     pub(super) charged: Mutex<Option<u64>>,
+    /// Lanes from this one on do not exist.
+    pub(super) lanes: AtomicU64,
+    /// That of the backing file, which only the daemon changes.
+    pub(super) backing_owner: Mutex<Owner>,
+    pub(super) in_census: Once,
+    /// Its size when it was found, until it is first opened. Only an open file changes it.
+    first_size: AtomicU64,
 }
 
 impl Entry {
-    fn new(store: &Arc<Store>, id: u64, status: &Stat, record: Record) -> Arc<Self> {
+    fn new(store: &Arc<Store>, (id, serial): (u64, u64), status: &Stat, origin: Origin) -> Arc<Self> {
+        let (layout, is_new) = (store.set.layout, matches!(origin, Origin::JustMade));
         Arc::new(Self {
             id,
             kind: FileType::from_raw_mode(status.st_mode),
             store: store.clone(),
             inode: status.st_ino,
+            serial,
+            is_evicted: AtomicBool::new(false),
+            is_draft: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
             listing: RwLock::default(),
             unsynced: AtomicBool::new(true),
             syncing: async_lock::Mutex::new(()),
-            record: Mutex::new(record),
+            record: Mutex::default(),
             links: Mutex::default(),
-            charged: Mutex::default(),
+            charged: Mutex::new(if is_new { Some(0) } else { (!layout.is_striped()).then(|| allocated(status)) }),
+            lanes: AtomicU64::new(if is_new || !layout.is_striped() { 0 } else { layout.stores }),
+            backing_owner: Mutex::new(Owner::of(status)),
+            in_census: Once::new(),
+            first_size: AtomicU64::new(status.st_size as u64),
         })
     }
 
     pub(super) fn root(store: &Arc<Store>) -> Result<Arc<Self>> {
         let status = fs::fstat(&store.set.files)?;
-        let record = store.set.records.load(&descriptor_path(&store.set.files).join("."), status.st_ino)?;
-        let root = Self::new(store, ROOT_ID, &status, record);
+        let root = Self::new(store, (ROOT_ID, store.new_serial()), &status, Origin::JustMade);
+        *root.record.lock() = store.set.records.load(&descriptor_path(&store.set.files).join("."), status.st_ino)?;
         store.entries.lock().by_inode.insert(status.st_ino, (ROOT_ID, Arc::downgrade(&root)));
         Ok(root)
     }
 
-    /// The one entry for whatever `name` in `directory` is. The caller keeps that name from changing.
-    pub(super) fn find(store: &Arc<Store>, directory: BorrowedFd, name: &OsStr) -> Result<Arc<Self>> {
-        let status = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    /// The one entry for an inode that is, or is to be, in this directory. A new entry gets `serial`.
+    pub(super) fn entry_for(&self, status: &Stat, origin: Origin, serial: u64) -> Result<Arc<Self>> {
+        let store = &self.store;
+        let is_expendable = FileType::from_raw_mode(status.st_mode).is_file()
+            && store.has_expendable.load(Relaxed)
+            && self.holds_expendable_files();
         loop {
             let mut table = store.entries.lock();
             if let Some((_, known)) = table.by_inode.get(&status.st_ino) {
@@ -130,22 +166,42 @@ impl Entry {
                 std::thread::yield_now();
                 continue;
             }
-            let entry = Self::new(store, table.claim_id(status.st_ino), &status, Record::default());
+            let id = table.claim_id(if is_expendable { FIRST_SINGLE_USE_ID + serial } else { status.st_ino });
+            let entry = Self::new(store, (id, serial), status, origin);
             // Whoever finds it meanwhile waits here for the record.
             let mut record = entry.record.lock();
             table.by_inode.insert(status.st_ino, (entry.id, Arc::downgrade(&entry)));
             drop(table);
-            if entry.has_record() {
-                let loaded = store.set.records.load(&descriptor_path(directory).join(name), status.st_ino);
-                *record = loaded.inspect_err(|_| record.lost.insert(crate::base::ranges::EVERYTHING))?;
-                if let Some(unsynced) = record.unsynced.take_if(|since| store.epochs.is_lost(since.epoch)) {
-                    let size = record.intent.map_or(status.st_size as u64, |intent| intent.size);
-                    record.intent = Some(unsynced.after_power_loss(size));
+            match origin {
+                _ if !entry.has_record() => {}
+                // A record kept by inode number may be a dead predecessor's.
+                Origin::JustMade => store.set.records.forget(status.st_ino)?,
+                Origin::Existing(directory, name) => {
+                    let loaded = store.set.records.load(&descriptor_path(directory).join(name), status.st_ino);
+                    *record = loaded.inspect_err(|_| record.lost.insert(crate::base::ranges::EVERYTHING))?;
                 }
+            }
+            if let Some(unsynced) = record.unsynced.take_if(|since| store.epochs.is_lost(since.epoch)) {
+                let size = record.intent.map_or(status.st_size as u64, |intent| intent.size);
+                record.intent = Some(unsynced.after_power_loss(size));
             }
             drop(record);
             return Ok(entry);
         }
+    }
+
+    pub(super) fn take_first_size(&self) -> Option<u64> {
+        Some(self.first_size.swap(u64::MAX, Relaxed)).filter(|&size| size != u64::MAX)
+    }
+
+    pub fn has_single_use_id(&self) -> bool {
+        self.id == FIRST_SINGLE_USE_ID + self.serial
+    }
+
+    /// If not, none of it is on record as lost or as being changed.
+    pub fn may_have_lost_data(&self) -> bool {
+        let record = self.record.lock();
+        record.intent.is_some() || !record.lost.is_empty()
     }
 
     pub(super) fn has_record(&self) -> bool {
@@ -165,15 +221,20 @@ impl Entry {
     }
 
     pub(super) fn retained_name(&self) -> OsString {
-        self.id.to_string().into()
+        self.serial.to_string().into()
     }
 
     fn first_name(&self) -> Option<Name> {
         self.links.lock().names.first().cloned()
     }
 
+    /// A directory that it is in, and its name there.
+    pub fn name(&self) -> Option<(Arc<Self>, OsString)> {
+        self.first_name().map(|Name { parent, name }| (parent, name))
+    }
+
     pub fn parent(&self) -> Option<Arc<Self>> {
-        self.first_name().map(|name| name.parent)
+        self.links.lock().names.first().map(|name| name.parent.clone())
     }
 
     /// Runs `action` on a directory and name that stay this entry's until it returns.
@@ -206,7 +267,7 @@ impl Entry {
                 _ = ancestor.descriptor();
             }
             self.at(|directory, name, _| match self.kind {
-                FileType::RegularFile => self.store.open_data(0, directory, name, OFlags::empty()),
+                FileType::RegularFile => self.store.open_data(0, directory, name, OFlags::empty(), PRIVATE),
                 _ => open_directory(directory, name),
             })
         })
@@ -262,8 +323,8 @@ impl Entry {
     /// Follows the removal of its last link.
     pub(super) fn delete_data(&self, record: &Record, held: u64) -> Result<()> {
         let (store, last_directory) = (&self.store, self.links.lock().last_directory.take());
-        store.descriptors.close(self.id, store.set.layout.stores);
-        let deleted = store.delete_data(record, last_directory);
+        store.descriptors.close(self.id, self.lanes.load(Relaxed));
+        let deleted = store.delete_data(record, self.lanes.load(Relaxed), last_directory);
         store.space.release(held);
         store.unlinked.lock().remove(&self.id);
         deleted
@@ -274,7 +335,22 @@ pub(super) fn data_name(identity: u64) -> String {
     format!("{identity:016x}")
 }
 
+/// The data a backing file holds, less the filesystem's own index blocks.
+pub(super) fn allocated(status: &Stat) -> u64 {
+    let (blocks, whole) = (status.st_blocks as u64 * 512, round_up(status.st_size as u64, PAGE));
+    let index_allowance = whole / 256 + PAGE;
+    match FileType::from_raw_mode(status.st_mode) {
+        FileType::RegularFile if blocks <= whole + index_allowance => blocks.min(whole),
+        FileType::RegularFile => blocks,
+        _ => 0,
+    }
+}
+
 impl Store {
+    pub(super) fn new_serial(&self) -> u64 {
+        self.next_serial.fetch_add(1, Relaxed)
+    }
+
     pub(super) fn plain_flags(&self) -> OFlags {
         let access = if self.set.writable { OFlags::RDWR } else { OFlags::RDONLY };
         access | OFlags::NOFOLLOW | OFlags::CLOEXEC
@@ -287,11 +363,12 @@ impl Store {
         directory: BorrowedFd,
         name: &OsStr,
         more: OFlags,
+        mode: u32,
     ) -> Result<OwnedFd> {
         let mut flags = self.plain_flags() | more;
         flags.set(OFlags::DIRECT, self.set.members[member].direct.is_some());
-        match fs::openat(directory, name, flags | OFlags::NOATIME, Mode::from(0o600)) {
-            Err(Errno::PERM) => Ok(fs::openat(directory, name, flags, Mode::from(0o600))?),
+        match fs::openat(directory, name, flags | OFlags::NOATIME, Mode::from(mode)) {
+            Err(Errno::PERM) => Ok(fs::openat(directory, name, flags, Mode::from(mode))?),
             other => Ok(other?),
         }
     }
@@ -304,7 +381,7 @@ impl Drop for Entry {
             // It lives on under a name we never looked up.
             _ = fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty());
         }
-        self.store.descriptors.close(self.id, self.store.set.layout.stores);
+        self.store.descriptors.close(self.id, self.lanes.load(Relaxed));
         self.retire_inode();
         self.store.entries.lock().ids.remove(&self.id);
         // Ancestors go one after another, so that a deep tree does not mean a deep stack.

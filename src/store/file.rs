@@ -4,6 +4,7 @@
 //! while `commit` and `truncate` run with no write under way.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::SystemTime;
 
@@ -11,13 +12,13 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::descriptors::Part;
-use super::entry::{Entry, data_name};
+use super::entry::{Entry, PRIVATE, data_name};
 use super::layout::Layout;
 use super::record::Record;
 use super::write_state::WriteState;
 use super::{Attributes, Store};
 use crate::base::error::{Context, Errno, Error, Result};
-use crate::base::ranges::{Ranges, Span, length, round_down};
+use crate::base::ranges::{EVERYTHING, Ranges, Span, length, round_down};
 use crate::engine::PAGE;
 
 pub struct StoredFile {
@@ -36,8 +37,8 @@ pub(super) struct Backing {
     pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
-    /// The size of the last commit, while the backing files' lengths and extents are as it left them.
-    pub committed_size: Option<u64>,
+    /// A size for which the backing files' lengths and their charge are exact, so that a commit need not look.
+    pub exact_size: Option<u64>,
     /// The end of the furthest write that had space reserved. Beyond it, space is preallocated.
     pub reserved_end: u64,
     /// Pages that have space on the drive, a superset of those with data. Complete within `extents_known`.
@@ -67,22 +68,25 @@ impl StoredFile {
         let record = entry.record.lock().clone();
         let size = match record.intent {
             Some(intent) => intent.size,
-            None => entry.status()?.st_size as u64,
+            None => entry.take_first_size().map_or_else(|| entry.status().map(|status| status.st_size as u64), Ok)?,
         };
         let mut lost: Ranges = record.lost.within(&(0..size)).collect();
         lost.insert(record.intent.map_or(0..0, |intent| intent.keep..intent.size));
         let write_state = WriteState::found(record.intent);
         let backing = Backing {
             write_state,
-            committed_size: record.intent.is_none().then_some(size),
+            exact_size: record.intent.is_none().then_some(size),
             length: size,
             reserved_end: size,
+            extents_known: if size == 0 && entry.held_bytes()? == 0 { EVERYTHING.into() } else { Ranges::default() },
             ..Backing::default()
         };
         let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
         let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
         let state = Contents { size, data_end: size, lost, unchecked_page, ..Contents::default() };
-        entry.held_bytes()?;
+        if record.intent.is_some() {
+            entry.held_bytes()?;
+        }
         let (io_permit, identity) = Default::default();
         let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state), io_permit, identity };
         file.find_missing_stripes()?;
@@ -118,8 +122,13 @@ impl StoredFile {
         }
         let identity = self.identity()?;
         let member = self.layout().store_of(identity, lane);
+        if flags.contains(OFlags::CREATE) {
+            self.entry.lanes.fetch_max(lane + 1, Relaxed);
+        } else if lane >= self.entry.lanes.load(Relaxed) {
+            return Err(Errno::NOENT).context(|| store.set.describe(member));
+        }
         let stripes = store.set.members[member].stripes.as_fd();
-        let open = || store.open_data(member, stripes, data_name(identity).as_ref(), flags);
+        let open = || store.open_data(member, stripes, data_name(identity).as_ref(), flags, PRIVATE);
         let file = store.descriptors.get_or_open(self.entry.id, Part::Lane(lane), open);
         Ok((member, file.context(|| store.set.describe(member))?))
     }

@@ -3,12 +3,14 @@
 mod allocation;
 mod attributes;
 mod boot;
+mod census;
 mod commit;
 mod deletion;
 mod descriptors;
 mod drive_notes;
 mod entry;
 mod epochs;
+mod expendable;
 mod extents;
 mod file;
 mod io;
@@ -40,16 +42,16 @@ pub use entry::{Entry, FIRST_RESERVED_ID, ROOT_ID};
 pub use file::StoredFile;
 pub use manifest::{FORMAT_VERSION, MANIFEST};
 pub use member::probe_direct_io;
-pub use namespace::NewEntry;
+pub use namespace::{Eviction, NewEntry};
 pub use path::{nearest_existing, read_manifest, refuse_if_mistyped, refuse_if_unexpanded};
-pub use record::Owner;
+pub use record::{Expendable, Owner};
 pub use scan::{Recovery, Scan};
 pub use scratch::{SCRATCH_MARKER, ScratchDirectory, ScratchMountpoint};
 pub use set::{SetAccess, SetOptions, StoreSet};
 pub use space::Usage;
 pub use write_state::Writer;
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::measure::Counter;
 use crate::engine::Engine;
 
@@ -70,6 +72,10 @@ pub struct Store {
     epochs: epochs::Epochs,
     deletions: deletion::Deletions,
     next_identity: AtomicU64,
+    next_serial: AtomicU64,
+    census: census::Census,
+    /// Some directory has been expendable during this mount.
+    has_expendable: AtomicBool,
     /// Some file kept its intent, or some data was not removed, so the next mount must scan.
     needs_scan: AtomicBool,
 }
@@ -92,6 +98,9 @@ impl Store {
             epochs: epochs::Epochs::load(&set)?,
             deletions: Default::default(),
             next_identity: AtomicU64::new(fastrand::u64(..)),
+            next_serial: AtomicU64::new(0),
+            census: Default::default(),
+            has_expendable: AtomicBool::new(false),
             needs_scan: AtomicBool::new(false),
             set,
         });
@@ -103,11 +112,23 @@ impl Store {
         self.needs_scan.store(true, Relaxed);
     }
 
+    pub fn is_being_scanned(&self) -> bool {
+        self.census.is_running()
+    }
+
+    /// Some file could not be looked at, so no stripe can be called an orphan.
+    pub fn note_scan_failure(&self, failure: &Error) {
+        tracing::error!("{failure}");
+        self.scan_at_next_mount();
+        self.census.update(|tally| tally.has_unknown_owners = true);
+    }
+
     /// Syncs the stores, and records a clean stop if it is one. Every file must have been committed.
     pub fn close(&self) -> Result<()> {
         self.finish_deletions();
         self.sync()?;
-        let is_tidy = !self.needs_scan.load(Relaxed) && namespace::list_directory(&self.set.unlinked)?.is_empty();
+        let needs_scan = self.needs_scan.load(Relaxed) || (self.set.was_unclean && self.is_being_scanned());
+        let is_tidy = !needs_scan && namespace::names_in(&self.set.unlinked, |_| true)?.is_empty();
         self.set.close(is_tidy)
     }
 }

@@ -10,8 +10,9 @@ use parking_lot::RwLockWriteGuard;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 
 use super::Owner;
+use super::attributes::backing_mode;
 use super::descriptors::Part;
-use super::entry::{Entry, Links, Name, ROOT_ID};
+use super::entry::{Entry, Links, Name, Origin, ROOT_ID};
 use super::member::open_directory;
 use crate::base::error::{Errno, Result, if_exists};
 
@@ -23,6 +24,16 @@ pub enum NewEntry<'a> {
     Symlink(&'a OsStr),
     Special(FileType, u64),
 }
+
+/// How the daemon removes a file of its own accord.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Eviction {
+    /// Nothing refers to its data.
+    AtOnce,
+    UntilPurged,
+}
+
+const NAMES_AT_ONCE: usize = 512;
 
 pub struct Listed {
     pub id: u64,
@@ -37,6 +48,11 @@ fn check_name(name: &OsStr) -> Result<()> {
         bytes if bytes.contains(&b'/') => Err(Errno::INVAL.into()),
         _ => Ok(()),
     }
+}
+
+/// Usually the final mode, which saves a call. Set-id bits must wait until the owner is right.
+fn first_mode(kind: FileType, owner: Owner) -> u32 {
+    backing_mode(kind, owner.mode & 0o777)
 }
 
 impl Entry {
@@ -58,14 +74,18 @@ impl Entry {
     /// The caller holds `listing`.
     fn child(self: &Arc<Self>, directory: &OwnedFd, name: &OsStr) -> Result<Arc<Self>> {
         check_name(name)?;
-        let child = Self::find(&self.store, directory.as_fd(), name)?;
+        let status = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        self.adopt(self.entry_for(&status, Origin::Existing(directory.as_fd(), name), self.store.new_serial())?, name)
+    }
+
+    fn adopt(self: &Arc<Self>, child: Arc<Self>, name: &OsStr) -> Result<Arc<Self>> {
         let mut links = child.links.lock();
         if !links.names.iter().any(|known| known.is(self, name)) {
             links.names.push(Name { parent: self.clone(), name: name.into() });
             child.drop_retained_link(&mut links)?;
         }
         drop(links);
-        Ok(child)
+        child.enter_census().map(|()| child)
     }
 
     fn drop_retained_link(&self, links: &mut Links) -> Result<()> {
@@ -81,46 +101,71 @@ impl Entry {
         check_name(name)?;
         let _changing = self.lock_for_change();
         let directory = self.directory()?;
-        let private = Mode::from(0o700);
         let mut opened = None;
         match new_entry {
-            NewEntry::File => opened = Some(self.create_file(&directory, name)?),
-            NewEntry::Directory => fs::mkdirat(&directory, name, private)?,
+            NewEntry::File => opened = Some(self.create_file(&directory, name, owner)?),
+            NewEntry::Directory => fs::mkdirat(&directory, name, first_mode(FileType::Directory, owner).into())?,
             NewEntry::Symlink(target) => fs::symlinkat(target, &directory, name)?,
-            NewEntry::Special(kind, device) => fs::mknodat(&directory, name, kind, private, device)?,
+            NewEntry::Special(kind, device) => fs::mknodat(&directory, name, kind, Mode::from(0o700), device)?,
         }
         let finish = || {
-            let made = self.child(&directory, name)?;
-            if let Some(file) = opened {
-                self.store.descriptors.get_or_open(made.id, Part::Head, || Ok(file))?;
-            }
-            made.initialise(owner).map(|()| made.clone()).inspect_err(|_| made.retire_inode())
+            let made = match opened {
+                Some(file) => self.entry_for_new_file(file, self.store.new_serial())?,
+                None => {
+                    let status = fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                    self.entry_for(&status, Origin::JustMade, self.store.new_serial())?
+                }
+            };
+            let made = self.adopt(made, name)?;
+            made.set_first_owner(owner).map(|()| made.clone()).inspect_err(|_| made.retire_inode())
         };
         let removal = if matches!(new_entry, NewEntry::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         finish().inspect_err(|_| _ = fs::unlinkat(&directory, name, removal))
     }
 
-    fn create_file(&self, directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
-        self.store.open_data(0, directory.as_fd(), name, OFlags::CREATE | OFlags::EXCL)
+    fn create_file(&self, directory: &OwnedFd, name: &OsStr, owner: Owner) -> Result<OwnedFd> {
+        let mode = first_mode(FileType::RegularFile, owner);
+        self.store.open_data(0, directory.as_fd(), name, OFlags::CREATE | OFlags::EXCL, mode)
     }
 
-    fn initialise(&self, owner: Owner) -> Result<()> {
-        // A record kept by inode number may be a dead predecessor's.
-        self.update_record(|record| *record = Default::default())?;
-        self.set_first_owner(owner)
+    fn entry_for_new_file(&self, file: OwnedFd, serial: u64) -> Result<Arc<Self>> {
+        let made = self.entry_for(&fs::fstat(&file)?, Origin::JustMade, serial)?;
+        self.store.descriptors.get_or_open(made.id, Part::Head, || Ok(file)).map(|_| made)
     }
 
     /// Makes a file with no name, as `O_TMPFILE` does.
     pub fn make_unnamed(&self, owner: Owner) -> Result<Arc<Self>> {
-        let home = &self.store.set.unlinked;
-        let draft = OsString::from(format!("new-{:016x}", fastrand::u64(..)));
-        self.create_file(home, &draft)?;
-        let made = Self::find(&self.store, home.as_fd(), &draft)?;
-        fs::renameat(home, &draft, home, made.retained_name())?;
+        let serial = self.store.new_serial();
+        let file = self.create_file(&self.store.set.unlinked, serial.to_string().as_ref(), owner)?;
+        let made = self.entry_for_new_file(file, serial)?;
         made.links.lock().retained = true;
         made.note_unlinked(&mut made.links.lock());
-        made.initialise(owner)?;
-        Ok(made)
+        made.enter_census()?;
+        made.set_first_owner(owner).map(|()| made)
+    }
+
+    /// The same, for one that is opened once and then given to [`Self::publish`].
+    pub fn make_draft(&self, owner: Owner) -> Result<Arc<Self>> {
+        self.make_unnamed(owner).inspect(|draft| draft.is_draft.store(true, Relaxed))
+    }
+
+    /// Gives a committed draft its name, unless that is taken.
+    pub fn publish(self: &Arc<Self>, name: &OsStr, draft: &Self) -> Result<()> {
+        check_name(name)?;
+        let _changing = self.lock_for_change();
+        let (directory, home, mut links) = (self.directory()?, &self.store.set.unlinked, draft.links.lock());
+        match fs::renameat_with(home, draft.retained_name(), &directory, name, RenameFlags::NOREPLACE) {
+            // Not every filesystem has the flag.
+            Err(Errno::INVAL) => {
+                fs::linkat(home, draft.retained_name(), &directory, name, AtFlags::empty())?;
+                _ = fs::unlinkat(home, draft.retained_name(), AtFlags::empty());
+            }
+            other => other?,
+        }
+        *links = Links { names: vec![Name { parent: self.clone(), name: name.into() }], ..Links::default() };
+        draft.is_draft.store(false, Relaxed);
+        self.store.unlinked.lock().remove(&draft.id);
+        Ok(())
     }
 
     fn note_unlinked(self: &Arc<Self>, links: &mut Links) {
@@ -145,16 +190,31 @@ impl Entry {
         let _changing = self.lock_for_change();
         let directory = self.directory()?;
         let victim = self.child(&directory, name)?;
-        victim.lose_name(self, &directory, name, || Ok(fs::unlinkat(&directory, name, flags)?))?;
+        victim.lose_name((self, &directory, name), None, || Ok(fs::unlinkat(&directory, name, flags)?))?;
         Ok(victim)
+    }
+
+    /// Removes the only name of `victim`, as `decide` says while that name cannot change. EMLINK if it has others.
+    pub fn evict(
+        self: &Arc<Self>,
+        name: &OsStr,
+        victim: &Arc<Self>,
+        decide: impl FnOnce() -> Result<Eviction>,
+    ) -> Result<()> {
+        let _changing = self.lock_for_change();
+        let directory = self.directory()?;
+        if !victim.links.lock().names.iter().any(|known| known.is(self, name)) {
+            return Err(Errno::NOENT.into());
+        }
+        let removal = || Ok(fs::unlinkat(&directory, name, AtFlags::empty())?);
+        victim.lose_name((self, &directory, name), Some(decide()?), removal)
     }
 
     /// Runs `removal`, which takes one of this entry's names away.
     fn lose_name(
         self: &Arc<Self>,
-        parent: &Arc<Self>,
-        directory: &OwnedFd,
-        name: &OsStr,
+        (parent, directory, name): (&Arc<Self>, &OwnedFd, &OsStr),
+        eviction: Option<Eviction>,
         removal: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         // Holding the inode keeps its number from being reused until the table has let it go.
@@ -162,10 +222,14 @@ impl Entry {
         let (held, record) = (self.held_bytes().unwrap_or(0), self.record.lock().clone());
         let mut links = self.links.lock();
         let is_last_link = self.kind == FileType::Directory || fs::fstat(&inode)?.st_nlink == 1;
+        if eviction.is_some() && !is_last_link {
+            return Err(Errno::MLINK.into());
+        }
         let home = &self.store.set.unlinked;
         // Even with no room to retain it, a file must be deletable. Its users then get ESTALE.
         let retained = matches!(self.kind, FileType::RegularFile | FileType::Symlink)
             && links.names.len() == 1
+            && eviction != Some(Eviction::AtOnce)
             && fs::linkat(directory, name, home, self.retained_name(), AtFlags::empty()).is_ok();
         if let Err(error) = removal() {
             if retained {
@@ -174,7 +238,9 @@ impl Entry {
             return Err(error);
         }
         links.names.retain(|known| !known.is(parent, name));
-        links.last_directory = (is_last_link && self.kind == FileType::RegularFile).then(|| parent.clone());
+        // If a power loss brings an evicted name back without its stripes, it is evicted again.
+        links.last_directory =
+            (is_last_link && self.kind == FileType::RegularFile && eviction.is_none()).then(|| parent.clone());
         if let Ok(mut status) = fs::fstat(&inode) {
             status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(retained) as libc::nlink_t };
             links.last_seen = Some(Box::new(status));
@@ -192,14 +258,14 @@ impl Entry {
         Ok(())
     }
 
-    /// Gives the entry that was replaced, if any.
+    /// Gives the entry that was moved, and the one that had the new name.
     pub fn rename(
         self: &Arc<Self>,
         name: &OsStr,
         new_parent: &Arc<Self>,
         new_name: &OsStr,
         flags: RenameFlags,
-    ) -> Result<Option<Arc<Self>>> {
+    ) -> Result<(Arc<Self>, Option<Arc<Self>>)> {
         let (first, second) = if self.id < new_parent.id { (self, new_parent) } else { (new_parent, self) };
         let _changing = (first.lock_for_change(), (first.id != second.id).then(|| second.lock_for_change()));
         let (from, to) = (self.directory()?, new_parent.directory()?);
@@ -207,18 +273,16 @@ impl Entry {
         let target = if_exists(new_parent.child(&to, new_name))?;
         let rename = || Ok(fs::renameat_with(&from, name, &to, new_name, flags)?);
         let forward = |action: &dyn Fn() -> Result<()>| moved.change_name((self, name), (new_parent, new_name), action);
-        match target {
+        match &target {
             None => forward(&rename)?,
             Some(target) if target.id == moved.id => rename()?,
             // The kernel holds both inodes, so no other rename takes these two locks the other way round.
             Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
                 other.change_name((new_parent, new_name), (self, name), &|| forward(&rename))?;
             }
-            Some(victim) => {
-                return victim.lose_name(new_parent, &to, new_name, || forward(&rename)).map(|()| Some(victim));
-            }
+            Some(victim) => victim.lose_name((new_parent, &to, new_name), None, || forward(&rename))?,
         }
-        Ok(None)
+        Ok((moved, target))
     }
 
     fn change_name(
@@ -234,13 +298,26 @@ impl Entry {
         Ok(())
     }
 
-    /// The directory's names at one moment, without `.` and `..`.
+    /// The directory's names, without `.` and `..`.
     pub fn list(&self) -> Result<Vec<Listed>> {
-        let _names_stay = self.listing.read();
-        let mut listed = list_directory(&*self.directory()?)?;
-        let table = self.store.entries.lock();
-        listed.iter_mut().for_each(|item| item.id = table.id_of(item.id));
+        let (mut listed, mut offset) = (Vec::new(), Some(0));
+        while let Some(start) = offset {
+            let some;
+            (some, offset) = self.list_some(start)?;
+            listed.extend(some);
+        }
         Ok(listed)
+    }
+
+    /// Few enough of them to hold up no client, and the offset of the rest.
+    pub fn list_some(&self, offset: u64) -> Result<(Vec<Listed>, Option<u64>)> {
+        let (mut listed, mut rest) = (Vec::new(), None);
+        self.list_from(offset, |id, next, kind, name| {
+            listed.extend((name != "." && name != "..").then(|| Listed { id, kind, name: name.into() }));
+            rest = (listed.len() == NAMES_AT_ONCE).then_some(next);
+            rest.is_none()
+        })?;
+        Ok((listed, rest))
     }
 
     /// Hands `take` each id, offset of the next name, kind and name from `offset` on, until it gives false.
@@ -277,13 +354,11 @@ fn read_directory(
     Ok(())
 }
 
-pub(super) fn list_directory(directory: &OwnedFd) -> Result<Vec<Listed>> {
-    let mut listed = Vec::new();
-    read_directory(directory, 0, |id, _, kind, name| {
-        if name != "." && name != ".." {
-            listed.push(Listed { id, kind, name: name.into() });
-        }
+pub(super) fn names_in(directory: &OwnedFd, is_wanted: impl Fn(&OsStr) -> bool) -> Result<Vec<OsString>> {
+    let mut names = Vec::new();
+    read_directory(directory, 0, |_, _, _, name| {
+        names.extend((name != "." && name != ".." && is_wanted(name)).then(|| name.into()));
         true
     })?;
-    Ok(listed)
+    Ok(names)
 }

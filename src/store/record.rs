@@ -20,6 +20,9 @@ const HAS_OWNER: u8 = 2;
 const HAS_INTENT: u8 = 4;
 /// Set in the start of a range that is no loss, since it ends before it starts. Every reader skips such a range.
 const IS_EPOCH: u64 = 1 << 63;
+/// The same for the two ranges of an expendable directory.
+const IS_EXPENDABLE: u64 = 0b110 << 61;
+const IS_DECLARER: u64 = 0b111 << 61;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Owner {
@@ -27,6 +30,12 @@ pub struct Owner {
     pub gid: u32,
     /// Permission, set-id and sticky bits.
     pub mode: u32,
+}
+
+impl Owner {
+    pub(super) fn of(status: &fs::Stat) -> Self {
+        Self { uid: status.st_uid, gid: status.st_gid, mode: status.st_mode & 0o7777 }
+    }
 }
 
 /// What a crash turns a file into: `size` bytes long, and lost from `keep` on.
@@ -51,6 +60,15 @@ impl Unsynced {
     }
 }
 
+/// The setting of a directory whose files may be deleted to make room.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Expendable {
+    /// In bytes, and not zero.
+    pub limit: Option<u64>,
+    /// The user and group whose rights bound what is deleted, unless that user may delete anything.
+    pub declarer: Option<(u32, u32)>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     /// Names the file's stripes and sums.
@@ -60,6 +78,7 @@ pub struct Record {
     pub intent: Option<Intent>,
     pub unsynced: Option<Unsynced>,
     pub lost: Ranges,
+    pub expendable: Option<Expendable>,
 }
 
 impl Record {
@@ -78,7 +97,10 @@ impl Record {
             bytes.extend([keep, size].iter().flat_map(|field| field.to_le_bytes()));
         }
         let epoch = self.unsynced.map(|since| IS_EPOCH | u64::from(since.epoch)..since.synced_size);
-        for span in epoch.into_iter().chain(self.lost.coarsened(most_lost_ranges).iter()) {
+        let limit = self.expendable.map(|setting| IS_EXPENDABLE..setting.limit.unwrap_or(0));
+        let declarer = self.expendable.and_then(|setting| setting.declarer);
+        let declarer = declarer.map(|(uid, gid)| IS_DECLARER | u64::from(uid)..gid.into());
+        for span in [epoch, limit, declarer].into_iter().flatten().chain(self.lost.coarsened(most_lost_ranges).iter()) {
             bytes.extend([span.start, span.end].iter().flat_map(|field| field.to_le_bytes()));
         }
         bytes
@@ -105,6 +127,12 @@ impl Record {
         }
         while !rest.is_empty() {
             match (long(rest)?, long(rest)?) {
+                (start @ IS_DECLARER.., gid @ ..IS_EPOCH) => {
+                    record.expendable.as_mut()?.declarer = Some((start as u32, gid as u32));
+                }
+                (IS_EXPENDABLE, limit @ ..IS_EPOCH) => {
+                    record.expendable = Some(Expendable { limit: (limit > 0).then_some(limit), declarer: None });
+                }
                 (start @ IS_EPOCH.., synced_size @ ..IS_EPOCH) => {
                     record.unsynced = Some(Unsynced { epoch: start as u32, synced_size });
                 }
@@ -206,10 +234,22 @@ mod tests {
             intent: Some(Intent { keep: 3, size: 9 }),
             unsynced: Some(Unsynced { epoch: 4, synced_size: 3 }),
             lost: Ranges::from_iter([0..1, 5..6]),
+            expendable: None,
         };
         assert_eq!(record.encode(1).len(), FULL_RECORD);
         let bytes = record.encode(MOST_LOST_RANGES);
         assert_eq!(Record::decode(&bytes), Some(record));
         assert_eq!(Record::decode(&bytes[..bytes.len() - 1]), None);
+    }
+
+    #[test]
+    fn an_expendable_directory_has_only_ranges_that_every_release_skips() {
+        for (limit, declarer) in [(None, None), (Some(i64::MAX as u64), Some((u32::MAX, 7)))] {
+            let record = Record { expendable: Some(Expendable { limit, declarer }), ..Record::default() };
+            let bytes = record.encode(1);
+            let fields: Vec<u64> = bytes[1..].as_chunks().0.iter().map(|field| u64::from_le_bytes(*field)).collect();
+            assert!(bytes[0] == 0 && fields.chunks(2).all(|range| range[1] < range[0]));
+            assert_eq!(Record::decode(&bytes), Some(record));
+        }
     }
 }

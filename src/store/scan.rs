@@ -1,26 +1,28 @@
 //! The pass over a whole store that follows a crash, counts used space, or adds checksums.
 
-use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, AtFlags, FileType};
 
-use super::entry::{Entry, data_name};
+use super::Store;
+use super::entry::Entry;
 use super::file::StoredFile;
-use super::namespace::list_directory;
-use crate::base::error::{Context, Error, Result};
+use super::namespace::names_in;
+use crate::base::error::{Context, Error, Result, if_exists};
 use crate::base::text::quoted;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Recovery {
     pub files: u64,
     /// Files that a crash caught in a change.
     pub interrupted: u64,
     /// Stripes, sums and unlinked files that belonged to no file.
     pub orphans: u64,
+    /// The expendable directories that it met. If the store is still being scanned, the caller must do those.
+    pub expendable: Vec<Arc<Entry>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,9 +34,20 @@ pub enum Scan {
 impl Entry {
     /// Visits everything below this directory, each directory before its contents. One bad entry does
     /// not hide the rest: the failures are given at the end.
-    pub fn walk(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Self>) -> Result<()>) -> Vec<Error> {
+    pub fn walk(self: &Arc<Self>, visit: impl FnMut(&Arc<Self>) -> Result<()>) -> Vec<Error> {
+        self.walk_into(|_| true, visit)
+    }
+
+    fn walk_into(
+        self: &Arc<Self>,
+        mut enters: impl FnMut(&Arc<Self>) -> bool,
+        mut visit: impl FnMut(&Arc<Self>) -> Result<()>,
+    ) -> Vec<Error> {
         let (mut directories, mut failures) = (vec![self.clone()], Vec::new());
         while let Some(directory) = directories.pop() {
+            if !enters(&directory) {
+                continue;
+            }
             let listed = directory.list().context(|| directory.describe());
             for item in listed.map_err(|error| failures.push(error)).unwrap_or_default() {
                 let visited = directory.lookup(&item.name).and_then(|entry| {
@@ -71,88 +84,102 @@ impl Entry {
         if !(scan == Scan::Always || set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change) {
             return Ok(Recovery::default());
         }
-        let recovery = self.scan(progress).inspect_err(|_| store.needs_scan.store(set.was_unclean, Relaxed))?;
-        if set.was_unclean {
-            let Recovery { files, interrupted, orphans } = recovery;
-            tracing::info!("scanned {files} files: {interrupted} interrupted, {orphans} orphans");
+        store.census.begin(store.next_identity.load(Relaxed));
+        let scan = if sums_change { Scan::Always } else { scan };
+        let recovery = self.scan(scan, progress);
+        let recovery = recovery.inspect_err(|_| store.needs_scan.store(set.was_unclean, Relaxed))?;
+        if scan == Scan::IfNeeded && !recovery.expendable.is_empty() {
+            return Ok(recovery);
         }
-        if follows_power_loss && set.writable && !store.needs_scan.load(Relaxed) {
-            store.forget_lost_epochs()?;
-        }
-        Ok(recovery)
+        Ok(Recovery { orphans: store.finish_scan()?, ..recovery })
     }
 
-    fn scan(self: &Arc<Self>, mut progress: impl FnMut(&Recovery)) -> Result<Recovery> {
-        let set = &self.store.set;
-        let mut recovery = Recovery::default();
-        let sums_change = set.checksum != set.manifest.checksum;
-        recovery.orphans += self.sweep(&set.unlinked, &HashSet::new())?;
-        if sums_change && set.checksum {
+    fn scan(self: &Arc<Self>, scan: Scan, mut progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+        let (store, set) = (&self.store, &self.store.set);
+        let (mut recovery, unlinked) = (Recovery::default(), store.sweep(&set.unlinked, |_| false)?);
+        store.census.update(|tally| tally.orphans = unlinked);
+        let adds_sums = set.checksum && !set.manifest.checksum;
+        if adds_sums {
             tracing::info!("computing checksums for the files already in the store");
         }
-        let (mut owned, mut linked) = (HashSet::new(), HashSet::new());
-        let mut every_owner_is_known = true;
-        let failures = self.walk(|entry| {
-            if entry.kind != FileType::RegularFile {
-                return Ok(());
-            }
-            let status = entry.status()?;
-            if status.st_nlink > 1 && !linked.insert(status.st_ino) {
-                return Ok(());
-            }
-            recovery.files += 1;
-            self.store.space.count(entry.held_bytes()?);
-            let record = entry.record.lock().clone();
-            recovery.interrupted += u64::from(record.intent.is_some());
-            every_owner_is_known &= record.identity.is_some() || status.st_size == 0 || !set.layout.is_striped();
-            if record.intent.is_some() || (sums_change && set.checksum) {
+        let mut expendable = Vec::new();
+        let enters = |directory: &Arc<Self>| {
+            expendable.extend(directory.expendable().map(|_| directory.clone()));
+            scan == Scan::Always || directory.expendable().is_none()
+        };
+        let failures = self.walk_into(enters, |entry| {
+            let is_interrupted = entry.record.lock().intent.is_some();
+            if entry.kind == FileType::RegularFile && (is_interrupted || adds_sums) {
                 let file = StoredFile::open(entry.clone())?;
-                if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| record.intent.is_some()) {
+                if let Some(error) = file.check_intact(&(0..file.size())).err().filter(|_| is_interrupted) {
                     tracing::error!("{}: {} was left unfinished: {error}", set.describe(0), entry.describe());
                 }
-                if sums_change && set.checksum {
+                if adds_sums {
                     file.compute_all_sums()?;
                 }
             }
-            owned.extend(entry.record.lock().identity.map(|identity| OsString::from(data_name(identity))));
+            (recovery.files, recovery.interrupted) = store.census.update(|tally| (tally.files, tally.interrupted));
             progress(&recovery);
             Ok(())
         });
-        if let Some(failure) = failures.first().filter(|_| sums_change && set.checksum) {
+        if let Some(failure) = failures.first().filter(|_| adds_sums) {
             // A file without its sums would read as damaged.
-            self.sweep(&set.sums, &HashSet::new())?;
+            store.sweep(&set.sums, |_| false)?;
             let advice = "no data was changed, and the stores still mount without --checksum";
             return Err(Error::new(failure.errno, format!("cannot turn checksums on: {failure}; {advice}")));
         }
-        for failure in &failures {
-            tracing::error!("{failure}");
-            self.store.scan_at_next_mount();
-            every_owner_is_known = false;
-        }
-        if !every_owner_is_known {
+        failures.iter().for_each(|failure| store.note_scan_failure(failure));
+        Ok(Recovery { expendable, ..recovery })
+    }
+}
+
+impl Store {
+    /// Call it once every file has been looked up, and opened if it was interrupted. Gives how many orphans it removed.
+    pub fn finish_scan(&self) -> Result<u64> {
+        let (set, tally) = (&self.set, self.census.end());
+        let is_owned = |name: &OsStr| {
+            let given_out = self.next_identity.load(Relaxed).wrapping_sub(tally.first_new_identity);
+            let identity = name.to_str().and_then(|name| u64::from_str_radix(name, 16).ok());
+            identity.is_some_and(|identity| {
+                tally.identities.contains(&identity) || identity.wrapping_sub(tally.first_new_identity) < given_out
+            })
+        };
+        let sweep_all = || {
+            let mut orphans = tally.orphans;
+            for member in set.members.iter().filter(|_| !tally.has_unknown_owners) {
+                orphans += self.sweep(&member.stripes, is_owned)?;
+            }
+            if !tally.has_unknown_owners || !set.checksum {
+                orphans += self.sweep(&set.sums, |name| set.checksum && is_owned(name))?;
+            }
+            if set.checksum != set.manifest.checksum {
+                self.sync_filesystems()?;
+                set.save_settings(set.checksum)?;
+            }
+            Ok::<_, Error>(orphans)
+        };
+        if tally.has_unknown_owners {
             tracing::warn!("some files cannot be told by their records, so stripes with no owner are kept");
         }
-        for member in set.members.iter().filter(|_| every_owner_is_known) {
-            recovery.orphans += self.sweep(&member.stripes, &owned)?;
+        let orphans = sweep_all().inspect_err(|_| _ = self.needs_scan.fetch_or(set.was_unclean, Relaxed))?;
+        if set.was_unclean {
+            let (files, interrupted) = (tally.files, tally.interrupted);
+            tracing::info!("scanned {files} files: {interrupted} interrupted, {orphans} orphans");
         }
-        if !set.checksum {
-            owned.clear();
+        if self.epochs.follows_power_loss() && set.writable && !self.needs_scan.load(Relaxed) {
+            self.forget_lost_epochs()?;
         }
-        if every_owner_is_known || !set.checksum {
-            recovery.orphans += self.sweep(&set.sums, &owned)?;
-        }
-        if sums_change {
-            self.store.sync_filesystems()?;
-            set.save_settings(set.checksum)?;
-        }
-        Ok(recovery)
+        Ok(orphans)
     }
 
-    fn sweep(&self, area: &OwnedFd, keep: &HashSet<OsString>) -> Result<u64> {
-        let mut orphans = list_directory(area)?;
-        orphans.retain(|item| !keep.contains(&item.name));
-        for orphan in orphans.iter().filter(|_| self.store.set.writable) {
-            fs::unlinkat(area, &orphan.name, AtFlags::empty())?;
+    pub fn follows_power_loss(&self) -> bool {
+        self.epochs.follows_power_loss()
+    }
+
+    fn sweep(&self, area: &OwnedFd, is_kept: impl Fn(&OsStr) -> bool) -> Result<u64> {
+        let orphans = names_in(area, |name| !is_kept(name))?;
+        for orphan in orphans.iter().filter(|_| self.set.writable) {
+            if_exists(fs::unlinkat(area, orphan, AtFlags::empty()))?;
         }
         Ok(orphans.len() as u64)
     }

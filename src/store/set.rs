@@ -215,6 +215,11 @@ impl StoreSet {
         self.layout.stripe_size
     }
 
+    /// The directories that hold the first `lanes` lanes of a file.
+    pub(super) fn stripe_areas(&self, identity: u64, lanes: u64) -> impl Iterator<Item = &Arc<OwnedFd>> {
+        (0..lanes).map(move |lane| &self.members[self.layout.store_of(identity, lane)].stripes)
+    }
+
     pub fn describe(&self, index: usize) -> String {
         about(&self.members[index].path)
     }

@@ -3,14 +3,17 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use rustix::fs::{self, AtFlags, FileType, Stat};
+use rustix::fs::{self, AtFlags, FileType};
 
 use super::Store;
-use super::entry::{Entry, data_name};
+use super::entry::{Entry, allocated, data_name};
 use crate::base::error::{Errno, Error, Result, if_exists};
-use crate::base::ranges::round_up;
-use crate::base::size::format_size;
-use crate::engine::PAGE;
+use crate::base::size::{GIB, format_size};
+
+/// Expendable files leave this much of each drive free, for metadata and for other programs.
+const HEADROOM_SHARE: u64 = 50;
+const MOST_HEADROOM: u64 = GIB;
+const FEWEST_FREE_INODES: u64 = 16;
 
 pub(super) struct Space {
     capacity: Option<u64>,
@@ -51,6 +54,30 @@ pub struct Usage {
 
 impl Store {
     pub fn usage(&self) -> Result<Usage> {
+        let mut usage = self.drive_usage()?;
+        if let Some(capacity) = self.space.capacity {
+            (usage.total, usage.used) = (capacity, self.space.used.load(Relaxed));
+            usage.available = usage.available.min(capacity.saturating_sub(usage.used));
+        }
+        usage.available = usage.available.min(usage.total);
+        Ok(usage)
+    }
+
+    /// How many bytes must be freed for `needed` more to fit the capacity, and the drives with headroom.
+    pub fn shortfall(&self, needed: u64) -> Result<u64> {
+        let (drives, used) = (self.drive_usage()?, self.space.used.load(Relaxed));
+        let headroom = (drives.total / HEADROOM_SHARE).min(MOST_HEADROOM * self.set.layout.stores);
+        let of_drives = needed.saturating_add(headroom).saturating_sub(drives.available);
+        let of_capacity = used.saturating_add(needed).saturating_sub(self.space.capacity.unwrap_or(u64::MAX));
+        let mut lacks_inodes = false;
+        for member in &self.set.members {
+            let drive = fs::fstatvfs(&member.directory)?;
+            lacks_inodes |= drive.f_files > 0 && drive.f_ffree < FEWEST_FREE_INODES;
+        }
+        Ok(of_drives.max(of_capacity).max(lacks_inodes.into()))
+    }
+
+    fn drive_usage(&self) -> Result<Usage> {
         let members = &self.set.members;
         let mut usage = Usage { total: 0, used: 0, available: u64::MAX, files: 0, free_files: 0 };
         for (index, member) in members.iter().enumerate() {
@@ -67,11 +94,6 @@ impl Store {
                 (usage.files, usage.free_files) = (drive.f_files, drive.f_ffree);
             }
         }
-        if let Some(capacity) = self.space.capacity {
-            (usage.total, usage.used) = (capacity, self.space.used.load(Relaxed));
-            usage.available = usage.available.min(capacity.saturating_sub(usage.used));
-        }
-        usage.available = usage.available.min(usage.total);
         Ok(usage)
     }
 
@@ -88,13 +110,6 @@ impl Store {
     }
 }
 
-/// The data a backing file holds, less the filesystem's own index blocks.
-fn allocated(status: &Stat) -> u64 {
-    let (blocks, whole) = (status.st_blocks as u64 * 512, round_up(status.st_size as u64, PAGE));
-    let index_allowance = whole / 256 + PAGE;
-    if blocks <= whole + index_allowance { blocks.min(whole) } else { blocks }
-}
-
 impl Entry {
     fn measure(&self) -> Result<u64> {
         if self.kind != FileType::RegularFile {
@@ -103,10 +118,30 @@ impl Entry {
         if !self.store.set.layout.is_striped() {
             return Ok(allocated(&self.status()?));
         }
-        let Some(name) = self.record.lock().identity.map(data_name) else { return Ok(0) };
-        let lanes = self.store.set.members.iter();
-        let lanes = lanes.map(|member| if_exists(fs::statat(&member.stripes, &name, AtFlags::SYMLINK_NOFOLLOW)));
-        lanes.map(|status| Ok(status?.as_ref().map_or(0, allocated))).sum()
+        let Some(identity) = self.record.lock().identity else { return Ok(0) };
+        let status_of = |area| if_exists(fs::statat(area, data_name(identity), AtFlags::SYMLINK_NOFOLLOW));
+        let areas = self.store.set.stripe_areas(identity, self.lanes.load(Relaxed));
+        areas.map(|area| Ok(status_of(area)?.as_ref().map_or(0, allocated))).sum()
+    }
+
+    /// Tells a scan that is under way of this file, unless it knows.
+    pub(super) fn enter_census(&self) -> Result<()> {
+        let (store, mut outcome) = (&self.store, Ok(()));
+        let count = || {
+            let (record, size) = (self.record.lock().clone(), self.status()?.st_size);
+            store.space.count(self.held_bytes()?);
+            store.census.update(|tally| {
+                tally.files += 1;
+                tally.interrupted += u64::from(record.intent.is_some());
+                tally.identities.extend(record.identity);
+                tally.has_unknown_owners |= record.identity.is_none() && size > 0 && store.set.layout.is_striped();
+            });
+            Ok(())
+        };
+        if self.kind == FileType::RegularFile && store.census.is_running() {
+            self.in_census.call_once(|| outcome = if store.census.claim(self.inode) { count() } else { Ok(()) });
+        }
+        outcome.inspect_err(|error| store.note_scan_failure(error))
     }
 
     /// The space charged for this file.

@@ -255,6 +255,7 @@ impl Volume {
     pub fn shut_down(&self, clients: Clients) -> Result<()> {
         if self.store.set.is_scratch() {
             self.closing.store(true, SeqCst);
+            self.save_expendables();
             task::block_on(self.discard_all());
             return Ok(());
         }
@@ -269,6 +270,7 @@ impl Volume {
         let flushed = task::block_on(self.flush_all());
         self.uncommitted.lock().clear();
         self.cache.wake_prefetchers();
+        self.save_expendables();
         self.store.close().and(flushed)
     }
 }

@@ -1,6 +1,6 @@
 //! An open file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -25,6 +25,10 @@ pub struct OpenMode {
     pub writes: bool,
     pub appends: bool,
     pub executes: bool,
+    /// As `O_DIRECT`.
+    pub is_direct: bool,
+    /// Its file gets a name once it is whole on the drives.
+    pub is_draft: bool,
     /// The kernel may keep pages of the file while this handle lasts.
     pub by_kernel: bool,
     /// The process whose accesses these are.
@@ -50,14 +54,30 @@ pub struct Handle {
 impl Volume {
     pub fn open_file(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
         let handle = self.open_even_if_lost(entry, mode)?;
-        if mode.reads {
-            // Some clients check nothing but `open`.
-            handle.file.stored.check_intact(&EVERYTHING)?;
+        if !mode.reads {
+            return Ok(handle);
+        }
+        // Some clients check nothing but `open`.
+        if let Err(error) = handle.file.stored.check_intact(&EVERYTHING) {
+            return Err(if self.discard_damaged(entry) { Errno::STALE.into() } else { error });
+        }
+        if handle.size() > 0 {
+            self.count_read(entry);
         }
         Ok(handle)
     }
 
     fn open_even_if_lost(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
+        self.open_as(entry, mode, entry.path())
+    }
+
+    /// `path` is for labels, the learner and the trace.
+    pub(super) fn open_as(
+        self: &Arc<Self>,
+        entry: &Arc<Entry>,
+        mode: OpenMode,
+        path: Option<PathBuf>,
+    ) -> Result<Arc<Handle>> {
         match entry.kind {
             FileType::RegularFile => {}
             FileType::Directory => return Err(Errno::ISDIR.into()),
@@ -68,7 +88,7 @@ impl Volume {
         }
         // Counted first, so that an unlink cannot delete the data while it is being opened.
         let kernel_pages = self.nodes.update(entry, |node| {
-            if entry.is_deleted.load(SeqCst) {
+            if entry.is_deleted.load(SeqCst) || entry.is_evicted.load(SeqCst) {
                 return Err(Errno::STALE);
             }
             node.handles += 1;
@@ -77,7 +97,7 @@ impl Volume {
             Ok(node.kernel_pages.get_or_insert_default().clone())
         })?;
         let file = self.cache.open(entry).inspect_err(|_| self.uncount_handle(entry, mode))?;
-        let path: Arc<Path> = entry.path().unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
+        let path: Arc<Path> = path.unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
         Ok(Arc::new(Handle {
             id: self.next_handle.fetch_add(1, SeqCst),
             volume: self.clone(),
@@ -145,6 +165,15 @@ impl Handle {
         Requester::Client(self.mode.client)
     }
 
+    /// An expendable file that a read fails on has gone by the time the reader hears of that. True if it has.
+    pub async fn discard_if_damaged(&self, error: &Error) -> bool {
+        if error.errno != Errno::IO || !self.volume.expendables.are_in_use() {
+            return false;
+        }
+        task::leave_io_thread().await;
+        self.volume.discard_damaged(self.entry())
+    }
+
     pub fn can_read(&self) -> bool {
         self.mode.reads
     }
@@ -164,6 +193,10 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.mode.writes {
             self.finish_on_drop();
+        }
+        // Its client has a cache of its own. The next file gets these buffers while the processor still caches them.
+        if self.mode.is_direct && self.entry().has_single_use_id() {
+            self.volume.cache.drop_unused(&self.file);
         }
         self.volume.uncount_handle(self.entry(), self.mode);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Handle, Volume};
 use crate::base::ranges::Span;
 use crate::base::task;
+use crate::store::Entry;
 
 /// The kernel's own caches, which must hear of changes that did not come through it.
 pub trait KernelCache: Send + Sync {
@@ -14,6 +15,8 @@ pub trait KernelCache: Send + Sync {
     /// for that. This blocks until all those have taken their ranges.
     fn await_write_backs(&self);
     fn drop_attributes(&self, id: u64);
+    /// Has the kernel forget an inode that nobody uses, where it can.
+    fn prune(&self, id: u64);
     /// It blocks, and leaves a page to be dropped.
     fn note_growth(&self, id: u64, size: u64, last_byte: u8);
 }
@@ -22,6 +25,12 @@ impl Volume {
     pub(super) fn drop_kernel_attributes(&self, id: u64) {
         if let Some(kernel) = self.kernel.get() {
             kernel.drop_attributes(id);
+        }
+    }
+
+    pub(super) fn drop_known_attributes(&self, entry: &Arc<Entry>) {
+        if self.nodes.update(entry, |node| node.lookups > 0) {
+            self.drop_kernel_attributes(entry.id);
         }
     }
 
@@ -76,8 +85,6 @@ impl Handle {
             }
         }
         self.drop_kernel_pages(span).await;
-        if self.volume.nodes.update(self.entry(), |node| node.lookups > 0) {
-            self.volume.drop_kernel_attributes(id);
-        }
+        self.volume.drop_known_attributes(self.entry());
     }
 }

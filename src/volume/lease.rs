@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::access::{Direction, Origin};
 use super::prefetcher::AccessGuard;
 use super::write::checked_span;
-use super::{AssuredTurns, FlushMode, Handle, Volume};
+use super::{AssuredTurns, FlushMode, Handle};
 use crate::base::error::Result;
 use crate::base::range_lock::Claim;
 use crate::base::ranges::{Span, length, widen};
@@ -66,7 +66,10 @@ impl Handle {
             self.prepare_write(&span, writer).await?;
             self.kernel_pages.note_outdated(&span);
         }
-        self.volume.recent_files.note_use(&self.file);
+        // Those are mostly moved whole, and once.
+        if !self.mode.is_draft && !self.entry().has_single_use_id() {
+            self.volume.recent_files.note_use(&self.file);
+        }
         let guard = self.begin_access(&span, size_before, direction, Origin::Transfer);
         Ok(Lease {
             span,
@@ -83,16 +86,17 @@ impl Handle {
     }
 }
 
-impl Volume {
+impl Handle {
     /// Whether a write is left in the cache as far as there is room, so that its client need not wait for the drives.
     pub(super) fn keeps_transfer_in_cache(&self, span: &Span) -> bool {
-        self.options.flush == FlushMode::Lazy && length(span) <= self.cache.holding_limit()
+        let volume = &self.volume;
+        volume.options.flush == FlushMode::Lazy && !self.mode.is_draft && length(span) <= volume.cache.holding_limit()
     }
 }
 
 impl Lease {
     pub(super) fn stays_in_cache(&self) -> bool {
-        self.is_write && self.handle.volume.keeps_transfer_in_cache(&self.span)
+        self.is_write && self.handle.keeps_transfer_in_cache(&self.span)
     }
 
     pub(super) fn count_direct(&self, pages: &Span) {

@@ -2,6 +2,7 @@
 
 mod access;
 mod durability;
+mod expendable;
 mod handle;
 mod hints;
 mod kernel;
@@ -13,10 +14,12 @@ mod nodes;
 mod page_cache;
 mod paths;
 mod prefetcher;
+mod publish;
 mod read;
 mod read_out;
 mod recent;
 mod resize;
+mod room;
 mod stats;
 mod trace;
 mod transfer;
@@ -33,6 +36,7 @@ use serde::Serialize;
 
 pub use access::Direction;
 pub use durability::Clients;
+pub use expendable::{DirectoryStats, Limit};
 pub use handle::{Handle, OpenMode};
 pub use hints::Hint;
 pub use kernel::KernelCache;
@@ -40,6 +44,7 @@ pub use labels::Label;
 pub use listing::Listing;
 pub use names::Changes;
 pub use paths::{READ, Resolved, RootedPath, WRITE};
+pub use publish::Draft;
 pub use read::Destination;
 pub use read_out::LostRanges;
 pub use transfer::Chunking;
@@ -88,6 +93,7 @@ pub struct Volume {
     pub keeps_kernel_pages: AtomicBool,
     pub trace: trace::Trace,
     pub labels: labels::Labels,
+    pub expendables: expendable::Expendables,
     cache: Arc<Cache>,
     nodes: nodes::Nodes,
     prefetcher: prefetcher::Prefetcher,
@@ -112,7 +118,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// Opens the stores and starts the engine. Call [`Entry::recover`] on the root next.
+    /// Opens the stores and starts the engine. Call [`Self::recover`] next.
     pub fn open(set: &SetOptions, engine: EngineOptions, options: VolumeOptions) -> Result<Arc<Self>> {
         spare_threads::reserve().context(|| "cannot start threads; raise `ulimit -u`")?;
         let notices = Arc::new(Notices::default());
@@ -139,6 +145,7 @@ impl Volume {
             keeps_kernel_pages: AtomicBool::new(false),
             trace: Default::default(),
             labels: labels::Labels::new(options.users),
+            expendables: expendable::Expendables::new(options.users),
             counters: Default::default(),
             copiers: task::Workers::new(task::cores()),
             invalidators: async_lock::Semaphore::new(task::cores().max(16)),

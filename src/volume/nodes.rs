@@ -12,11 +12,10 @@ use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::range_lock::RangeLock;
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
-use crate::gpu::DELETED_FILE_CHECK;
-use crate::store::{Attributes, Entry, Usage};
+use crate::store::{Attributes, Entry};
 
 /// How long the kernel may take to tell us that an unlinked file is closed and forgotten.
-const FORGET_DELAY: Duration = Duration::from_millis(100);
+pub(super) const FORGET_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_PURGE: Duration = Duration::from_secs(5);
 
 pub(super) struct Node {
@@ -70,31 +69,38 @@ impl Nodes {
         result
     }
 
+    fn entry(&self, id: u64) -> Option<Arc<Entry>> {
+        Some(self.0.lock().get(&id)?.entry.clone())
+    }
+
     pub fn open_in_kernel(&self) -> Vec<u64> {
         self.0.lock().iter().filter(|(_, node)| node.kernel_handles > 0).map(|(id, _)| *id).collect()
     }
 }
 
 impl Volume {
+    /// The kernel answers ESTALE by looking the path up again.
     pub fn entry(&self, id: u64) -> Result<Arc<Entry>> {
-        Ok(self.nodes.0.lock().get(&id).ok_or(Errno::STALE)?.entry.clone())
+        Ok(self.nodes.entry(id).filter(|entry| !entry.is_evicted.load(SeqCst)).ok_or(Errno::STALE)?)
     }
 
     /// Hands an entry to the kernel, which will `forget` it.
     pub fn add_lookup(&self, entry: &Arc<Entry>) -> Result<Attributes> {
+        let is_gone = entry.is_evicted.load(SeqCst) && entry.is_unlinked();
         // Counted first, so that a transfer that ends meanwhile tells the kernel.
         self.nodes.update(entry, |node| {
-            if entry.is_deleted.load(SeqCst) {
+            if entry.is_deleted.load(SeqCst) || is_gone {
                 return Err(Errno::NOENT);
             }
             node.lookups += 1;
             Ok(())
         })?;
-        self.attributes(entry).inspect_err(|_| self.nodes.update(entry, |node| node.lookups -= 1))
+        self.attributes(entry)
+            .inspect_err(|_| self.nodes.update(entry, |node| node.lookups = node.lookups.saturating_sub(1)))
     }
 
     pub fn forget(self: &Arc<Self>, id: u64, lookups: u64) {
-        let Ok(entry) = self.entry(id) else { return };
+        let Some(entry) = self.nodes.entry(id) else { return };
         self.nodes.update(&entry, |node| node.lookups = node.lookups.saturating_sub(lookups));
         self.reap_later(entry);
     }
@@ -117,10 +123,10 @@ impl Volume {
     }
 
     /// Deletes an unlinked file that nobody has open. While the kernel knows it, a call that found it by name
-    /// may still be on its way, and must get the old file.
+    /// may still be on its way, and must get the old file, unless that was evicted.
     pub(super) async fn reap(&self, entry: &Arc<Entry>) {
-        let mark_deleted =
-            |node: &mut Node| node.handles == 0 && node.lookups == 0 && !entry.is_deleted.swap(true, SeqCst);
+        let is_unused = |node: &Node| node.handles == 0 && (node.lookups == 0 || entry.is_evicted.load(SeqCst));
+        let mark_deleted = |node: &mut Node| is_unused(node) && !entry.is_deleted.swap(true, SeqCst);
         if !entry.is_unlinked() || !self.nodes.update(entry, mark_deleted) {
             return;
         }
@@ -139,7 +145,7 @@ impl Volume {
 
     /// Blocks until the space of deleted files is free. The kernel tells us of a close or an unlink after the call
     /// has returned, so this waits a moment for each unlinked file that `may_go`.
-    fn await_deletions(&self, may_go: impl Fn(&Node) -> bool) {
+    pub(super) fn await_deletions(&self, may_go: impl Fn(&Node) -> bool) {
         let started = Instant::now();
         let is_going = |entry: &Arc<Entry>| match entry.is_deleted.load(SeqCst) {
             true => started.elapsed() < LONGEST_PURGE,
@@ -149,28 +155,5 @@ impl Volume {
             std::thread::sleep(Duration::from_micros(200));
         }
         self.store.finish_deletions();
-    }
-
-    /// Tries `action` again after ENOSPC, once all space that is only held loosely has been freed.
-    pub(super) fn with_room<T>(&self, action: impl Fn() -> Result<T>) -> Result<T> {
-        match action() {
-            Err(error) if error.errno == Errno::NOSPC => {
-                for file in self.cache.all_files().iter() {
-                    _ = file.stored.release_preallocation();
-                }
-                self.await_deletions(|_| true);
-                if self.has_lent_files.load(SeqCst) {
-                    std::thread::sleep(2 * DELETED_FILE_CHECK);
-                }
-                action()
-            }
-            other => other,
-        }
-    }
-
-    /// As `df` shows it: a file that has just been deleted no longer counts.
-    pub fn usage(&self) -> Result<Usage> {
-        self.await_deletions(|node| node.handles == 0);
-        self.store.usage()
     }
 }

@@ -1,6 +1,6 @@
 //! Resolving paths for control commands, with the permission checks that the kernel would make.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path};
 use std::sync::Arc;
 
@@ -33,6 +33,18 @@ pub enum Resolved {
     Absent(Arc<Entry>, OsString),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum MissingDirectories {
+    Refuse,
+    Make,
+}
+
+impl RootedPath<'_> {
+    pub(super) fn refuse_as_directory(self) -> Result<()> {
+        if self.path.as_os_str().as_encoded_bytes().ends_with(b"/") { Err(Errno::ISDIR.into()) } else { Ok(()) }
+    }
+}
+
 fn leaves_the_mount() -> Error {
     Error::new(Errno::XDEV, "the path leads outside the mount")
 }
@@ -51,7 +63,7 @@ impl Volume {
         if wanted == 0 {
             return Ok(());
         }
-        let owner = entry.owner()?;
+        let owner = entry.owner();
         let allows = |shift: u32| owner.mode >> shift & wanted == wanted;
         let (as_member, as_other) = (allows(3), allows(0));
         let is_allowed = match owner.uid == caller.caller.uid {
@@ -74,7 +86,16 @@ impl Volume {
     }
 
     /// Follows symbolic links, as long as they stay below the root.
-    pub fn resolve(&self, caller: &Credentials, RootedPath { root, path }: RootedPath) -> Result<Resolved> {
+    pub fn resolve(self: &Arc<Self>, caller: &Credentials, path: RootedPath) -> Result<Resolved> {
+        self.resolve_with(caller, path, MissingDirectories::Refuse)
+    }
+
+    pub(super) fn resolve_with(
+        self: &Arc<Self>,
+        caller: &Credentials,
+        RootedPath { root, path }: RootedPath,
+        missing: MissingDirectories,
+    ) -> Result<Resolved> {
         let (mut above, mut here) = (Vec::new(), root.clone());
         let (mut names, mut links) = (names_of(path)?, 0);
         while let Some(name) = names.pop() {
@@ -85,9 +106,16 @@ impl Volume {
             if name == ".." {
                 here = above.pop().ok_or_else(leaves_the_mount)?;
             } else if name != "." {
-                match if_exists(here.lookup(&name))? {
+                match if_exists(self.look_up(&here, &name))? {
                     None if names.is_empty() => return Ok(Resolved::Absent(here, name)),
-                    None => return Err(Errno::NOENT.into()),
+                    None if missing == MissingDirectories::Refuse => return Err(Errno::NOENT.into()),
+                    None => match self.make_for(caller, &here, &name, NewEntry::Directory) {
+                        Err(error) if error.errno == Errno::STALE && links < MOST_LINKS => {
+                            links += 1;
+                            names.push(name);
+                        }
+                        made => above.push(std::mem::replace(&mut here, made?)),
+                    },
                     Some(link) if link.kind == FileType::Symlink => {
                         links += 1;
                         self.permit_link(caller, &here, &link, links)?;
@@ -102,7 +130,7 @@ impl Volume {
 
     /// As `fs.protected_symlinks`: a link that a stranger planted in a shared directory is not followed.
     fn permit_link(&self, caller: &Credentials, directory: &Entry, link: &Entry, followed: usize) -> Result<()> {
-        let (shared, maker) = (directory.owner()?, link.owner()?.uid);
+        let (shared, maker) = (directory.owner(), link.owner().uid);
         if shared.mode & STICKY_AND_OPEN == STICKY_AND_OPEN && maker != caller.caller.uid && maker != shared.uid {
             return Err(Errno::ACCESS.into());
         }
@@ -110,7 +138,7 @@ impl Volume {
     }
 
     /// The entry at `path`, if the caller has `wanted` access to it.
-    pub fn find(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<Arc<Entry>> {
+    pub fn find(self: &Arc<Self>, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<Arc<Entry>> {
         match self.resolve(caller, path)? {
             Resolved::Found(entry) => self.permit(caller, &entry, wanted).map(|()| entry),
             Resolved::Absent(..) => Err(Errno::NOENT.into()),
@@ -118,33 +146,69 @@ impl Volume {
     }
 
     /// As `open` with `O_WRONLY | O_CREAT` and mode 0666.
-    pub fn find_or_create(&self, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
+    pub fn find_or_create(self: &Arc<Self>, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
         let (parent, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
             Resolved::Absent(parent, name) => (parent, name),
         };
-        if path.path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(Errno::ISDIR.into());
+        path.refuse_as_directory()?;
+        self.make_for(caller, &parent, &name, NewEntry::File)
+    }
+
+    /// As `mkdir -p`.
+    pub(super) fn find_or_make_directory(
+        self: &Arc<Self>,
+        caller: &Credentials,
+        path: RootedPath,
+    ) -> Result<Arc<Entry>> {
+        match self.resolve_with(caller, path, MissingDirectories::Make)? {
+            Resolved::Found(entry) => Ok(entry),
+            Resolved::Absent(parent, name) => match self.make_for(caller, &parent, &name, NewEntry::Directory) {
+                Err(error) if error.errno == Errno::STALE => self.find(caller, path, 0),
+                made => made,
+            },
         }
+    }
+
+    /// Gives the owner that the new entry is to have.
+    pub(super) fn permit_making(
+        &self,
+        caller: &Credentials,
+        parent: &Entry,
+        name: &OsStr,
+        new_entry: NewEntry,
+    ) -> Result<Owner> {
         if name == super::SPECIAL_DIRECTORY {
             return Err(Errno::PERM.into());
         }
-        self.permit(caller, &parent, WRITE | SEARCH)?;
+        self.permit(caller, parent, WRITE | SEARCH)?;
         let Caller { uid, gid, .. } = caller.caller;
-        let owner = Owner { uid, gid, mode: 0o666 & !caller.umask() };
-        match self.make(&parent, &name, NewEntry::File, owner) {
+        let mode = if matches!(new_entry, NewEntry::Directory) { 0o777 } else { 0o666 };
+        Ok(Owner { uid, gid, mode: mode & !caller.umask() })
+    }
+
+    fn make_for(
+        self: &Arc<Self>,
+        caller: &Credentials,
+        parent: &Arc<Entry>,
+        name: &OsStr,
+        new_entry: NewEntry,
+    ) -> Result<Arc<Entry>> {
+        match self.make(parent, name, new_entry, self.permit_making(caller, parent, name, new_entry)?) {
             // Someone else made it meanwhile, and may remove it again.
             Err(error) if error.errno == Errno::EXIST => Err(Errno::STALE.into()),
-            made => {
-                self.drop_kernel_attributes(parent.id);
-                made
-            }
+            made => made.inspect(|_| self.drop_known_attributes(parent)),
         }
     }
 
     /// The path, free of links, of something that need not exist yet. The caller needs `wanted` access to it,
     /// or to its directory. For a hard link it may be another path, which the caller must not be shown.
-    pub fn canonical(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<std::path::PathBuf> {
+    pub fn canonical(
+        self: &Arc<Self>,
+        caller: &Credentials,
+        path: RootedPath,
+        wanted: u32,
+    ) -> Result<std::path::PathBuf> {
         let (entry, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => (entry, None),
             Resolved::Absent(parent, name) => (parent, Some(name)),

@@ -67,7 +67,7 @@ impl Handle {
             span: span.clone(),
             is_write: direction.is_write(),
             is_transfer: origin == Origin::Transfer,
-            bypasses_cache: origin == Origin::Transfer && direction.is_write() && !volume.keeps_transfer_in_cache(span),
+            bypasses_cache: origin == Origin::Transfer && direction.is_write() && !self.keeps_transfer_in_cache(span),
             time: (volume.options.clock)(&volume.started),
             drive_bytes_per_second: volume.store.engine.queues.bytes_per_second(),
         };

@@ -15,14 +15,21 @@ use crate::store::{Growth, Writer};
 
 impl Volume {
     /// A `rewriter` opened the file with `O_TRUNC`, and is unfinished until it closes it.
-    pub(super) async fn truncate(&self, file: &Arc<CachedFile>, size: u64, rewriter: Option<Writer>) -> Result<()> {
+    pub(super) async fn truncate(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        size: u64,
+        rewriter: Option<Writer>,
+    ) -> Result<()> {
         checked_span(size, 0)?;
         let _alone = file.ranges.exclusive(EVERYTHING).await;
         self.check_writable()?;
         task::leave_io_thread().await;
         let (stored, old) = (&file.stored, file.stored.size());
         let is_part_of_a_change = stored.has_intent() || rewriter.is_some();
-        let prepared = rewriter.map_or_else(|| stored.prepare_truncate(size), |writer| stored.prepare_rewrite(writer));
+        let prepare =
+            || rewriter.map_or_else(|| stored.prepare_truncate(size), |writer| stored.prepare_rewrite(writer));
+        let prepared = self.with_room_in(file, &(size..size), prepare);
         let steps = async {
             prepared?;
             let tail = size..round_up(size, PAGE).min(old);
@@ -35,10 +42,11 @@ impl Volume {
                 self.cache.flush(file, &tail).await;
                 task::leave_io_thread().await;
             }
-            stored.truncate(size)
+            self.with_room(|| 0, || stored.truncate(size))
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
+        self.count_size(&stored.entry, stored.size());
         if is_part_of_a_change { outcome } else { outcome.and(self.commit_clean(file)) }
     }
 
@@ -71,7 +79,7 @@ impl Handle {
                 return Ok(());
             }
             let growth = if flags.contains(FallocateFlags::KEEP_SIZE) { Growth::KeepSize } else { Growth::Extend };
-            volume.with_room(|| stored.preallocate(&span, growth))
+            volume.with_room_in(&self.file, &span, || stored.preallocate(&span, growth))
         };
         let outcome = steps.await;
         task::leave_io_thread().await;

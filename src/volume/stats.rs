@@ -74,7 +74,7 @@ impl Volume {
             "read_only": self.options.read_only,
             "scratch": set.is_scratch(),
         });
-        let usage = self.store.usage().ok();
+        let usage = self.usage_now().ok();
         let (unlinked_files, unlinked_bytes) = self.store.unlinked_usage();
         let flush = counters.flush_latency.summary();
         json!({
@@ -106,6 +106,7 @@ impl Volume {
                 "unlinked_files": unlinked_files,
                 "unlinked_bytes": unlinked_bytes,
             },
+            "expendable": self.expendables.stats(),
             "faults": {"lost_bytes": self.store.lost_bytes, "checksum_failures": self.store.checksum_failures},
         })
     }

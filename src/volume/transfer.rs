@@ -97,13 +97,35 @@ impl Lease {
         chunking: Chunking,
     ) -> Result<()> {
         self.has_changed_data.fetch_or(self.is_write, Relaxed);
-        let place = |part: &Span| at + (part.start - span.start) as usize;
         // Chunking is for the drives. What only has to be copied is shared out among the cores.
         let copied = match self.is_write {
             true if self.stays_in_cache() => span.clone().into(),
             true => Ranges::default(),
             false => self.handle.volume.cache.cached(&self.handle.file, span),
         };
+        // The usual small transfer, for which the streams below would cost more than its I/O.
+        if copied.is_empty()
+            && length(span) <= chunking.block.min(CHECKSUM_SHARE)
+            && self.is_aligned(at, span)
+            && self.bypassable(span).covers(span)
+            && !span.is_empty()
+        {
+            let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+            let moved = self.move_direct(memory, at, span.clone()).await;
+            return memory.check(at + length(span) as usize).and(moved);
+        }
+        Box::pin(self.move_in_parts(memory, at, span, chunking, copied)).await
+    }
+
+    async fn move_in_parts(
+        &self,
+        memory: &Arc<SharedMemory>,
+        at: usize,
+        span: &Span,
+        chunking: Chunking,
+        copied: Ranges,
+    ) -> Result<()> {
+        let place = |part: &Span| at + (part.start - span.start) as usize;
         let shares: Vec<Span> = copied.iter().flat_map(|part| cut(&part, COPY_SHARE)).collect();
         let copies = stream::iter(shares).map(|share| self.copy_or_bypass(memory, place(&share), share));
         let chunked = async {
@@ -148,8 +170,7 @@ impl Lease {
     }
 
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<()> {
-        let is_aligned = (at as u64).wrapping_sub(chunk.start).is_multiple_of(self.handle.volume.store.set.alignment());
-        let direct = if is_aligned { self.bypassable(&chunk) } else { Ranges::default() };
+        let direct = if self.is_aligned(at, &chunk) { self.bypassable(&chunk) } else { Ranges::default() };
         let place = |part: &Span| at + (part.start - chunk.start) as usize;
         let cached = direct.gaps(&chunk).into_iter().flat_map(|gap| cut(&gap, COPY_SHARE));
         let share = if self.handle.volume.store.set.checksum { CHECKSUM_SHARE } else { u64::MAX };
@@ -166,6 +187,10 @@ impl Lease {
             }
         });
         run_all(moves.buffer_unordered(COPIES_IN_FLIGHT)).await
+    }
+
+    fn is_aligned(&self, at: usize, span: &Span) -> bool {
+        (at as u64).wrapping_sub(span.start).is_multiple_of(self.handle.volume.store.set.alignment())
     }
 
     /// The whole pages of `span` that can skip the cache.
@@ -190,7 +215,7 @@ impl Lease {
             return Ok(());
         }
         // Only a read into the daemon's own memory can tell whether the drive is at fault.
-        self.move_cached(memory, at, pages, Room::WaitForIt).await.map(drop)
+        Box::pin(self.move_cached(memory, at, pages, Room::WaitForIt)).await.map(drop)
     }
 
     /// Gives how far it got.

@@ -66,7 +66,7 @@ impl Handle {
     pub(super) async fn prepare_write(&self, span: &Span, writer: Option<Writer>) -> Result<()> {
         self.volume.check_writable()?;
         task::leave_io_thread().await;
-        self.volume.with_room(|| self.file.stored.prepare_write(span, writer))
+        self.volume.with_room_in(&self.file, span, || self.file.stored.prepare_write(span, writer))
     }
 
     /// The store must have prepared the write, and the caller holds its range.

@@ -148,6 +148,9 @@ def test_every_released_format_opens(volume, archive):
     assert (mount / "sparse").read_bytes() == bytes(5_000_000) + b"end"
     assert (mount / "caught appending").read_bytes() == b"closed"
     assert errno_of(open, mount / "caught overwriting") == errno_of(open, mount / "lost") == errno.EIO
+    mount.ctl("expendable", ".")
+    assert not (mount / "lost").exists() and (mount.restart() / "hard").read_bytes() == large
+    assert mount.stats()["format"] == 1
 
 
 @pytest.mark.parametrize("reservation", [("--keep-size", "-l", "12M"), ("-l", "12M")])

@@ -14,7 +14,7 @@ use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool};
-use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
+use crate::store::{NewEntry, Owner, SetAccess, SetOptions, StoreSet};
 use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
 #[derive(Clone, Copy)]
@@ -99,7 +99,7 @@ impl TestVolume {
             clock: setup.clock.unwrap_or(|_| Duration::ZERO),
         };
         let volume = Volume::from_parts(set, engine, pool, options, notices).unwrap();
-        volume.root.recover(Scan::IfNeeded, |_| ()).unwrap();
+        volume.recover(|_| ()).unwrap();
         Self { volume, drive, setup, home }
     }
 
@@ -138,7 +138,7 @@ impl TestVolume {
         let root = &self.volume.root;
         let entry = match root.lookup(name.as_ref()) {
             Err(error) if error.errno == Errno::NOENT && mode.writes => {
-                let owner = Owner { mode: 0o644, ..root.owner()? };
+                let owner = Owner { mode: 0o644, ..root.owner() };
                 self.volume.make(root, name.as_ref(), NewEntry::File, owner)
             }
             other => other,

@@ -1,0 +1,175 @@
+//! Deleting files to make room.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::{Directory, Place};
+use crate::base::error::{Errno, Result};
+use crate::base::ranges::EVERYTHING;
+use crate::base::task;
+use crate::policy::CountedFile;
+use crate::store::{Entry, Eviction};
+use crate::volume::Volume;
+use crate::volume::nodes::FORGET_DELAY;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+
+/// What to do while every file is in use.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Patience {
+    None,
+    /// The kernel tells us of a close after the call has returned.
+    UntilClosed,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Room,
+    /// Then the file goes even if it is open or pinned.
+    Damage,
+}
+
+/// One search for room. A file that is in use counts as just used, and is not tried again in the same pass.
+pub(super) struct Evictor<'a> {
+    volume: &'a Arc<Volume>,
+    patience: Patience,
+    pass_began: Option<u64>,
+    found_none_since: Option<Instant>,
+}
+
+impl<'a> Evictor<'a> {
+    pub fn new(volume: &'a Arc<Volume>, patience: Patience) -> Self {
+        Self { volume, patience, pass_began: None, found_none_since: None }
+    }
+
+    /// Takes one file off the count, and gives its size.
+    pub fn evict_from(&mut self, directories: &[Arc<Directory>]) -> Option<u64> {
+        let expendables = &self.volume.expendables;
+        while self.volume.check_writable().is_ok() {
+            let before = *self.pass_began.get_or_insert_with(|| expendables.now());
+            let candidates = directories.iter().filter_map(|directory| {
+                let (used_at, path) = directory.files.lock().next_before(before)?;
+                Some((used_at, Place { directory: directory.clone(), path }))
+            });
+            let Some((_, place)) = candidates.min_by_key(|(used_at, _)| *used_at) else {
+                let waited = self.found_none_since.get_or_insert_with(Instant::now).elapsed();
+                if self.patience == Patience::None || waited > FORGET_DELAY {
+                    return None;
+                }
+                std::thread::sleep(RETRY_INTERVAL);
+                self.pass_began = None;
+                continue;
+            };
+            let Some(file) = place.directory.files.lock().remove(&place.path) else { continue };
+            if self.try_evict(&place, file) {
+                self.found_none_since = None;
+                return Some(file.bytes);
+            }
+        }
+        None
+    }
+
+    /// False if the file is back on the count.
+    fn try_evict(&self, place: &Place, file: CountedFile) -> bool {
+        let Ok(entry) = place.find() else { return true };
+        match self.volume.evict(place, &entry, Cause::Room) {
+            Ok(()) => {
+                place.directory.counters.evictions.add(1);
+                place.directory.counters.evicted_bytes.add(file.bytes);
+                true
+            }
+            Err(error) if error.errno == Errno::BUSY => {
+                let (used_at, files) = (self.volume.expendables.now(), &mut *place.directory.files.lock());
+                let file = files.get(&place.path).unwrap_or(file);
+                files.put(&place.path, CountedFile { used_at, ..file });
+                false
+            }
+            Err(error) => {
+                if !matches!(error.errno, Errno::NOENT | Errno::MLINK | Errno::STALE) {
+                    tracing::warn!("cannot evict {}: {error}", entry.describe());
+                }
+                true
+            }
+        }
+    }
+}
+
+impl Place {
+    /// It follows no link.
+    pub(super) fn find(&self) -> Result<Arc<Entry>> {
+        let mut names = self.path.split(|&byte| byte == b'/').map(OsStr::from_bytes);
+        names.try_fold(self.directory.entry.clone(), |parent, name| parent.lookup(name))
+    }
+}
+
+impl Volume {
+    /// The only place where the daemon deletes a client's file. ENOENT unless that is still at `place`.
+    pub(super) fn evict(self: &Arc<Self>, place: &Place, entry: &Arc<Entry>, cause: Cause) -> Result<()> {
+        self.check_writable()?;
+        let tree_stays = self.expendables.tree.read();
+        let is_there = |(parent, name): &_| self.expendables.place_in(parent, OsStr::new(name)).as_ref() == Some(place);
+        let (parent, name) = entry.name().filter(|name| entry.kind.is_file() && is_there(name)).ok_or(Errno::NOENT)?;
+        let mut is_marked = false;
+        let evicted = parent.evict(&name, entry, || {
+            let is_open = self.nodes.update(entry, |node| {
+                is_marked = node.handles == 0 || cause == Cause::Damage;
+                entry.is_evicted.store(is_marked, SeqCst);
+                node.handles > 0
+            });
+            let cached = self.cache.find(entry.id);
+            let is_pinned = || cached.as_ref().is_some_and(|file| !self.cache.pinned(file, &EVERYTHING).is_empty());
+            if cause == Cause::Room && (is_open || is_pinned()) {
+                return Err(Errno::BUSY.into());
+            }
+            Ok(if is_open || cached.is_some() { Eviction::UntilPurged } else { Eviction::AtOnce })
+        });
+        drop(tree_stays);
+        if evicted.is_err() && !entry.is_unlinked() {
+            entry.is_evicted.fetch_and(!is_marked, SeqCst);
+            return evicted;
+        }
+        self.tell_kernel_of_eviction(entry, &parent);
+        let (volume, entry) = (self.clone(), entry.clone());
+        task::start(async move { volume.reap(&entry).await });
+        evicted
+    }
+
+    /// Telling the kernel of the name would wait for its directory's lock, and for ever if the daemon were killed
+    /// meanwhile. So it is told of the inode, gets ESTALE when it next asks about that, and looks the name up again.
+    fn tell_kernel_of_eviction(&self, entry: &Arc<Entry>, parent: &Arc<Entry>) {
+        let is_known = self.nodes.update(entry, |node| match entry.has_single_use_id() {
+            true => std::mem::take(&mut node.lookups) > 0,
+            false => node.lookups > 0,
+        });
+        if let Some(kernel) = self.kernel.get().filter(|_| is_known) {
+            kernel.drop_attributes(entry.id);
+            kernel.prune(entry.id);
+        }
+        self.drop_known_attributes(parent);
+    }
+
+    /// Evicts what it takes for `needed` more bytes to fit the volume. False if that cannot help.
+    pub(in crate::volume) fn evict_for_space(self: &Arc<Self>, needed: u64) -> bool {
+        let expendables = &self.expendables;
+        let available = self.store.usage().map_or(0, |usage| usage.available);
+        let (mut evictor, mut freed) = (Evictor::new(self, Patience::UntilClosed), 0);
+        while needed > available.saturating_add(expendables.bytes()) {
+            if !expendables.upkeep.is_scanning() || self.check_writable().is_err() {
+                return false;
+            }
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+        let (shortfall, directories) = (self.store.shortfall(needed).unwrap_or(0), expendables.all());
+        expendables.waiting_for_space.add(1);
+        while freed < shortfall
+            && let Some(bytes) = evictor.evict_from(&directories)
+        {
+            freed = freed.saturating_add(bytes);
+        }
+        expendables.waiting_for_space.subtract(1);
+        freed > 0
+    }
+}

@@ -1,0 +1,202 @@
+//! The background work: scanning directories, trimming them, and saving the order of use.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use futures::channel::oneshot;
+use parking_lot::{Condvar, Mutex};
+use rustix::fs::FileType;
+
+use super::counting::as_access_time;
+use super::eviction::{Evictor, Patience};
+use super::{Directory, Place};
+use crate::base::allocator::release_freed_memory;
+use crate::base::error::{Context, Errno, Result};
+use crate::base::task;
+use crate::store::Entry;
+use crate::volume::Volume;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const SAVE_INTERVAL: Duration = Duration::from_secs(30);
+/// A filesystem may show space as free only after its next commit.
+const FREEING_TIME: Duration = Duration::from_secs(6);
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    has_thread: bool,
+    is_due: bool,
+    /// The first is being scanned.
+    unscanned: VecDeque<Arc<Entry>>,
+    waiters: Vec<oneshot::Sender<()>>,
+}
+
+impl Upkeep {
+    pub fn is_scanning(&self) -> bool {
+        !self.state.lock().unscanned.is_empty()
+    }
+}
+
+impl Volume {
+    pub(super) fn scan_later(self: &Arc<Self>, directory: &Arc<Entry>) {
+        self.expendables.upkeep.state.lock().unscanned.push_back(directory.clone());
+        self.wake_upkeep();
+    }
+
+    /// Returns after a round that began after the call.
+    pub(super) async fn await_upkeep(self: &Arc<Self>) -> Result<()> {
+        let (waiter, round) = oneshot::channel();
+        self.expendables.upkeep.state.lock().waiters.push(waiter);
+        self.wake_upkeep();
+        _ = round.await;
+        self.check_writable()
+    }
+
+    pub(super) fn wake_upkeep(self: &Arc<Self>) {
+        let (upkeep, volume) = (&self.expendables.upkeep, self.clone());
+        let state = &mut *upkeep.state.lock();
+        state.is_due = true;
+        upkeep.changed.notify_all();
+        if !std::mem::replace(&mut state.has_thread, true) {
+            task::in_background(move || volume.keep_up());
+        }
+    }
+
+    /// The volume must be closing.
+    pub(super) fn stop_upkeep(&self) {
+        let upkeep = &self.expendables.upkeep;
+        let mut state = upkeep.state.lock();
+        upkeep.changed.notify_all();
+        upkeep.changed.wait_while(&mut state, |state| state.has_thread);
+        drop(state);
+        self.expendables.all().iter().for_each(save_uses);
+    }
+
+    fn keep_up(self: &Arc<Self>) {
+        let (upkeep, mut last_saved, mut next_look) = (&self.expendables.upkeep, Instant::now(), Instant::now());
+        let is_closing = || self.closing.load(SeqCst);
+        let mut state = upkeep.state.lock();
+        while !is_closing() {
+            let waiters = std::mem::take(&mut state.waiters);
+            state.is_due = false;
+            drop(state);
+            task::scope(|| {
+                self.scan_all();
+                self.expendables.all().into_iter().for_each(|directory| self.trim(directory));
+                drop(waiters);
+            });
+            if next_look < Instant::now() && self.expendables.bytes() > 0 && self.evict_for_space(0) {
+                next_look = Instant::now() + FREEING_TIME;
+            }
+            if last_saved.elapsed() > SAVE_INTERVAL {
+                self.expendables.all().iter().for_each(save_uses);
+                last_saved = Instant::now();
+            }
+            state = upkeep.state.lock();
+            upkeep.changed.wait_while_for(&mut state, |state| !state.is_due && !is_closing(), INTERVAL);
+        }
+        state.has_thread = false;
+        state.waiters.clear();
+        upkeep.changed.notify_all();
+    }
+
+    fn scan_all(self: &Arc<Self>) {
+        let state = &self.expendables.upkeep.state;
+        while let Some(top) = { state.lock().unscanned.front().cloned() } {
+            let mut directories = vec![top.clone()];
+            while let Some(directory) = directories.pop() {
+                match self.scan(&directory, &mut directories).context(|| directory.describe()) {
+                    _ if self.closing.load(SeqCst) => return,
+                    Err(error) if !matches!(error.errno, Errno::NOENT | Errno::STALE) => {
+                        self.store.note_scan_failure(&error)
+                    }
+                    _ => {}
+                }
+            }
+            self.expendables.get(&top).inspect(|directory| directory.is_counted.store(true, SeqCst));
+            state.lock().unscanned.pop_front();
+        }
+        // A directory that is moved meanwhile is queued before the tree is let go.
+        let has_seen_all = || (self.expendables.hold_tree(), state.lock().unscanned.is_empty()).1;
+        if self.store.is_being_scanned() && has_seen_all() {
+            _ = self.store.finish_scan().inspect_err(|error| tracing::warn!("cannot finish the scan: {error}"));
+            release_freed_memory();
+        }
+    }
+
+    /// Counts the files of one directory, and adds its subdirectories to `directories`.
+    fn scan(self: &Arc<Self>, directory: &Arc<Entry>, directories: &mut Vec<Arc<Entry>>) -> Result<()> {
+        let mut offset = Some(0);
+        while let Some(start) = offset.filter(|_| !self.closing.load(SeqCst)) {
+            let mut listed;
+            (listed, offset) = directory.list_some(start)?;
+            // Neighbouring inodes share a block of the drive.
+            listed.sort_by_key(|item| item.id);
+            for item in listed {
+                match directory.lookup(&item.name).and_then(|entry| self.visit(entry, directories)) {
+                    Err(error) if !matches!(error.errno, Errno::NOENT | Errno::STALE) => {
+                        self.store.note_scan_failure(&error.while_doing(directory.describe()))
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(self: &Arc<Self>, entry: Arc<Entry>, directories: &mut Vec<Arc<Entry>>) -> Result<()> {
+        match entry.kind {
+            FileType::Directory if self.activate(&entry, None) => self.scan_later(&entry),
+            FileType::Directory if self.expendables.get(&entry).is_none() || self.store.is_being_scanned() => {
+                directories.push(entry)
+            }
+            FileType::RegularFile if !self.discard_if_lost(&entry) => {
+                // Opening a file finishes what a crash interrupted.
+                entry.may_have_lost_data().then(|| self.cache.open(&entry)).transpose()?;
+                // Its name may have reached the drive without its record.
+                let is_doubtful = self.store.is_being_scanned() && self.store.follows_power_loss();
+                let is_left_empty = is_doubtful && self.is_empty_since_mount(&entry)?;
+                if !(is_left_empty && self.discard_damaged(&entry)) {
+                    self.count_found(&entry);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn is_empty_since_mount(&self, entry: &Entry) -> Result<bool> {
+        let attributes = self.attributes(entry)?;
+        let is_older = attributes.changed.elapsed().map_or(true, |age| age > self.started.elapsed());
+        Ok(attributes.size == 0 && is_older && self.cache.find(entry.id).is_none())
+    }
+
+    fn trim(self: &Arc<Self>, directory: Arc<Directory>) {
+        let (mut evictor, directories) = (Evictor::new(self, Patience::None), [directory]);
+        let [directory] = &directories;
+        let is_over = || directory.is_counted.load(SeqCst) && directory.limit() < directory.files.lock().bytes();
+        while is_over() && evictor.evict_from(&directories).is_some() {}
+    }
+}
+
+/// As the files' access times, which nothing else changes on this mount.
+fn save_uses(directory: &Arc<Directory>) {
+    let mut unsaved = std::mem::take(&mut *directory.unsaved.lock());
+    unsaved.sort_unstable();
+    unsaved.dedup();
+    let mut _keeps_directories_open = None;
+    for path in unsaved {
+        let Some(file) = directory.files.lock().get(&path) else { continue };
+        if let Ok(entry) = (Place { directory: directory.clone(), path }).find() {
+            _ = entry.set_times(Some(as_access_time(file)), None);
+            _keeps_directories_open = Some(entry);
+        }
+    }
+}
