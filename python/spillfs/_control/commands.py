@@ -98,14 +98,18 @@ def stage(mount: Path, name: str) -> None:
     _call(mount, b"stage " + quote(name.encode()))
 
 
-def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
-    """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
+def _find_even_if_missing(path: Path) -> tuple[Connection, Location]:
     try:
-        connection, location = outlasting_restarts(path, lambda: _find(path))
+        return outlasting_restarts(path, lambda: _find(path))
     except MissingFileError:
         whole = os.path.realpath(os.fsencode(path))
-        connection, location = _find(os.path.dirname(whole))
-        location = location._replace(path=whole)
+        connection, location = _find_even_if_missing(os.path.dirname(whole))
+        return connection, location._replace(path=whole)
+
+
+def label(path: Path, *, kind: str | None = None, priority: Literal["low", "normal", "high"] | None = None) -> None:
+    """Gives a file, or all below a directory, a kind and a priority in the cache. With neither, removes both."""
+    connection, location = _find_even_if_missing(path)
     command = b"label " + quote(location.inside)
     for key, value in (("kind", kind), ("priority", priority)):
         if value is not None:
@@ -113,6 +117,30 @@ def label(path: Path, *, kind: str | None = None, priority: Literal["low", "norm
                 raise ValueError(f"a {key} is one word, not {value!r}")
             command += f" {key}={value}".encode()
     connection.call(command, os.fsdecode(path))
+
+
+def expendable(directory: Path, limit: Size | None = None) -> None:
+    """Lets the mount delete the files below a directory, to keep it within `limit` and to make room for others.
+
+    A missing directory is made. Without `limit`, one that was set before stays; `"none"` removes it.
+    """
+    if isinstance(limit, str) and limit.strip().lower() == "none":
+        option = b" limit=none"
+    else:
+        option = b"" if limit is None else b" limit=%d" % parse_size(limit, "limit", '"none", ')
+    _call_about(directory, b"expendable", option)
+
+
+def unexpendable(directory: Path) -> None:
+    """Makes it an ordinary directory again."""
+    _call_about(directory, b"unexpendable")
+
+
+def _call_about(path: Path, verb: bytes, options: bytes = b"") -> None:
+    if not os.fspath(path):
+        raise ValueError("the directory's path is empty")
+    connection, location = _find_even_if_missing(path)
+    connection.call(b"%b %b%b" % (verb, quote(location.inside), options), os.fsdecode(path))
 
 
 def plan(path: Path) -> int:

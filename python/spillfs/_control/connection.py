@@ -115,6 +115,10 @@ class Connection:
         self.is_seen = True
         #: False once it has refused a path for want of this process's groups or capabilities.
         self.takes_paths = True
+        #: An earlier release's daemon does not.
+        self.takes_batches = False
+        #: Each line of a batch takes a ticket, and half of the session's are kept for other commands.
+        self.batch_turns = threading.Semaphore(8)
         #: By the serial of each shared range: the daemon's number for it, or why it has none.
         self.buffers: dict[int, int | TransferError] = {}
         #: Bytes of `spillfs.aio` transfers that were not aligned, less those that were.
@@ -142,14 +146,15 @@ class Connection:
         parse_reply: Callable[[Fields], T],
         keep: object = None,
         retry: Retry[T] | None = None,
+        body: bytes = b"",
     ) -> Ticket[T]:
-        """`keep` stays alive until the command is over."""
+        """`keep` stays alive until the command is over. `body` has the further lines of a batch."""
         self.await_room()
         number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep, retry)
         self._pending[number] = ticket
         try:
             if self.broken is None:
-                os.write(self.descriptor, b"%b ticket=%d\n" % (command, number))
+                os.write(self.descriptor, b"%b ticket=%d\n%b" % (command, number, body))
         except OSError as error:
             # Any other refusal is answered like a failure, with its reason.
             if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
@@ -159,7 +164,7 @@ class Connection:
                 del self._pending[number]
                 fewer = len(self._pending) // 2
                 self.read_until(lambda: len(self._pending) <= fewer)
-                return self.send(command, name, parse_reply, keep, retry)
+                return self.send(command, name, parse_reply, keep, retry, body)
             elif error.errno == errno.EPERM and os.geteuid() != self._user:
                 self._pending.pop(number).fail(error)
         except BaseException:

@@ -12,10 +12,11 @@ import site
 import subprocess
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._base.errors import MountError
+from .._base.size import Size
 from . import commands
 from .location import Path
 from .mount_table import mount_table
@@ -84,16 +85,29 @@ class Mount:
             warnings.warn(str(error), stacklevel=2)
 
 
+def _listed(paths: Path | Sequence[Path]) -> Sequence[Path]:
+    return [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+
+
 def mount(
-    mountpoint: Path, store: Path | Sequence[Path] = (), *, attach: bool = False, **options: str | float | bool | None
+    mountpoint: Path,
+    store: Path | Sequence[Path] = (),
+    *,
+    attach: bool = False,
+    expendable: Path | Sequence[Path] | Mapping[str, Size | None] | None = None,
+    **options: str | float | bool | None,
 ) -> Mount:
-    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=True`.
+    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=True`,
+    `expendable={"kv": "2T"}`.
 
     With `attach`, a live mount there is used as it is. With `scratch`, the volume goes when this process does,
     or the last of those that attached with `scratch`.
     """
-    stores = [store] if isinstance(store, str | bytes | os.PathLike) else store
+    stores = _listed(store)
+    if isinstance(expendable, Mapping):
+        expendable = [f"{name}={'none' if limit is None else limit}" for name, limit in expendable.items()]
     flags = [f"--store={os.fsdecode(path)}" for path in stores]
+    flags += [f"--expendable={os.fsdecode(given)}" for given in _listed(() if expendable is None else expendable)]
     if options.get("foreground"):
         raise ValueError("a mount made from Python cannot stay in the foreground")
     is_scratch = options.pop("scratch", False)

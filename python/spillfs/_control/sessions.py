@@ -54,6 +54,7 @@ def _connect(mount: MountId) -> Connection:
         connection.mounts_seen = mount_table.generation
         greeting = connection.call(b"hello")
         connection.alignment = int(greeting[b"alignment"])
+        connection.takes_batches = b"max-batch" in greeting
         # An earlier release's daemon does not say.
         if b"volume" in greeting:
             volume = volumes.setdefault(mount.point, Volume(greeting[b"volume"], greeting[b"scratch"] == b"1"))

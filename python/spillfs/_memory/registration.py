@@ -15,27 +15,35 @@ class _Backing(NamedTuple):
 
     device: int
     inode: int
-    offset: int
+    #: An offset in the file less its address.
+    shift: int
 
 
 class _Mapping(NamedTuple):
+    address: int
+    size: int
     backing: _Backing
     #: The entry in /proc of each mapping that the range touches.
     links: list[str]
 
 
-def _mapping_of(address: int, size: int) -> _Mapping | None:
-    backings, links, covered = set(), [], address
+def _mappings_of(address: int, size: int) -> list[_Mapping]:
+    """One for each run of a file that the range consists of. None at all unless those cover it."""
+    mappings: list[_Mapping] = []
+    covered = address
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             span, permissions, offset, device, inode = line.split()[:5]
             start, end = (int(bound, 16) for bound in span.split(b"-"))
             if start <= covered < min(end, address + size) and permissions[1::2] == b"ws":
                 major, minor = (int(part, 16) for part in device.split(b":"))
-                backings.add(_Backing(os.makedev(major, minor), int(inode), int(offset, 16) + address - start))
-                links.append(f"/proc/self/map_files/{start:x}-{end:x}")
-                covered = end
-    return _Mapping(backings.pop(), links) if covered >= address + size and len(backings) == 1 else None
+                backing = _Backing(os.makedev(major, minor), int(inode), int(offset, 16) - start)
+                first, links = covered, [f"/proc/self/map_files/{start:x}-{end:x}"]
+                if mappings and mappings[-1].backing == backing:
+                    first, links = mappings[-1].address, mappings.pop().links + links
+                covered = min(end, address + size)
+                mappings.append(_Mapping(first, covered - first, backing, links))
+    return mappings if covered == address + size else []
 
 
 def _targets(mapping: _Mapping) -> list[str] | None:
@@ -61,32 +69,35 @@ def _open_backing(mapping: _Mapping) -> int:
 
 
 class _RegisteredRange(SharedRange):
-    def __init__(self, address: int, size: int, mapping: _Mapping, owners: object) -> None:
-        super().__init__(address, size, _open_backing(mapping), mapping.backing.offset)
+    def __init__(self, mapping: _Mapping, owners: object) -> None:
+        super().__init__(mapping.address, mapping.size, _open_backing(mapping), mapping.address + mapping.backing.shift)
         self.owners, self._mapping, self._targets = owners, mapping, _targets(mapping)
 
     def is_still_mapped(self) -> bool:
         """Not every owner can stop an unmapping, after which other memory may get the address."""
         if self._targets is None or _targets(self._mapping) != self._targets:
-            mapping = _mapping_of(self.address, self.size)
-            if mapping is None or mapping.backing != self._mapping.backing:
+            mappings = _mappings_of(self.address, self.size)
+            if [mapping.backing for mapping in mappings] != [self._mapping.backing]:
                 self.withdraw()
                 return False
-            self._mapping, self._targets = mapping, _targets(mapping)
+            self._mapping, self._targets = mappings[0], _targets(mappings[0])
         return True
+
+    def close(self) -> None:
+        self.withdraw()
+        descriptor, self.descriptor, self.owners = self.descriptor, -1, None
+        if descriptor >= 0:
+            os.close(descriptor)
 
 
 class Registration:
     """Keeps its memory alive and registered until it is closed, as by leaving its `with` block."""
 
-    def __init__(self, shared: _RegisteredRange) -> None:
-        self._shared = shared
+    def __init__(self, ranges: contextlib.ExitStack) -> None:
+        self._ranges = ranges
 
     def close(self) -> None:
-        self._shared.withdraw()
-        descriptor, self._shared.descriptor, self._shared.owners = self._shared.descriptor, -1, None
-        if descriptor >= 0:
-            os.close(descriptor)
+        self._ranges.close()
 
     def __enter__(self) -> Registration:
         return self
@@ -106,14 +117,20 @@ def _export_of_base(array: Any) -> memoryview | None:
 
 
 def register(memory: object) -> Registration:
-    """Makes transfers zero-copy for a shared mapping of a memfd or a /dev/shm file, and for any part of it."""
+    """Makes transfers zero-copy for a shared mapping of a memfd or a /dev/shm file, and for any part of it.
+
+    The memory may be several such mappings side by side. A transfer must then lie within one.
+    """
     region = memory_of(memory, writable=False)
-    mapping = _mapping_of(region.address, region.nbytes) if region.stream is None else None
-    if mapping is None:
+    mappings = _mappings_of(region.address, region.nbytes) if region.stream is None else []
+    if not mappings:
         raise ValueError(
             "only contiguous, writable, shared host memory can be registered: a MAP_SHARED mapping of a memfd or a "
             "/dev/shm file, or a tensor after share_memory_()"
         )
-    shared = _RegisteredRange(region.address, region.nbytes, mapping, (region, _export_of_base(memory)))
-    shared.publish()
-    return Registration(shared)
+    with contextlib.ExitStack() as ranges:
+        for mapping in mappings:
+            shared = _RegisteredRange(mapping, (region, _export_of_base(memory)))
+            ranges.callback(shared.close)
+            shared.publish()
+        return Registration(ranges.pop_all())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import mmap
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._base.errors import TransferError, failure
@@ -32,19 +33,37 @@ def place_in(connection: Connection, memory: Memory) -> Place | TransferError | 
     return Place(buffer, shared.offset + memory.address - shared.address) if isinstance(buffer, int) else buffer
 
 
+def places_in(connection: Connection, memories: Iterable[Memory]) -> Iterator[Place | None]:
+    """The same for many, which mostly lie in one range. None for each that the daemon cannot move as it is."""
+    shared, buffer = None, None
+    for memory in memories:
+        if shared is None or not 0 <= memory.address - shared.address <= shared.size - max(memory.nbytes, 1):
+            shared = shared_range_holding(memory.address, memory.nbytes)
+            buffer = shared and sharing.buffer_for(connection, shared)
+        if shared and isinstance(buffer, int) and memory.copy_back is None and memory.stream is None:
+            yield Place(buffer, shared.offset + memory.address - shared.address)
+        else:
+            yield None
+
+
+def is_unaligned(connection: Connection, shift: int, nbytes: int) -> bool:
+    """`shift` is the place in the buffer less the offset in the file."""
+    return shift % connection.alignment != 0 and nbytes >= 2 * mmap.PAGESIZE
+
+
 def note_unregistered(connection: Connection, request: Request, why: TransferError) -> None:
     fallbacks.note("limit" if why.errno in sharing.AT_A_LIMIT else "unreachable", connection, request.name, why)
 
 
 def _is_notably_unaligned(connection: Connection, request: Request, place: Place, is_trial: bool) -> bool:
-    is_unaligned = (place.at - request.offset) % connection.alignment != 0 and request.nbytes >= 2 * mmap.PAGESIZE
+    is_copied = is_unaligned(connection, place.at - request.offset, request.nbytes)
     if request.tuning is None:
-        return is_unaligned
+        return is_copied
     # DeepSpeed cuts some gradients at any element, and no setting changes that.
-    excess = connection.unaligned_excess + (request.nbytes if is_unaligned else -request.nbytes)
+    excess = connection.unaligned_excess + (request.nbytes if is_copied else -request.nbytes)
     if not is_trial:
         connection.unaligned_excess = excess
-    return is_unaligned and excess > 0
+    return is_copied and excess > 0
 
 
 def refuse_if_unmounted(location: Location, name: str) -> None:

@@ -92,6 +92,17 @@ def submit(
 
 def _start_by_path(request: Request, path: Path, memory: Memory, validate: bool, mode: int) -> Operation[Result]:
     try:
+        return _open_and_start(request, path, memory, validate, mode)
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    # O_PATH finds an evicted file until some other call has made the kernel look its name up again.
+    os.path.exists(path)
+    return _open_and_start(request, path, memory, validate, mode)
+
+
+def _open_and_start(request: Request, path: Path, memory: Memory, validate: bool, mode: int) -> Operation[Result]:
+    try:
         if request.is_write and fallbacks.is_strict() and not os.path.exists(path):
             # What is refused must leave no file.
             route.choose(request, locate(os.path.dirname(os.path.realpath(path))), memory, is_trial=True)
