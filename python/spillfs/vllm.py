@@ -53,6 +53,31 @@ class _Layout(FileMapper):  # type: ignore[misc]
         return f"{self.directory}/{self.name_of(key)}"
 
 
+class _ExpendableDirectory:
+    """Someone who clears the cache may remove it, and its setting with it."""
+
+    def __init__(self, path: str, limit: Size | None) -> None:
+        self._path, self._limit, self._lock = path, limit, threading.Lock()
+        self._descriptor = self._declare()
+
+    def _declare(self) -> int:
+        expendable(self._path, self._limit)
+        return os.open(self._path, os.O_PATH | os.O_DIRECTORY)
+
+    def declare_again_if_replaced(self) -> None:
+        with self._lock:
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
+                    return
+            self._descriptor, old = self._declare(), self._descriptor
+            os.close(old)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
 class _Finished(NamedTuple):
     job_id: int
     direction: Direction
@@ -69,10 +94,13 @@ class SpillfsTier(SecondaryTierManager):  # type: ignore[misc]
 
     def __init__(self, *, root_dir: str, limit: Size | None = None, **given: Any) -> None:
         super().__init__(**given)
-        if not isinstance(root_dir, str) or not root_dir.strip():
-            raise ValueError(f"root_dir must be a directory on a spillfs mount, not {root_dir!r}")
-        directory = os.path.join(os.path.abspath(os.path.expandvars(root_dir)), _SUBDIRECTORY)
-        expendable(directory, limit)
+        root = os.path.expandvars(root_dir) if isinstance(root_dir, str) else ""
+        if not root.strip() or root.startswith("$"):
+            raise ValueError(
+                f"root_dir must be a directory on a spillfs mount, or a variable that is set: {root_dir!r}"
+            )
+        directory = os.path.join(os.path.abspath(root), _SUBDIRECTORY)
+        self._home = _ExpendableDirectory(directory, limit)
         spec = given["offloading_spec"]
         # Before vLLM 0.36 there is no context, and a load comes with its chunks.
         parent = given.get("parent_ctx")
@@ -114,6 +142,8 @@ class SpillfsTier(SecondaryTierManager):  # type: ignore[misc]
         names = (self._layout.name_of(key).encode() for key in keys)
         items = list(map(Item, names, map(self._chunk, job.chunk_ids.tolist())))
         try:
+            if direction is Direction.WRITE:
+                self._home.declare_again_if_replaced()
             outcomes = move_many(direction, self._layout.directory, items)
         except OSError as error:
             outcomes = [error] * len(keys)
@@ -178,3 +208,4 @@ class SpillfsTier(SecondaryTierManager):  # type: ignore[misc]
             workers.shutdown(cancel_futures=True)
         self._lookups.shutdown()
         self._registration.close()
+        self._home.close()

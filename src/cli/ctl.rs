@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::BufRead;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::base::error::{Error, Result};
@@ -30,13 +30,24 @@ fn word(argument: &OsStr) -> Vec<u8> {
     if is_plain { argument.as_bytes().into() } else { quoted(argument).into() }
 }
 
-/// Its reply would come only after lines that wait for that reply.
-fn begins_batch(line: &[u8]) -> bool {
-    line.split(u8::is_ascii_whitespace).next().is_some_and(|verb| verb.eq_ignore_ascii_case(b"batch"))
+fn check(line: &[u8], mountpoint: &Path, is_given_as_such: bool) -> Result<()> {
+    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let cause = match words.next().unwrap_or_default().to_ascii_lowercase().as_slice() {
+        _ if line.len() > LONGEST_LINE => format!("a line has at most {LONGEST_LINE} bytes"),
+        // Its reply would come only after lines that wait for that reply.
+        b"batch" => "a batch needs a program's own session and buffers".into(),
+        // Whoever takes `.` for the directory that they gave would lose the whole volume.
+        b"expendable" | b"unexpendable" if !is_given_as_such && words.next().is_some() => {
+            format!("paths start at the mountpoint, so give {} itself, and the directory's path", quoted(mountpoint))
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(cause))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mountpoint = mountpoint::served(&arguments.mountpoint)?;
+    let is_given_as_such = mountpoint::resolved(&arguments.mountpoint)? == mountpoint;
     let mut client = ControlClient::open(&mountpoint)?;
     // For absolute paths. An earlier release's daemon refuses it.
     _ = client.call(format!("hello {}", quoted(&mountpoint)).as_bytes());
@@ -51,13 +62,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     for line in lines {
         let outcome = match significant(&line?) {
             None => continue,
-            Some(line) if line.len() > LONGEST_LINE => {
-                Err(Error::invalid(format!("a line has at most {LONGEST_LINE} bytes")))
-            }
-            Some(line) if begins_batch(line) => {
-                Err(Error::invalid("a batch needs a program's own session and buffers"))
-            }
-            Some(line) => client.call(line),
+            Some(line) => check(line, &mountpoint, is_given_as_such).and_then(|()| client.call(line)),
         };
         match outcome {
             Ok(fields) => say(format!("ok {fields}").trim_end()),

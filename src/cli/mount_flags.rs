@@ -16,6 +16,7 @@ use crate::base::size::{format_size, parse_size};
 use crate::base::text::{quoted, stable_hash};
 use crate::cache::{FEWEST_BLOCKS, default_cache_size};
 use crate::client::mountpoint::resolved;
+use crate::control::has_swallowed_a_limit;
 use crate::daemon::DaemonOptions;
 use crate::fuse::MountOptions;
 use crate::gpu::GpuOptions;
@@ -102,15 +103,10 @@ fn parse_expendable(given: OsString) -> Result<(PathBuf, Limit), String> {
         (path, None) => (path, Limit::Unchanged),
     };
     let path = PathBuf::from(OsStr::from_bytes(path));
-    let swallows_a_limit = |(_, last): (&str, &str)| {
-        last.contains(char::is_alphabetic) && last.parse::<Limit>().is_ok() || last.eq_ignore_ascii_case("limit")
-    };
-    match path.to_string_lossy() {
-        text if text.is_empty() || text.rsplit_once([' ', ':', ',']).is_some_and(swallows_a_limit) => {
-            Err("give a directory of the volume, and after = its limit: kv=2T".into())
-        }
-        _ => Ok((path.clone(), limit)),
+    if path.as_os_str().is_empty() || has_swallowed_a_limit(&path.to_string_lossy()) {
+        return Err("give one directory of the volume, and after = its limit: kv=2T".into());
     }
+    Ok((path, limit))
 }
 
 fn parse_listen_address(text: &str) -> Result<SocketAddr, String> {

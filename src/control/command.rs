@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::fallbacks::Fallback;
 use super::file_handles::FileHandleName;
-use super::typos::suspected_typo;
+use super::typos::{has_swallowed_a_limit, suspected_typo};
 use super::words::{Words, shown};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::Span;
@@ -186,7 +186,9 @@ fn command(words: &mut Words) -> Result<Command> {
         "end" => Ok(Command::End),
         "expendable" => match words.option("limit", str::parse)? {
             None if !words.has_operand() => Ok(Command::ListExpendable),
-            limit => Ok(Command::Expendable { path: path(words)?, limit: limit.unwrap_or(Limit::Unchanged) }),
+            limit => {
+                Ok(Command::Expendable { path: expendable_path(words)?, limit: limit.unwrap_or(Limit::Unchanged) })
+            }
         },
         "unexpendable" => Ok(Command::Unexpendable(path(words)?)),
         "prefetch" => hint(words, Hint::Prefetch),
@@ -284,6 +286,13 @@ pub fn path(words: &mut Words) -> Result<GivenPath> {
             Ok(GivenPath { path: OsString::from_vec(path).into(), typo })
         }
     }
+}
+
+fn expendable_path(words: &mut Words) -> Result<GivenPath> {
+    let GivenPath { path, typo } = path(words)?;
+    let is_doubtful = !words.is_quoted && has_swallowed_a_limit(&path.to_string_lossy());
+    let forms = "the forms are `expendable kv limit=2T`, `unexpendable kv`, and `expendable` alone for a list";
+    Ok(GivenPath { path, typo: typo.or_else(|| is_doubtful.then(|| forms.into())) })
 }
 
 fn mountpoint(words: &mut Words) -> Result<Option<PathBuf>> {

@@ -39,6 +39,7 @@ pub use job::{Job, JobIdentity};
 pub use lines::LONGEST_LINE;
 pub use receiver::run_receiver;
 pub use session::Session;
+pub use typos::has_swallowed_a_limit;
 pub use words::significant;
 
 use crate::base::error::Errno;

@@ -2,6 +2,7 @@
 
 use super::words::{KEYS, is_size_unit, shown};
 use crate::base::size::parse_size;
+use crate::volume::Limit;
 
 fn is_among(word: &str, known: &[&str]) -> bool {
     known.iter().any(|known| word.eq_ignore_ascii_case(known))
@@ -18,6 +19,15 @@ fn key_like(word: &str) -> Option<&'static str> {
         (word.len() > 2 && key.starts_with(&word)) || strsim::damerau_levenshtein(&word, key) <= key.len() / 3
     };
     KEYS.into_iter().find(|key| *key == word).or_else(|| KEYS.into_iter().find(is_close))
+}
+
+/// For the name of an expendable directory, which would be made, and have no limit.
+pub fn has_swallowed_a_limit(name: &str) -> bool {
+    let is_limit = |word: &&str| {
+        is_among(word, &["limit", "off", "list"]) || word.contains(char::is_alphabetic) && word.parse::<Limit>().is_ok()
+    };
+    let words: Vec<&str> = name.split([' ', ':', ',', '=']).collect();
+    words.iter().skip(usize::from(words.len() > 1)).any(is_limit)
 }
 
 /// Why `operand` is doubtful. `follows_a_number` if the word before it is a size with no unit.

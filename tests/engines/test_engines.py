@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 
 import pytest
 
@@ -126,6 +127,15 @@ def test_our_tier_stores_a_shortened_block_again(mount, start):
     assert engine.load(range(1)) == [0]
 
 
+def test_our_tier_keeps_its_limit_when_its_directory_is_removed(mount, start):
+    engine = start(mount, VLLM[0], "ours")
+    engine.store(range(8))
+    shutil.rmtree(mount / "vllm-blocks")
+    engine.store(range(200))
+    wait_until(lambda: 0 < len(blocks_in(mount.path)) <= FITTING)
+    assert counts(mount)["limit_bytes"] == LIMIT
+
+
 def test_our_tier_misses_while_the_daemon_is_away(mount, scratch, start):
     engine = start(mount, VLLM[0], "ours", variables={"SPILLFS_RESTART_TIMEOUT": "0"})
     engine.store(range(8))
@@ -139,7 +149,12 @@ def test_our_tier_misses_while_the_daemon_is_away(mount, scratch, start):
 
 @pytest.mark.parametrize(
     "options, cause",
-    [({"root_dir": "/var/tmp"}, "not on a spillfs mount"), ({"limit": "lots"}, "limit"), ({"limt": "2T"}, "limt")],
+    [
+        ({"root_dir": "/var/tmp"}, "not on a spillfs mount"),
+        ({"limit": "lots"}, "limit"),
+        ({"limt": "2T"}, "limt"),
+        ({"root_dir": "$NOT_SET/kv"}, "$NOT_SET"),
+    ],
 )
 def test_a_bad_config_stops_vllm_with_the_cause(mount, scratch, start, options, cause):
     assert not start(mount, VLLM[0], "ours", **options).has_started

@@ -233,6 +233,7 @@ def test_a_job_can_have_one(jobs):
         ("expendable kv limit=lots", "lots"),
         ("expendable kv 2T", "no such file"),
         ("expendable kv limt=2T", "looks like an option"),
+        *((f"expendable {slip}", "the forms are") for slip in ("kv=2T", "kv:2T", "kv none", "kv off", "list", "2T")),
         ("expendable limit=2T", "path"),
         ("expendable file", "Not a directory"),
         ("expendable ../kv", "outside the mount"),
@@ -247,7 +248,11 @@ def test_a_bad_command_is_refused_and_makes_nothing(mount, words, cause):
 
 @pytest.mark.parametrize(
     "flag, cause",
-    [("kv=2", "at least 64K"), ("kv:2T", "kv=2T"), ("kv limit=2T", "kv=2T"), ("=2T", "kv=2T"), ("/kv", "not in the")],
+    [
+        ("kv=2", "at least 64K"),
+        ("/kv", "not in the"),
+        *((slip, "its limit: kv=2T") for slip in ("kv:2T", "kv limit=2T", "=2T", "2T", "a=2T,b=1T")),
+    ],
 )
 def test_a_bad_flag_is_refused(volume, flag, cause):
     assert cause in volume().refusal("--expendable", flag)

@@ -29,6 +29,16 @@ def flood(mount):
     fill(mount / "kv", range(1000, 1040))
 
 
+def test_ctl_on_a_subdirectory_does_not_make_the_volume_expendable(mount):
+    (mount / "kv").mkdir()
+    fill(mount.path, range(4))
+    refusal = mount.command("ctl", mount / "kv", "expendable", ".", "limit=64K", check=False).stderr
+    assert f'give "{mount.path}" itself' in refusal and numbers_in(mount.path) == list(range(4))
+    mount.command("ctl", f"{mount.path}/", "expendable", "kv", "limit=64K")
+    assert "directories=1 path=kv" in mount.command("ctl", mount / "kv", "expendable").stdout.replace('"', "")
+    assert '"kv" is expendable, with limit=64 KiB' in mount.log()
+
+
 def test_symbolic_links_are_neither_followed_nor_deleted(cache):
     (cache / "outside").mkdir()
     fill(cache / "outside", range(20))

@@ -75,7 +75,16 @@ def test_any_other_failure_is_raised_with_its_file_after_the_rest_is_done(mount,
     assert raised.value.errno == errno.ENODATA and into[1].tobytes() == noise(SIZE)
 
 
-@pytest.mark.parametrize("name", ["", "/etc/name", "directory/", "a\0b"])
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "private"])
+def test_a_file_larger_than_the_limit_evicts_nothing(mount, is_shared):
+    spillfs.expendable(mount / "kv", MIB)
+    spillfs.write_many(mount / "kv", {"kept": b"x"})
+    with pytest.raises(OSError) as raised:
+        spillfs.write_many(mount / "kv", {"large": filled(128, is_shared)})
+    assert raised.value.errno == errno.ENOSPC and os.listdir(mount / "kv") == ["kept"]
+
+
+@pytest.mark.parametrize("name", ["", "/etc/name", "directory/", "a\0b", ".", "../up", "a/../../up"])
 def test_a_bad_name_is_refused_before_anything_is_written(mount, name):
     with pytest.raises(ValueError, match="not the name of a file"):
         spillfs.write_many(mount, [("good", b"x"), (name, b"x")])

@@ -22,7 +22,7 @@ from vllm.v1.kv_offload.base import LookupResult, ReqContext, ScheduleEndContext
 from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 
 #: Stands for the model's forward pass, during which the scheduler leaves the interpreter to others.
-STEP_SECONDS = 0.002
+STEP_SECONDS = 0.01
 COMPUTED = {"trigger": StoreTrigger.ON_COMPUTE}
 
 

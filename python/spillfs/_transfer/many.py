@@ -58,7 +58,8 @@ def _items_of(items: Items, *, writable: bool) -> list[Item]:
     pairs = items.items() if isinstance(items, Mapping) else items
     found = [Item(os.fsencode(name), memory_of(thing, writable=writable)) for name, thing in pairs]
     for name, _ in found:
-        if name[:1] in (b"", b"/") or name.endswith(b"/") or 0 in name:
+        parts = name.split(b"/")
+        if not parts[0] or parts[-1] in (b"", b".") or b".." in parts or 0 in name:
             raise ValueError(f"{os.fsdecode(name)!r} is not the name of a file below the directory")
     return found
 
@@ -182,6 +183,8 @@ def _publish(path: bytes, memory: Memory) -> bool:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
         stack.callback(os.unlink, draft, dir_fd=parent)
         try:
+            # One that can never fit is refused before it evicts others.
+            os.ftruncate(descriptor, memory.nbytes)
             write(descriptor, memory)
         finally:
             os.close(descriptor)

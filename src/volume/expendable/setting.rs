@@ -13,7 +13,7 @@ use super::{Directory, DirectoryStats};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::quota::Share;
-use crate::base::size::parse_size;
+use crate::base::size::{format_size, parse_size};
 use crate::store::{Entry, Expendable, Recovery, Scan};
 use crate::volume::{RootedPath, Volume};
 
@@ -117,6 +117,11 @@ impl Volume {
             saved
         };
         self.with_room(|| 0, save)?;
+        match setting.map(|setting| setting.limit.map_or("none".into(), format_size)) {
+            _ if setting == before => {}
+            Some(limit) => tracing::info!("{} is expendable, with limit={limit}", entry.describe()),
+            None => tracing::info!("{} is no longer expendable", entry.describe()),
+        }
         let is_new = self.activate(entry, share);
         if setting.is_none() {
             self.count_below(entry);
