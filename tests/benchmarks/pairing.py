@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import resource
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -78,6 +80,16 @@ class Place:
             file.unlink()
         os.sync()
 
+    def filesystem_calls(self, work):
+        """The daemon's calls on its stores' paths and descriptors, apart from the rings'."""
+        with tempfile.NamedTemporaryFile("r") as log:
+            command = ["strace", "-f", "-y", "-e", "trace=%file,%desc", "-o", log.name, "-p", str(self.pid)]
+            with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
+                strace.stderr.readline()
+                work()
+                strace.send_signal(signal.SIGINT)
+            return len(re.findall(r"^\d+ +\w+\(.*/store\d", log.read(), re.MULTILINE))
+
     def timed(self, size, work):
         """`work` may give its own seconds, which leave out a program's start-up."""
         cpu, started = self.cpu_seconds(), time.perf_counter()
@@ -85,6 +97,22 @@ class Place:
         return Run(
             size, seconds if isinstance(seconds, float) else time.perf_counter() - started, self.cpu_seconds() - cpu
         )
+
+
+@contextlib.contextmanager
+def ram_drive(*mkfs_options):
+    """ext4 on a loop device in memory: a real O_DIRECT path whose speed repeats."""
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as image, tempfile.TemporaryDirectory() as drive:
+        run("fallocate", "-l", "11G", image.name)
+        extended = "nodiscard,lazy_itable_init=0,lazy_journal_init=0"
+        run("mkfs.ext4", "-q", "-m0", "-E", extended, *mkfs_options, image.name)
+        run("mount", "-o", "loop", image.name, drive)
+        usual, tempfile.tempdir = tempfile.tempdir, drive
+        try:
+            yield
+        finally:
+            tempfile.tempdir = usual
+            run("umount", "--lazy", drive)
 
 
 @contextlib.contextmanager

@@ -13,10 +13,12 @@ import tempfile
 from pathlib import Path
 
 import chart
+import expendable_scale
+import kv_cache
 import scheduling
 import throughput
 import zero3
-from pairing import pair, run
+from pairing import pair, ram_drive, run
 
 from support.system import REPOSITORY, open_fuse_to_all
 
@@ -28,21 +30,6 @@ def training(name):
     return lambda: getattr(__import__("training"), name)()
 
 
-@contextlib.contextmanager
-def ram_drive():
-    """ext4 on a loop device in memory: a real O_DIRECT path whose speed repeats."""
-    with tempfile.NamedTemporaryFile(dir="/dev/shm") as image, tempfile.TemporaryDirectory() as drive:
-        run("fallocate", "-l", "11G", image.name)
-        run("mkfs.ext4", "-q", "-m0", "-E", "nodiscard,lazy_itable_init=0,lazy_journal_init=0", image.name)
-        run("mount", "-o", "loop", image.name, drive)
-        usual, tempfile.tempdir = tempfile.tempdir, drive
-        try:
-            yield
-        finally:
-            tempfile.tempdir = usual
-            run("umount", "--lazy", drive)
-
-
 def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
@@ -51,10 +38,10 @@ def with_range(ratios, form=".2f"):
     return [f"{statistics.median(ratios):{form}}", f"{min(ratios):{form}}–{max(ratios):{form}}"]
 
 
-def paired(*groups, most_rounds=99):
+def paired(*groups, most_rounds=99, drive=ram_drive):
     def measure(rounds):
         rows, rounds = [], min(rounds, most_rounds)
-        with ram_drive():
+        with drive():
             for name, candidate, baseline in (row for group in groups for row in group()):
                 result = pair(candidate, baseline, rounds)
                 speeds = [f"{result[side]:.2f}" for side in ("speed", "baseline")]
@@ -107,6 +94,19 @@ def limits(rounds):
             figures.setdefault(name, []).append(figure)
     rows = [[name, *with_range(values, ".3g")] for name, values in figures.items()]
     return table(["figure", "median", f"range of {rounds} rounds"], rows)
+
+
+def small_file_calls(_):
+    rows = [[stores, *(f"{calls:.0f}" for calls in kv_cache.calls_a_file(stores))] for stores in (1, 8)]
+    return table(["stores", "create, write 4 KiB and close", "unlink"], rows)
+
+
+def million_files(rounds):
+    rounds, counts = min(rounds, 3), (100_000, 1_000_000)
+    results = [list(expendable_scale.measure(count, rounds)) for count in counts]
+    cell = lambda runs, name: "{} ({})".format(*with_range([figures[name] for figures in runs], ".3g"))  # noqa: E731
+    rows = [[name, *(cell(runs, name) for runs in results)] for name in results[0][0]]
+    return table([f"figure, and range of {rounds} rounds", *(f"{count:,} files" for count in counts)], rows)
 
 
 def activations(rounds):
@@ -190,6 +190,10 @@ TABLES = {
     "checkpoints": paired(training("checkpoints")),
     "disk-offload": paired(training("disk_offload")),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
+    "small-files": paired(kv_cache.small_files),
+    "small-file-calls": small_file_calls,
+    "vllm": paired(kv_cache.vllm_on_the_ram_drive, kv_cache.vllm_on_the_disk, drive=contextlib.nullcontext),
+    "million-files": million_files,
     "options": paired(throughput.checksums, throughput.learning_overhead, most_rounds=3),
     "scratch-files": paired(throughput.scratch_volumes),
     "limits": limits,

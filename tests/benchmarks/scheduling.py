@@ -2,12 +2,7 @@
 
 import contextlib
 import os
-import re
-import signal
-import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 from pairing import MIB, SIZE, mounted
 
@@ -104,20 +99,15 @@ def pending_futures(rounds):
 
 
 def filesystem_calls(verb):
-    """The daemon's calls on paths and descriptors for each ticket of 8 MiB on eight stores, apart from the ring's."""
+    """For each ticket of 8 MiB on eight stores."""
 
     def measure(rounds, tickets=100):
-        with mounted(stores=8) as place, Control(place.path) as control, tempfile.NamedTemporaryFile("r") as log:
+        with mounted(stores=8) as place, Control(place.path) as control:
             buffer, _memory = control.register(8 * MIB)
             control.call(f"write file buffer={buffer}")
-            command = ["strace", "-f", "-y", "-e", "trace=%file,%desc", "-o", log.name, "-p", str(place.pid)]
+            send = lambda: [control.call(f"{verb} file buffer={buffer}") for _ in range(tickets)]  # noqa: E731
             for _ in range(rounds):
-                with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
-                    strace.stderr.readline()
-                    for _ in range(tickets):
-                        control.call(f"{verb} file buffer={buffer}")
-                    strace.send_signal(signal.SIGINT)
-                yield len(re.findall(r"^\d+ +\w+\(.*/store\d", Path(log.name).read_text(), re.MULTILINE)) / tickets
+                yield place.filesystem_calls(send) / tickets
 
     return measure
 
