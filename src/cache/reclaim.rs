@@ -76,11 +76,13 @@ impl Cache {
             {
                 return Some(buffer);
             }
+            // Writes that end during the search leave better victims than it finds.
+            let was_writing = self.writing_bytes.get();
             let victim = self.victim(Order::Clean, purpose.least_idle());
             self.write_ahead(victim, purpose);
             let victim = victim?;
             let Some(mut slot) = self.idlest_slot(victim.shard, Order::Clean, victim.class) else { continue };
-            let block = slot.block().filter(|block| self.may_evict(block, purpose))?;
+            let block = slot.block().filter(|block| self.may_evict(block, purpose, was_writing))?;
             if block.forecast.next_use != NextUse::Unknown {
                 self.note_shortage(block.size);
             }
@@ -104,15 +106,19 @@ impl Cache {
             && self.stats.dirty_bytes.get() + self.stats.pinned_bytes.get() + reserve >= self.pool.size()
     }
 
-    fn may_evict(&self, block: &Block, purpose: Purpose) -> bool {
+    fn may_evict(&self, block: &Block, purpose: Purpose, was_writing: u64) -> bool {
         let (now, due) = (self.now(), block.forecast.tick);
         let is_awaited = block.is_awaited && now.saturating_sub(due) < PATIENCE * self.pool.size();
         let is_read_soon = block.forecast.next_use == NextUse::Read && due.abs_diff(now) < self.pool.size();
-        let is_wanted = block.priority != Priority::Low && (is_awaited || is_read_soon);
+        let is_wanted = match block.priority {
+            Priority::Low => false,
+            Priority::Normal => is_awaited || is_read_soon,
+            Priority::High => is_awaited || block.forecast.next_use != NextUse::Overwrite,
+        };
         match purpose {
             Purpose::Read => true,
             // Rather than give up such a block, it waits for the writes ahead of it.
-            Purpose::Write => !is_wanted || self.writing_bytes.get() < self.most_writing_ahead(),
+            Purpose::Write => !is_wanted || self.writing_bytes.get().max(was_writing) < self.most_writing_ahead(),
             Purpose::OptionalWrite | Purpose::Prefetch(_) => !is_awaited,
         }
     }

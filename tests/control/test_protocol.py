@@ -307,7 +307,9 @@ def test_priorities_decide_what_stays(volume):
     mount = volume().start("--cache", "16M")
     mount.ctl("label", "precious", "priority=high")
     (mount / "precious").write_bytes(DATA)
-    (mount / "flood").write_bytes(bytes(40 * MIB))
+    # The drive falls behind only now and then.
+    for _ in range(40):
+        (mount / "flood").write_bytes(bytes(40 * MIB))
     assert (mount / "precious").read_bytes() == DATA and mount.drive_bytes("read") == 0
 
 
