@@ -99,7 +99,6 @@ def test_an_unlinked_file_lives_until_it_is_closed(any_mount):
     assert not os.listdir(any_mount.stores[0] / "data/unlinked")
 
 
-@pytest.mark.skipif(KERNEL < (6, 1), reason="FUSE has O_TMPFILE from Linux 6.1 on")
 @pytest.mark.parametrize("access", [os.O_RDONLY, os.O_WRONLY, os.O_RDWR])
 def test_a_running_program_is_not_truncated(mount, access):
     program = shutil.copy(shutil.which("sleep"), mount / "sleep")
@@ -112,6 +111,7 @@ def test_a_running_program_is_not_truncated(mount, access):
     assert program.read_bytes() == b""
 
 
+@pytest.mark.skipif(KERNEL < (6, 1), reason="FUSE has O_TMPFILE from Linux 6.1 on")
 def test_a_temporary_file_can_be_given_a_name(any_mount):
     descriptor = os.open(any_mount, os.O_TMPFILE | os.O_RDWR, 0o600)
     os.write(descriptor, b"named later")
