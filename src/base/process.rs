@@ -8,6 +8,9 @@ use procfs_core::process::{Stat, Status};
 use procfs_core::{FromBufRead, FromRead};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+/// With the number of its connection, the name of a daemon's thread while the kernel may keep it waiting for the others.
+pub const NOTIFYING_THREAD: &str = "notify-";
+
 /// What a FUSE request says of its sender.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {

@@ -27,6 +27,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use crate::base::terminal::complain;
+use crate::client::end_stuck_daemons;
 use crate::daemon::{become_command, log};
 use crate::tools::probe;
 
@@ -102,6 +103,10 @@ pub fn run() -> ExitCode {
     // What a job prints is its own.
     let is_part_of_job = matches!(command, Command::Run(_) | Command::JobDaemon(_) | Command::JobHolder(_));
     log::start(if is_part_of_job { LevelFilter::WARN } else { LevelFilter::INFO });
+    // Even resolving the path of such a daemon's mount would hang.
+    if matches!(command, Command::Run(_) | Command::JobHolder(_) | Command::Mount(_) | Command::Unmount(_)) {
+        end_stuck_daemons();
+    }
     let outcome = match command {
         Command::Run(arguments) => Ok(run::run(&arguments)),
         Command::Mount(arguments) => mount::run(&arguments),

@@ -13,7 +13,7 @@ use crate::base::text::quoted;
 const MOST_NAMED: usize = 12;
 
 /// Oldest first, as a rule.
-fn all() -> impl Iterator<Item = u32> {
+pub(super) fn all() -> impl Iterator<Item = u32> {
     std::fs::read_dir("/proc").into_iter().flatten().filter_map(|item| item.ok()?.file_name().to_str()?.parse().ok())
 }
 

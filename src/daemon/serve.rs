@@ -180,7 +180,9 @@ fn await_ending(control: &Control, endings: &mpsc::Receiver<Ending>) -> Result<(
         ending = endings.recv_timeout(Duration::from_millis(500)).unwrap_or(Ending::Stopped);
     }
     let clients = if matches!(ending, Ending::Stopped) { Clients::Connected } else { Clients::Gone };
-    volume.shut_down(clients).context(|| "unmounted, but not everything was written")?;
+    let written = volume.shut_down(clients);
+    volume.stop_notifying_kernel();
+    written.context(|| "unmounted, but not everything was written")?;
     tracing::info!("unmounted{}", if volume.store.set.is_scratch() { "" } else { ", with everything written" });
     match ending {
         Ending::Unmounted(served) => served.context(|| "the connection to the kernel failed"),

@@ -1,5 +1,6 @@
 //! Notifications to the kernel about its caches.
 
+use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use fuser::{INodeNo, Notifier};
 use procfs_core::{FromRead, process::Stat};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::base::process::NOTIFYING_THREAD;
 use crate::base::ranges::{Span, length};
 use crate::volume::KernelCache;
 
@@ -32,7 +34,20 @@ impl ArrivingWriteBacks {
 pub struct Kernel {
     pub notifier: Notifier,
     pub connection: Arc<OwnedFd>,
+    /// The minor number of the mount's device.
+    pub connection_number: u32,
     pub arriving_write_backs: Arc<ArrivingWriteBacks>,
+}
+
+impl Kernel {
+    /// If the daemon is killed meanwhile, the thread's name tells `end_stuck_daemons` which connection to abort.
+    fn waiting_for_pages(&self, notify: impl FnOnce() -> std::io::Result<()>) {
+        let usual_name = rustix::thread::name().unwrap_or_default();
+        let name = CString::new(format!("{NOTIFYING_THREAD}{}", self.connection_number)).unwrap_or_default();
+        _ = rustix::thread::set_name(&name);
+        _ = notify();
+        _ = rustix::thread::set_name(&usual_name);
+    }
 }
 
 impl KernelCache for Kernel {
@@ -40,7 +55,7 @@ impl KernelCache for Kernel {
         let start = span.start.min(i64::MAX as u64 / 2);
         // A length of zero means "to the end".
         let len = if span.end > i64::MAX as u64 { 0 } else { length(span) };
-        _ = self.notifier.inval_inode(INodeNo(id), start as i64, len as i64);
+        self.waiting_for_pages(|| self.notifier.inval_inode(INodeNo(id), start as i64, len as i64));
     }
 
     /// No notification waits for these, so this follows them: out of the kernel's queue, through the threads
@@ -77,7 +92,7 @@ impl KernelCache for Kernel {
     fn note_growth(&self, id: u64, size: u64, last_byte: u8) {
         // Appends and asynchronous reads trust the cached size even when it is marked stale.
         // Storing data at the new end is the one notification that sets it.
-        _ = self.notifier.store(INodeNo(id), size - 1, &[last_byte]);
+        self.waiting_for_pages(|| self.notifier.store(INodeNo(id), size - 1, &[last_byte]));
     }
 }
 

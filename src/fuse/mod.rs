@@ -150,11 +150,12 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     // The threads share this one descriptor, so whoever keeps it open keeps every request from being aborted.
     let connection = Arc::new(session.as_fd().try_clone_to_owned()?);
     _ = control.connection.descriptor.set(connection.clone());
-    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier: session.notifier(), connection, arriving_write_backs }));
     if let Some(mount) = mounts::spillfs_at(mountpoint) {
         _ = control.device.set(mount.device);
         // Only root may; `spillfs doctor` tells others.
         _ = std::fs::write(read_ahead_setting(mount.device), MAPPED_READ_AHEAD_KB.to_string());
     }
+    let (notifier, connection_number) = (session.notifier(), control.device.get().map_or(0, |device| device.1));
+    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier, connection, connection_number, arriving_write_backs }));
     Ok(session)
 }

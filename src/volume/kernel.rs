@@ -21,7 +21,16 @@ pub trait KernelCache: Send + Sync {
     fn note_growth(&self, id: u64, size: u64, last_byte: u8);
 }
 
+pub(super) fn most_invalidators() -> usize {
+    task::cores().max(16)
+}
+
 impl Volume {
+    /// For good. A process that exits while the kernel drops pages for it can never finish exiting.
+    pub fn stop_notifying_kernel(&self) {
+        (0..most_invalidators()).for_each(|_| task::block_on(self.invalidators.acquire()).forget());
+    }
+
     pub(super) fn drop_kernel_attributes(&self, id: u64) {
         if let Some(kernel) = self.kernel.get() {
             kernel.drop_attributes(id);

@@ -148,7 +148,7 @@ impl Volume {
             expendables: expendable::Expendables::new(options.users),
             counters: Default::default(),
             copiers: task::Workers::new(task::cores()),
-            invalidators: async_lock::Semaphore::new(task::cores().max(16)),
+            invalidators: async_lock::Semaphore::new(kernel::most_invalidators()),
             transfer_turns: turns::SharedTurns::new(store.set.members.len()),
             parked_bytes: Counter::default(),
             extra_depth: Quota::new(transfer::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),

@@ -1,0 +1,150 @@
+"""A daemon that ends while the kernel is writing mapped pages back through it."""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from support.control import Control
+from support.system import MIB, NOBODY, Child, as_user, errno_of, is_running, needs_root, run, wait_until
+
+pytestmark = needs_root
+SIZE = 8 * MIB
+FUSECTL = "/sys/fs/fuse/connections"
+
+
+def live_threads(pid):
+    """The name and state of each."""
+    found = []
+    for path in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            name, rest = path.read_text().split("(", 1)[1].rsplit(") ", 1)
+            found.append((name, rest[0]))
+    return [(name, state) for name, state in found if state not in "ZX"]
+
+
+@contextlib.contextmanager
+def fusectl_at(path):
+    run("mount", "-t", "fusectl", "fusectl", path)
+    yield Path(path)
+    run("umount", path)
+
+
+def keep_writing_back(path):
+    """A transfer first collects what was written through a mapping."""
+    faulthandler.disable()
+    descriptor = os.open(path / "mapped", os.O_RDWR | os.O_CREAT)
+    os.ftruncate(descriptor, SIZE)
+    pages, control = mmap.mmap(descriptor, SIZE), Control(path)
+    buffer, _ = control.register(SIZE)
+    while True:
+        pages[::4096] = b"x" * (SIZE // 4096)
+        control.call(f"read mapped buffer={buffer}")
+
+
+class MappedWriter:
+    def __init__(self, path, daemon, user=None):
+        self.daemon, self.connection = daemon, os.minor(path.stat().st_dev)
+        self.child = Child(lambda: keep_writing_back(path), user)
+
+    def is_in_write_back(self):
+        return (f"notify-{self.connection}", "D") in live_threads(self.daemon)
+
+    def stop_daemon_in_write_back(self):
+        def is_caught():
+            os.kill(self.daemon, signal.SIGCONT)
+            wait_until(self.is_in_write_back)
+            os.kill(self.daemon, signal.SIGSTOP)
+            wait_until(lambda: all(state in "TD" for _, state in live_threads(self.daemon)))
+            time.sleep(0.1)
+            return self.is_in_write_back()
+
+        wait_until(is_caught)
+
+    def kill_daemon_in_write_back(self):
+        self.stop_daemon_in_write_back()
+        os.kill(self.daemon, signal.SIGKILL)
+        wait_until(lambda: len(live_threads(self.daemon)) <= 1)
+
+    def has_ended_with_daemon(self):
+        return wait_until(lambda: not live_threads(self.daemon) and not live_threads(self.child.pid))
+
+
+@pytest.fixture
+def mapped_writer(volume, jobs, scratch):
+    """It depends on what makes mounts so that it aborts their connections before they are taken down."""
+    made = []
+
+    def make(*arguments):
+        made.append(MappedWriter(*arguments))
+        return made[-1]
+
+    (scratch / "fusectl").mkdir()
+    with fusectl_at(scratch / "fusectl") as connections:
+        yield make
+        for writer in made:
+            # The number of a connection that has ended may be another mount's by now.
+            if is_running(writer.daemon):
+                os.kill(writer.daemon, signal.SIGCONT)
+            elif live_threads(writer.daemon):
+                errno_of((connections / str(writer.connection) / "abort").write_text, "1")
+            writer.child.kill()
+
+
+@pytest.mark.parametrize("user", [None, NOBODY], ids=["root", "unprivileged"])
+@pytest.mark.parametrize("command", ["mount", "unmount"])
+def test_mount_and_unmount_end_it(volume, mapped_writer, command, user):
+    mount = volume(user=user).start("--allow-other")
+    as_user(user, lambda: (mount / "kept").write_bytes(b"kept"))
+    writer, mount.pid = mapped_writer(mount.path, mount.pid, user), None
+    writer.kill_daemon_in_write_back()
+    assert live_threads(writer.daemon)
+    with fusectl_at(FUSECTL) if user else contextlib.nullcontext():
+        if command == "unmount":
+            mount.command("unmount", mount.path, timeout=20)
+            assert not mount.is_mounted()
+        mount.start(timeout=20)
+    assert writer.has_ended_with_daemon() and as_user(user, (mount / "kept").read_bytes) == b"kept"
+
+
+def test_a_job_gets_errors_and_leaves_nothing(jobs, mapped_writer):
+    task = jobs.start().ready()
+    writer = mapped_writer(task.path, task.daemon)
+    writer.kill_daemon_in_write_back()
+    assert writer.has_ended_with_daemon()
+    assert task.finish("5") == 5 and jobs.leftovers() == []
+
+
+@pytest.mark.parametrize("same_mountpoint", [False, True])
+def test_the_next_run_ends_it(jobs, mapped_writer, same_mountpoint):
+    flags = ("--mountpoint", jobs.home / "mnt") if same_mountpoint else ()
+    task = jobs.start(*flags).ready()
+    writer = mapped_writer(task.path, task.daemon)
+    task.process.send_signal(signal.SIGSTOP)
+    writer.kill_daemon_in_write_back()
+    os.killpg(task.process.pid, signal.SIGKILL)
+    assert live_threads(writer.daemon)
+    assert jobs.run(*flags, command=("true",)).status == 0
+    assert writer.has_ended_with_daemon() and jobs.leftovers() == []
+
+
+def test_a_daemon_that_is_only_stopped_is_left_alone(volume, mapped_writer):
+    mount = volume().start()
+    writer = mapped_writer(mount.path, mount.pid)
+    writer.stop_daemon_in_write_back()
+    volume().start().stop()
+    os.kill(mount.pid, signal.SIGCONT)
+    assert mount.stats()["pid"] == mount.pid and is_running(writer.child.pid)
+
+
+def test_sigterm_leaves_no_thread_behind(volume, mapped_writer):
+    mount = volume().start("--scratch")
+    writer, mount.pid = mapped_writer(mount.path, mount.pid), None
+    wait_until(writer.is_in_write_back)
+    os.kill(writer.daemon, signal.SIGTERM)
+    assert writer.has_ended_with_daemon()
