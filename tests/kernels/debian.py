@@ -14,7 +14,7 @@ Dir::Etc::SourceList "{home}/sources.list";
 Dir::Etc::SourceParts "-";
 Dir::State "{home}";
 Dir::State::Lists "{home}/lists";
-Dir::State::Status "/dev/null";
+Dir::State::Status "{home}/status";
 Dir::Cache "{home}";
 Dir::Cache::Archives "{home}/archives";
 APT::Default-Release "";
@@ -51,6 +51,8 @@ def unpack(release, packages, destination, keep="*"):
         home = Path(name)
         for directory in ("lists", "archives"):
             (home / directory / "partial").mkdir(parents=True)
+        # apt makes its lock files beside this one.
+        (home / "status").touch()
         (home / "sources.list").write_text(f"deb [arch=amd64 signed-by={KEYRING}] {find_mirror()} {release} main\n")
         (home / "apt.conf").write_text(APT_SETTINGS.format(home=home))
         for command in (["update"], ["install", "--download-only", *packages]):
