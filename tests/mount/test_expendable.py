@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from collections import Counter
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -130,8 +131,11 @@ def test_it_makes_way_on_a_full_drive(volume, drive, stores, flags):
     data = noise(blocks * BLOCK // 2)
     (mount / "weights").write_bytes(data)
     assert (mount.restart() / "weights").read_bytes() == data
-    assert len(numbers_in(mount / "kv")) > blocks // 8
-    read(mount / "kv", numbers_in(mount / "kv"))
+    # The daemon may still be evicting, to win back the drives' headroom.
+    outcomes = Counter(errno_of(read, mount / "kv", [number]) for number in numbers_in(mount / "kv"))
+    assert outcomes[None] > blocks // 8 and set(outcomes) <= {None, errno.ENOENT}
+    wait_until(lambda: counts(mount)["evictions"] >= outcomes[errno.ENOENT])
+    assert counts(mount)["damaged_files"] == 0
 
 
 def test_concurrent_clients_see_whole_blocks_or_misses(any_mount):
