@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.control import Control
-from support.system import MIB, NOBODY, Child, as_user, errno_of, is_running, needs_root, run, wait_until
+from support.system import EMULATED, MIB, NOBODY, Child, as_user, errno_of, is_running, needs_root, run, wait_until
 
 pytestmark = needs_root
 SIZE = 8 * MIB
@@ -50,6 +50,10 @@ def keep_writing_back(path):
 class MappedWriter:
     def __init__(self, path, daemon, user=None):
         self.daemon, self.connection = daemon, os.minor(path.stat().st_dev)
+        if EMULATED:
+            # Older kernels let a new mount have so few dirty pages that their write-back is too brief to catch.
+            for setting in ("max_ratio", "min_ratio"):
+                Path(f"/sys/class/bdi/0:{self.connection}/{setting}").write_text("50")
         self.child = Child(lambda: keep_writing_back(path), user)
 
     def is_in_write_back(self):

@@ -39,6 +39,6 @@ def test_mounts_and_the_control_file(new_guest, version, sector_size):
 @pytest.mark.long
 @pytest.mark.parametrize("version", RELEASES)
 def test_jobs_and_containers(new_guest, version):
-    files = [f"tests/jobs/test_{name}.py" for name in ("containers", "run", "scratch", "unmount")]
+    files = [f"tests/jobs/test_{name}.py" for name in ("containers", "run", "scratch", "stuck_daemon", "unmount")]
     if complaints := complaints_of_pytest(new_guest(version), files, 3600):
         pytest.fail(complaints, pytrace=False)
