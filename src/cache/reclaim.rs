@@ -10,8 +10,10 @@ use super::shard::Shard;
 use crate::engine::{Buffer, PAGE, Requester};
 use crate::policy::{Class, NextUse, Priority};
 
-/// Bounds the bookkeeping when the cache holds only tiny files.
-const MOST_SMALL_BLOCKS: u64 = 16_384;
+/// A cached file costs about 2 KiB of bookkeeping, so only files of at least this size may fill a large cache.
+const LEAST_MEAN_BLOCK: u64 = 64 << 10;
+/// The number of blocks that a cache may hold beyond that.
+const EXTRA_SMALL_BLOCKS: u64 = 16_384;
 const MOST_WRITES_AHEAD_A_DRIVE: u64 = 32;
 /// Writers leave this part of the cache clean while they wait for the drives, so that a stuck drive stops no reader.
 const CLEAN_RESERVE: u64 = 16;
@@ -71,7 +73,7 @@ impl Cache {
             return None;
         }
         loop {
-            if self.block_count.get() < self.pool.blocks() + MOST_SMALL_BLOCKS
+            if self.block_count.get() < self.most_blocks()
                 && let Some(buffer) = self.pool.allocate(size as usize)
             {
                 return Some(buffer);
@@ -93,6 +95,10 @@ impl Cache {
                 return block.take_buffer();
             }
         }
+    }
+
+    fn most_blocks(&self) -> u64 {
+        self.pool.size() / self.block_size().min(LEAST_MEAN_BLOCK) + EXTRA_SMALL_BLOCKS
     }
 
     pub(super) fn note_shortage(&self, bytes: u64) {

@@ -133,6 +133,14 @@ def test_small_files_take_small_buffers(mount):
     assert mount.stats()["cache"]["used_bytes"] == 200 * 4096
 
 
+def test_a_larger_cache_holds_more_small_files(volume):
+    mount = volume().start("--cache", "128M")
+    most = 16_384 + 128 * MIB // (64 << 10)
+    for index in range(most + 100):
+        (mount / str(index)).write_bytes(b"small")
+    assert mount.stats()["cache"]["used_bytes"] == most * 4096
+
+
 def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, stores):
     mount = volume(stores).start("--cache", "32M", limits={resource.RLIMIT_NOFILE: 1024})
     files = [os.open(mount / str(index), os.O_RDWR | os.O_CREAT) for index in range(500)]
