@@ -27,7 +27,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use crate::base::terminal::complain;
-use crate::client::end_stuck_daemons;
+use crate::client::{end_stuck_daemons, watch_for_stuck_daemons};
 use crate::daemon::{become_command, log};
 use crate::tools::probe;
 
@@ -82,6 +82,8 @@ enum Command {
     #[command(hide = true)]
     JobHolder(run::Flags),
     #[command(hide = true)]
+    EndStuckDaemons,
+    #[command(hide = true)]
     ReceiveMemory { socket: PathBuf },
     #[command(hide = true)]
     Probe { subject: probe::Subject, path: PathBuf },
@@ -97,16 +99,25 @@ fn public_command() -> clap::Command {
         .subcommands(whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
 }
 
+/// Even resolving the path of such a daemon's mount would hang, and it keeps its stores locked.
+fn guard_against_stuck_daemons(command: &Command) {
+    use Command::*;
+    if matches!(command, Run(_) | JobHolder(_) | Mount(_) | Unmount(_) | Check(_) | Export(_) | EndStuckDaemons) {
+        end_stuck_daemons();
+    }
+    if matches!(command, Unmount(_) | Ctl(_) | Stats(_) | Top(_) | Timeline(_) | Doctor(_)) {
+        // These work without it.
+        _ = watch_for_stuck_daemons(None);
+    }
+}
+
 /// Runs the `spillfs` command with this process's arguments.
 pub fn run() -> ExitCode {
     let command = Arguments::parse().command;
     // What a job prints is its own.
     let is_part_of_job = matches!(command, Command::Run(_) | Command::JobDaemon(_) | Command::JobHolder(_));
     log::start(if is_part_of_job { LevelFilter::WARN } else { LevelFilter::INFO });
-    // Even resolving the path of such a daemon's mount would hang.
-    if matches!(command, Command::Run(_) | Command::JobHolder(_) | Command::Mount(_) | Command::Unmount(_)) {
-        end_stuck_daemons();
-    }
+    guard_against_stuck_daemons(&command);
     let outcome = match command {
         Command::Run(arguments) => Ok(run::run(&arguments)),
         Command::Mount(arguments) => mount::run(&arguments),
@@ -130,6 +141,7 @@ pub fn run() -> ExitCode {
         }
         Command::JobDaemon(arguments) => run::serve(&arguments),
         Command::JobHolder(flags) => run::hold(&flags),
+        Command::EndStuckDaemons => Ok(ExitCode::SUCCESS),
         Command::ReceiveMemory { socket } => return crate::control::run_receiver(&socket),
         Command::Probe { subject, path } => {
             probe::answer(subject, &path);

@@ -10,5 +10,5 @@ mod unmount;
 pub use processes::daemon_process;
 pub use session::{ControlClient, field};
 pub use stats::{items, notices, read_stats};
-pub use stuck_daemon::end_stuck_daemons;
+pub use stuck_daemon::{end_stuck_daemons, watch_for_stuck_daemons};
 pub use unmount::{STOP_JOB_DAEMON, unmount};

@@ -3,14 +3,17 @@
 //! A thread that has the kernel drop pages waits, beyond the reach of signals, until the daemon has read or written
 //! them. If the daemon is killed meanwhile, that thread keeps the connection open, and whatever touches the mount hangs.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use procfs_core::process::Status;
-use rustix::mount::UnmountFlags;
+use parking_lot::Mutex;
+use procfs_core::process::{StatFlags, Status};
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags, fsconfig_create, fsmount, fsopen};
 use rustix::process::{Signal, geteuid};
 
 use super::processes;
-use crate::base::error::Errno;
+use crate::base::error::{Context, Errno, Result};
 use crate::base::mounts;
 use crate::base::process::{NOTIFYING_THREAD, stat_of, status_of};
 use crate::base::text::quoted;
@@ -18,25 +21,49 @@ use crate::base::text::quoted;
 /// An abort tells clients of the death at once, so transfers to their memory get this long to end first.
 const GRACE: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Daemons whose connection this process could not abort, and has warned of.
+static GIVEN_UP: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
 /// This user's daemons only.
 pub fn end_stuck_daemons() {
-    let may_be_stuck = |pid: &u32| {
-        stat_of(pid)
-            .is_some_and(|main| (main.state == 'Z' && main.num_threads > 1) || main.comm.starts_with(NOTIFYING_THREAD))
+    processes::all().for_each(end_if_stuck);
+}
+
+/// The same from now on, for one daemon or for all, so that this process gets errors from a mount and never hangs.
+pub fn watch_for_stuck_daemons(only: Option<u32>) -> Result<()> {
+    let watcher = move || {
+        loop {
+            std::thread::sleep(WATCH_INTERVAL);
+            only.map_or_else(end_stuck_daemons, end_if_stuck);
+        }
     };
-    processes::all().filter(may_be_stuck).for_each(end_if_stuck);
+    std::thread::Builder::new().spawn(watcher).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
+}
+
+/// Judged by the main thread alone, which is cheap.
+fn may_be_stuck(pid: u32) -> bool {
+    stat_of(pid).is_some_and(|main| {
+        let is_dying = main.state == 'Z' || main.flags & StatFlags::PF_SIGNALED.bits() != 0;
+        (is_dying && main.num_threads > 1) || main.comm.starts_with(NOTIFYING_THREAD)
+    })
 }
 
 fn end_if_stuck(pid: u32) {
+    if !may_be_stuck(pid) || GIVEN_UP.lock().contains(&pid) {
+        return;
+    }
     let (started, mut is_aborted) = (Instant::now(), false);
     while started.elapsed() < LONGEST_WAIT {
         let threads = live_threads(pid);
         let Some(connection) = threads.iter().find_map(awaited_connection) else { break };
-        let has_only_such = threads.iter().all(|thread| awaited_connection(thread).is_some());
-        if !is_aborted && has_only_such && started.elapsed() > GRACE {
+        // For a core dump, as after a panic, every thread stays until all have stopped.
+        let has_stopped = |thread: &Status| awaited_connection(thread).is_some() || thread.core_dumping == Some(true);
+        if !is_aborted && threads.iter().all(has_stopped) && started.elapsed() > GRACE {
             is_aborted = abort(connection, pid);
             if !is_aborted {
+                GIVEN_UP.lock().insert(pid);
                 return;
             }
         }
@@ -61,7 +88,7 @@ fn awaited_connection(thread: &Status) -> Option<u32> {
     thread.name.strip_prefix(NOTIFYING_THREAD)?.parse().ok().filter(|_| is_killed && is_ours)
 }
 
-/// A mount's owner may abort it where fusectl is mounted, and root wherever the mount can be seen.
+/// A mount's owner may abort it where fusectl is mounted. Root mounts its own, or else forces an unmount.
 fn abort(connection: u32, pid: u32) -> bool {
     let control_file = format!("/sys/fs/fuse/connections/{connection}/abort");
     let mount = mounts::all().into_iter().find(|mount| mount.is_spillfs() && mount.device == (0, connection));
@@ -69,12 +96,24 @@ fn abort(connection: u32, pid: u32) -> bool {
     let point = mount.map(|mount| mount.point);
     let point = point.filter(|point| mounts::spillfs_at(point).is_some_and(|top| top.device == (0, connection)));
     let force = |point| matches!(rustix::mount::unmount(point, UnmountFlags::FORCE), Ok(()) | Err(Errno::BUSY));
-    let is_aborted = std::fs::write(&control_file, "1").is_ok() || point.as_ref().is_some_and(force);
-    let cause = format!("process {pid}, a daemon, was killed while the kernel waited for it");
+    let is_aborted = std::fs::write(&control_file, "1").is_ok()
+        || abort_in_private_fusectl(connection).is_ok()
+        || point.as_ref().is_some_and(force);
+    let daemon = point.as_ref().map_or("a daemon".into(), |point| format!("the daemon of {}", quoted(point)));
+    let cause = format!("process {pid}, {daemon}, died while the kernel waited for it");
     match point {
         _ if is_aborted => tracing::info!("{cause}; its connection is now aborted"),
-        Some(point) => tracing::warn!("{cause}; its mount hangs until root runs `umount -f {}`", quoted(point)),
+        Some(point) => tracing::warn!("{cause}; its mount hangs until root runs `umount -lf {}`", quoted(point)),
         None => tracing::warn!("{cause}; it stays until root mounts fusectl and writes 1 to {control_file}"),
     }
     is_aborted
+}
+
+/// The mount is attached nowhere, and goes with its descriptor.
+fn abort_in_private_fusectl(connection: u32) -> rustix::io::Result<()> {
+    let filesystem = fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&filesystem)?;
+    let root = fsmount(&filesystem, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    let file = openat(&root, format!("{connection}/abort"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, b"1").map(drop)
 }

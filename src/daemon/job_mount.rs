@@ -14,11 +14,10 @@ use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::process::is_running;
 use crate::base::text::quoted;
 use crate::client::mountpoint::{self, MountState};
-use crate::client::{ControlClient, daemon_process, end_stuck_daemons, field, read_stats};
+use crate::client::{ControlClient, daemon_process, end_stuck_daemons, field, read_stats, watch_for_stuck_daemons};
 use crate::control::JobIdentity;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// A process that holds up the others for this long is named.
 const NOTABLE_HOLD: Duration = Duration::from_secs(10);
 /// How long a mount whose job has ended may take to go.
@@ -64,7 +63,9 @@ impl JobMount {
             }
         };
         let daemon = daemon_process(&read_stats(&mountpoint)?);
-        daemon.map(watch).transpose()?;
+        if daemon.is_some() {
+            watch_for_stuck_daemons(daemon)?;
+        }
         Ok(Some(Self { mountpoint, stores, session, daemon }))
     }
 
@@ -85,17 +86,6 @@ impl JobMount {
         scratch::clear_abandoned(&stores);
         if is_served { Departure::Last(stats) } else { Departure::DaemonWasGone }
     }
-}
-
-/// So that the job gets errors if its daemon is killed, and never hangs.
-fn watch(daemon: u32) -> Result<()> {
-    let watcher = move || {
-        while is_running(daemon) {
-            std::thread::sleep(WATCH_INTERVAL);
-        }
-        end_stuck_daemons();
-    };
-    std::thread::Builder::new().spawn(watcher).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
 }
 
 /// The mountpoint itself would become another directory meanwhile. Python's `mount` takes the same lock.

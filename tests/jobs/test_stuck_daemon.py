@@ -4,14 +4,30 @@ import contextlib
 import faulthandler
 import mmap
 import os
+import resource
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from support.control import Control
-from support.system import EMULATED, MIB, NOBODY, Child, as_user, errno_of, is_running, needs_root, run, wait_until
+from support.system import (
+    EMULATED,
+    LIBC,
+    MIB,
+    NOBODY,
+    REPOSITORY,
+    Child,
+    as_user,
+    errno_of,
+    is_running,
+    needs_root,
+    run,
+    wait_until,
+)
 
 pytestmark = needs_root
 SIZE = 8 * MIB
@@ -75,6 +91,19 @@ class MappedWriter:
         os.kill(self.daemon, signal.SIGKILL)
         wait_until(lambda: len(live_threads(self.daemon)) <= 1)
 
+    def crash_daemon_in_write_back(self):
+        """By the signal of a panic, for which the kernel gathers the threads to dump core."""
+        resource.prlimit(self.daemon, resource.RLIMIT_CORE, (0, 0))
+        self.stop_daemon_in_write_back()
+        # Each thread then takes one before it can serve a request.
+        for thread in os.listdir(f"/proc/{self.daemon}/task"):
+            LIBC.tgkill(self.daemon, int(thread), signal.SIGABRT)
+        os.kill(self.daemon, signal.SIGCONT)
+        wait_until(self.is_dumping_core)
+
+    def is_dumping_core(self):
+        return "CoreDumping:\t1" in Path(f"/proc/{self.daemon}/status").read_text()
+
     def has_ended_with_daemon(self):
         return wait_until(lambda: not live_threads(self.daemon) and not live_threads(self.child.pid))
 
@@ -93,7 +122,7 @@ def mapped_writer(volume, jobs, scratch):
         yield make
         for writer in made:
             # The number of a connection that has ended may be another mount's by now.
-            if is_running(writer.daemon):
+            if is_running(writer.daemon) and not writer.is_dumping_core():
                 os.kill(writer.daemon, signal.SIGCONT)
             elif live_threads(writer.daemon):
                 errno_of((connections / str(writer.connection) / "abort").write_text, "1")
@@ -116,10 +145,63 @@ def test_mount_and_unmount_end_it(volume, mapped_writer, command, user):
     assert writer.has_ended_with_daemon() and as_user(user, (mount / "kept").read_bytes) == b"kept"
 
 
-def test_a_job_gets_errors_and_leaves_nothing(jobs, mapped_writer):
+@pytest.fixture
+def abandoned(volume, mapped_writer):
+    """A mount whose daemon the test is to end, and its writer."""
+    mount = volume().start()
+    writer, mount.pid = mapped_writer(mount.path, mount.pid), None
+    return mount, writer
+
+
+def test_mount_ends_one_that_crashed(abandoned):
+    mount, writer = abandoned
+    writer.crash_daemon_in_write_back()
+    mount.start(timeout=20)
+    assert writer.has_ended_with_daemon()
+
+
+def test_root_ends_one_whose_mount_is_detached(abandoned):
+    mount, writer = abandoned
+    run("umount", "--lazy", mount.path)
+    writer.kill_daemon_in_write_back()
+    mount.start(timeout=20)
+    assert writer.has_ended_with_daemon()
+
+
+@pytest.mark.parametrize("way", ["stats", "check", "python", "fstab"])
+def test_other_ways_in_end_it(abandoned, binary, way):
+    mount, writer = abandoned
+    writer.kill_daemon_in_write_back()
+    (store,) = mount.stores
+    command = {
+        "stats": (binary, "stats", mount.path),
+        "check": (binary, "check", "--store", store),
+        "python": (sys.executable, "-c", "import spillfs, sys; spillfs.mount(*sys.argv[1:])", mount.path, store),
+        "fstab": (REPOSITORY / "mount-scripts/mount.spillfs", store, mount.path),
+    }[way]
+    paths = {"PATH": f"{binary.parent}:{os.environ['PATH']}", "PYTHONPATH": str(REPOSITORY / "python")}
+    done = run(*command, check=False, timeout=30, env=os.environ | paths)
+    assert writer.has_ended_with_daemon()
+    if way in ("python", "fstab"):
+        assert done.returncode == 0, done.stderr
+        mount.command("unmount", mount.path)
+
+
+def test_an_unmount_that_is_waiting_already_ends_it(abandoned, binary):
+    mount, writer = abandoned
+    writer.stop_daemon_in_write_back()
+    unmount = subprocess.Popen([binary, "unmount", "--force", mount.path])
+    wait_until(lambda: len(live_threads(unmount.pid)) > 1)
+    os.kill(writer.daemon, signal.SIGKILL)
+    unmount.wait(20)
+    assert writer.has_ended_with_daemon() and not mount.is_mounted()
+
+
+@pytest.mark.parametrize("end", [MappedWriter.kill_daemon_in_write_back, MappedWriter.crash_daemon_in_write_back])
+def test_a_job_gets_errors_and_leaves_nothing(jobs, mapped_writer, end):
     task = jobs.start().ready()
     writer = mapped_writer(task.path, task.daemon)
-    writer.kill_daemon_in_write_back()
+    end(writer)
     assert writer.has_ended_with_daemon()
     assert task.finish("5") == 5 and jobs.leftovers() == []
 

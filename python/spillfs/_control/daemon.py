@@ -114,6 +114,9 @@ def mount(
     for name, value in options.items():
         if value is not None and value is not False:
             flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
+    # Even resolving the path of such a daemon's mount would hang. Attaching needs no program.
+    with contextlib.suppress(MountError):
+        _pass_on_warnings(run_program("end-stuck-daemons").stderr)
     path = os.fsdecode(os.path.realpath(mountpoint))
     made, messages = Mount(pathlib.Path(path)), ""
     # The holder of a scratch mount takes the lock itself.
@@ -134,10 +137,14 @@ def mount(
         # Whatever volume this process had there before, it has now asked for this one.
         disconnect(path)
     mount_table.note_as_used(os.fsencode(path))
-    for line in messages.splitlines():
-        if " WARN " in line:
-            warnings.warn(line.split(" WARN ", 1)[1], stacklevel=2)
+    _pass_on_warnings(messages)
     return made
+
+
+def _pass_on_warnings(log: str) -> None:
+    for line in log.splitlines():
+        if " WARN " in line:
+            warnings.warn(line.split(" WARN ", 1)[1], stacklevel=3)
 
 
 @contextlib.contextmanager
