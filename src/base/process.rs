@@ -8,6 +8,8 @@ use procfs_core::process::{Stat, Status};
 use procfs_core::{FromBufRead, FromRead};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::error::{Context, Result};
+
 /// With the number of its connection, the name of a daemon's thread while the kernel may keep it waiting for the others.
 pub const NOTIFYING_THREAD: &str = "notify-";
 
@@ -58,6 +60,10 @@ pub fn own_subcommand(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("spillfs").arg(name);
     command
+}
+
+pub fn start_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    std::thread::Builder::new().spawn(work).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
 }
 
 pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {

@@ -13,9 +13,9 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags, fsc
 use rustix::process::{Signal, geteuid};
 
 use super::processes;
-use crate::base::error::{Context, Errno, Result};
+use crate::base::error::{Errno, Result};
 use crate::base::mounts;
-use crate::base::process::{NOTIFYING_THREAD, stat_of, status_of};
+use crate::base::process::{NOTIFYING_THREAD, start_thread, stat_of, status_of};
 use crate::base::text::quoted;
 
 /// An abort tells clients of the death at once, so transfers to their memory get this long to end first.
@@ -33,13 +33,12 @@ pub fn end_stuck_daemons() {
 
 /// The same from now on, for one daemon or for all, so that this process gets errors from a mount and never hangs.
 pub fn watch_for_stuck_daemons(only: Option<u32>) -> Result<()> {
-    let watcher = move || {
+    start_thread(move || {
         loop {
             std::thread::sleep(WATCH_INTERVAL);
             only.map_or_else(end_stuck_daemons, end_if_stuck);
         }
-    };
-    std::thread::Builder::new().spawn(watcher).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
+    })
 }
 
 /// Judged by the main thread alone, which is cheap.

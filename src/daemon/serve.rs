@@ -5,7 +5,6 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::{Arc, mpsc};
-use std::thread::Builder;
 use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
@@ -20,7 +19,7 @@ use crate::base::allocator::bound_unused_memory;
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Result};
 use crate::base::mounts;
-use crate::base::process::raise_limits;
+use crate::base::process::{raise_limits, start_thread};
 use crate::base::terminal::Progress;
 use crate::base::text::quoted;
 use crate::client::STOP_JOB_DAEMON;
@@ -130,10 +129,6 @@ fn make_expendable(options: &DaemonOptions, volume: &Arc<Volume>) -> Result<()> 
         let made = volume.make_expendable(&daemon, RootedPath { root: &volume.root, path }, *limit);
         made.map(drop).context(|| format!("--expendable {}", quoted(path)))
     })
-}
-
-fn start_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    Builder::new().spawn(work).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
 }
 
 fn start_serving(
