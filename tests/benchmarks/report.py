@@ -181,7 +181,7 @@ def hardware(_):
 TABLES = {
     "hardware": hardware,
     "training": real_training(zero3.SET_UPS),
-    "short-sequences": real_training(zero3.SHORT_SEQUENCES),
+    "cache-sizes": real_training(zero3.CACHE_SIZES),
     "two-ranks": real_training(*zero3.TWO_RANKS),
     "optimizer": optimizer,
     "stalls": stalls,

@@ -14,7 +14,7 @@ from pairing import MIB, mounted, plain
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "workloads/zero3_nvme.py"
 #: 127M parameters, and 2.2 GB of swap.
-MODEL = ("--width=1024", "--layers=10", "--sub-group=12000000")
+MODEL = ("--width=1024", "--layers=10", "--sub-group=12000000", "--tokens=64")
 CLIENT = ("-m", "spillfs.deepspeed")
 CACHE = 512 * MIB
 #: The first of each turn is not counted, since it follows a long rest.
@@ -31,7 +31,6 @@ class SetUp(NamedTuple):
     options: tuple = ()
     cache: int = CACHE
     ranks: int = 1
-    tokens: int = 64
     offloads: bool = True
     workload: Path = WORKLOAD
 
@@ -54,10 +53,10 @@ OTHER_CACHES = {
     for share, cache in (("a tenth", 208 * MIB), ("half", 2 * CACHE))
     for name in list(OFFLOADING)[-2:]
 }
-SHORT_SEQUENCES = {name: set_up._replace(tokens=4) for name, set_up in (OFFLOADING | OTHER_CACHES).items()}
+CACHE_SIZES = {name: OFFLOADING[name] for name in list(OFFLOADING)[:2]} | OTHER_CACHES
 #: A rank takes over 2 GB, so these are measured in two groups, each beside a baseline of its own.
 TWO_RANKS = [
-    {name: OFFLOADING[name]._replace(tokens=4, ranks=2) for name in (BASELINE, *names)}
+    {name: OFFLOADING[name]._replace(ranks=2) for name in (BASELINE, *names)}
     for names in (list(OFFLOADING)[1:4], list(OFFLOADING)[4:])
 ]
 
@@ -123,7 +122,7 @@ def trainer(set_up):
         group = {"MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": set_up.ranks, "LOCAL_SIZE": set_up.ranks}
     with place as directory, contextlib.ExitStack() as stack:
         command = [sys.executable, *set_up.launcher, set_up.workload, directory.path if set_up.offloads else "none"]
-        command += [*MODEL, f"--tokens={set_up.tokens}", "--steps-from-input", *set_up.options]
+        command += [*MODEL, "--steps-from-input", *set_up.options]
         pipes, ranks = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, []
         for rank in range(set_up.ranks):
             variables = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
