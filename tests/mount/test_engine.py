@@ -133,6 +133,7 @@ def test_small_files_take_small_buffers(mount):
     assert mount.stats()["cache"]["used_bytes"] == 200 * 4096
 
 
+@pytest.mark.long
 def test_a_larger_cache_holds_more_small_files(volume):
     mount = volume().start("--cache", "128M")
     most = 16_384 + 128 * MIB // (64 << 10)
@@ -163,6 +164,7 @@ def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, st
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.parametrize("stores", [1, pytest.param(3, marks=pytest.mark.long)], ids=["plain", "striped"])
 def test_100_000_files_under_a_limit_of_1024_descriptors(volume, stores):
     limits = {resource.RLIMIT_NOFILE: 1024}
     mount = volume(stores).start("--cache", "32M", limits=limits)

@@ -50,6 +50,7 @@ def losses(launcher, path, *options):
     return found
 
 
+@pytest.mark.parametrize("stores", [1, pytest.param(3, marks=pytest.mark.long)], ids=["plain", "striped"])
 def test_unmodified_deepspeed_trains_with_the_reference_losses(any_mount):
     assert losses((), any_mount.path) == losses((), "none")
     assert any_mount.stats()["mount"]["written_bytes"] > 300 * MIB
@@ -150,7 +151,11 @@ def test_fast_persist_needs_no_copy_and_an_unset_directory_is_an_error(jobs):
     assert "ZERO-COPY 20\n" in output and "$SPILLFS_DIR, which is not set" in output
 
 
-@pytest.mark.parametrize("launcher", [("-m", "deepspeed.launcher.runner"), TWO_RANKS], ids=["deepspeed", "torchrun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param(("-m", "deepspeed.launcher.runner"), marks=pytest.mark.long), TWO_RANKS],
+    ids=["deepspeed", "torchrun"],
+)
 def test_the_example_trains_as_it_stands(jobs, launcher):
     output = under_run(jobs, *launcher, REPOSITORY / "docs/examples/train.py")
     first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", output))
