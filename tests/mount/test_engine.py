@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.control import Control
-from support.system import KERNEL, KIB, MIB, NOBODY, as_user, cached_bytes, needs_root, noise, run
+from support.system import KERNEL, KIB, MIB, NOBODY, as_user, cached_bytes, needs_root, noise, run, striped_is_long
 
 DATA = noise(8 * MIB + 777)
 NO_IO_URING = """
@@ -164,7 +164,7 @@ def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, st
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("stores", [1, pytest.param(3, marks=pytest.mark.long)], ids=["plain", "striped"])
+@striped_is_long
 def test_100_000_files_under_a_limit_of_1024_descriptors(volume, stores):
     limits = {resource.RLIMIT_NOFILE: 1024}
     mount = volume(stores).start("--cache", "32M", limits=limits)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.system import CACHE, MIB, REPOSITORY, run
+from support.system import CACHE, MIB, REPOSITORY, run, striped_is_long
 
 pytestmark = pytest.mark.timeout(1500)  # DeepSpeed compiles for minutes on its first run.
 
@@ -50,7 +50,7 @@ def losses(launcher, path, *options):
     return found
 
 
-@pytest.mark.parametrize("stores", [1, pytest.param(3, marks=pytest.mark.long)], ids=["plain", "striped"])
+@striped_is_long
 def test_unmodified_deepspeed_trains_with_the_reference_losses(any_mount):
     assert losses((), any_mount.path) == losses((), "none")
     assert any_mount.stats()["mount"]["written_bytes"] > 300 * MIB

@@ -24,6 +24,9 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.mmap.restype = ctypes.c_void_p
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change users or mount test drives")
+striped_is_long = pytest.mark.parametrize(
+    "stores", [1, pytest.param(3, marks=pytest.mark.long)], ids=["plain", "striped"]
+)
 
 
 def run(*command, check=True, timeout=100, **options):
