@@ -77,6 +77,12 @@ pub fn is_io_waiting_for_this_thread() -> bool {
     DRIVES_IO.get() && HAS_IO_UNDER_WAY.get()
 }
 
+/// Marks code that may wait for a drive. On an I/O thread that wait would stall every request on the same ring.
+#[track_caller]
+pub fn assert_may_block() {
+    debug_assert!(!DRIVES_IO.get(), "a blocking call on an I/O thread");
+}
+
 /// Moves the task off an I/O thread, ahead of system calls that may wait for the drive.
 pub async fn leave_io_thread() {
     poll_fn(|context| {

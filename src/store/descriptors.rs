@@ -9,6 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::Result;
 use crate::base::global_lock::{GlobalLock, Subject};
+use crate::base::task;
 
 const MOST_A_STORE: u64 = 8192;
 
@@ -44,6 +45,7 @@ impl Descriptors {
         if let Some(file) = self.get(id, part) {
             return Ok(file);
         }
+        task::assert_may_block();
         let file = Arc::new(open()?);
         let _closed_outside_the_lock = self.0.lock().push((id, part), file.clone());
         Ok(file)

@@ -18,6 +18,7 @@ use super::member::open_directory;
 use super::record::{Owner, Record};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::round_up;
+use crate::base::task;
 use crate::base::text::quoted;
 use crate::engine::{PAGE, descriptor_path};
 
@@ -210,6 +211,7 @@ impl Entry {
 
     /// Changes the record, on the drive first.
     pub(super) fn update_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        task::assert_may_block();
         let mut record = self.record.lock();
         let mut changed = record.clone();
         change(&mut changed);
@@ -239,6 +241,7 @@ impl Entry {
 
     /// Runs `action` on a directory and name that stay this entry's until it returns.
     pub(super) fn at<T>(&self, action: impl FnOnce(BorrowedFd, &OsStr, &Links) -> Result<T>) -> Result<T> {
+        task::assert_may_block();
         loop {
             let name = self.first_name();
             let directory = name.as_ref().map(|name| name.parent.descriptor());

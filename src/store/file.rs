@@ -51,7 +51,7 @@ pub(super) struct Backing {
 #[derive(Default)]
 pub(super) struct Contents {
     pub size: u64,
-    /// From here on the drive holds only zeros.
+    /// From here on the drive holds only zeros. The backing files reach at least this far, unless stripes are lost.
     pub data_end: u64,
     pub lost: Ranges,
     /// Written since the last sync.
@@ -131,6 +131,15 @@ impl StoredFile {
         let open = || store.open_data(member, stripes, data_name(identity).as_ref(), flags, PRIVATE);
         let file = store.descriptors.get_or_open(self.entry.id, Part::Lane(lane), open);
         Ok((member, file.context(|| store.set.describe(member))?))
+    }
+
+    /// The same if it is open already, which takes no system call.
+    pub(super) fn open_lane(&self, lane: u64) -> Option<(usize, Arc<OwnedFd>)> {
+        let (descriptors, layout) = (&self.store().descriptors, self.layout());
+        match layout.is_striped() {
+            true => Some(layout.store_of(*self.identity.get()?, lane)).zip(descriptors.get(self.entry.id, Part::Lane(lane))),
+            false => Some(0).zip(descriptors.get(self.entry.id, Part::Head)),
+        }
     }
 
     pub fn size(&self) -> u64 {

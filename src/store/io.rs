@@ -45,13 +45,20 @@ fn shared_sums(memory: &SharedMemory, at: usize, start: u64) -> impl FnMut(u64) 
 
 impl StoredFile {
     /// The lanes' share of `span`, for memory that holds the first byte of `span` at `at`.
-    pub fn segments(&self, span: &Span, at: usize) -> Result<Vec<Segment>> {
-        let segment = |(piece, lane, offset): (Span, u64, u64)| {
-            let (drive, file) = self.lane(lane, OFlags::empty()).map_err(|error| Error::io(error.to_string()))?;
-            let len = length(&piece) as usize;
-            Ok(Segment { file, drive, offset, at: at + (piece.start - span.start) as usize, len, required: len })
-        };
-        self.layout().pieces(span).map(segment).collect()
+    pub async fn segments(&self, span: &Span, at: usize) -> Result<Vec<Segment>> {
+        let mut segments = Vec::new();
+        for (piece, lane, offset) in self.layout().pieces(span) {
+            let (drive, file) = match self.open_lane(lane) {
+                Some(open) => open,
+                None => {
+                    task::leave_io_thread().await;
+                    self.lane(lane, OFlags::empty()).map_err(|error| Error::io(error.to_string()))?
+                }
+            };
+            let (at, len) = (at + (piece.start - span.start) as usize, length(&piece) as usize);
+            segments.push(Segment { file, drive, offset, at, len, required: len });
+        }
+        Ok(segments)
     }
 
     /// All the I/O of a file shares one, so that a file on a stuck drive cannot take them all.
@@ -119,7 +126,7 @@ impl StoredFile {
         for span in pages.iter() {
             let stored = self.up_to(&span, data_end);
             buffer[(stored.end - base) as usize..(span.end - base) as usize].fill(0);
-            match self.segments(&stored, (span.start - base) as usize) {
+            match self.segments(&stored, (span.start - base) as usize).await {
                 Ok(more) => segments.extend(more),
                 Err(error) => return (buffer, Err(error)),
             }
@@ -150,17 +157,20 @@ impl StoredFile {
     /// Writes whole pages from a buffer that starts at file offset `base`. A failure is recorded as loss.
     pub async fn write(&self, buffer: Arc<Buffer>, base: u64, pages: &Ranges, requester: Requester) -> Result<()> {
         let _permit = self.io_permit().await;
+        // The file may grow while the drive works, so only this one reading says where the last page was cut.
+        let size = self.size();
+        let stored: Ranges = pages.iter().map(|span| self.up_to(&span, size)).collect();
         let steps = async {
             let mut segments = Vec::new();
-            for span in pages.iter() {
-                segments.extend(self.segments(&self.up_to(&span, self.size()), (span.start - base) as usize)?);
+            for span in stored.iter() {
+                segments.extend(self.segments(&span, (span.start - base) as usize).await?);
             }
             let writing = self.store().engine.write(buffer.clone(), segments, requester);
             let save_sums = |span| self.save_sums(&span, |page| sum_of(page_in(&buffer, page - base)));
             self.with_sums(writing, || pages.iter().try_for_each(save_sums)).await
         };
         let result = steps.await;
-        self.note_written(pages, &result);
+        self.note_written(if result.is_ok() { &stored } else { pages }, &result);
         result
     }
 
@@ -183,19 +193,28 @@ impl StoredFile {
         result
     }
 
-    /// Records how a write to the drive ended.
-    pub fn note_written(&self, pages: &Ranges, result: &Result<()>) {
+    /// Records how a write of exactly these bytes to the drive ended.
+    pub fn note_written(&self, spans: &Ranges, result: &Result<()>) {
         if let Err(error) = result {
-            return self.lose(pages, error);
+            return self.lose(spans, error);
         }
+        debug_assert!(spans.iter().all(|span| self.is_within_backing_files(&span)));
         let mut state = self.state.lock();
-        for span in pages.iter() {
+        for span in spans.iter() {
             state.data_end = state.data_end.max(span.end.min(state.size));
             state.unsynced.insert(span);
         }
         if state.unsynced.len() > MOST_UNSYNCED_RANGES {
             state.unsynced = state.unsynced.coarsened(MOST_UNSYNCED_RANGES / 2);
         }
+    }
+
+    /// For assertions. It passes over a lane that is not open.
+    fn is_within_backing_files(&self, span: &Span) -> bool {
+        self.layout().pieces(span).all(|(piece, lane, offset)| {
+            let status = self.open_lane(lane).and_then(|(_, file)| rustix::fs::fstat(file).ok());
+            status.is_none_or(|status| offset + length(&piece) <= status.st_size as u64)
+        })
     }
 
     /// Reads whole pages below `data_end` into a client's memory. False if they fail their
@@ -211,7 +230,7 @@ impl StoredFile {
         let result = self
             .store()
             .engine
-            .move_shared(Operation::Read, memory.clone(), self.segments(pages, at)?, requester)
+            .move_shared(Operation::Read, memory.clone(), self.segments(pages, at).await?, requester)
             .await;
         self.leave_io_thread_for_sums().await;
         let result = result.map_err(|failure| self.store().drive_error(failure));
@@ -229,7 +248,7 @@ impl StoredFile {
     ) -> Result<()> {
         let _permit = self.io_permit().await;
         let writing =
-            self.store().engine.move_shared(Operation::Write, memory.clone(), self.segments(pages, at)?, requester);
+            self.store().engine.move_shared(Operation::Write, memory.clone(), self.segments(pages, at).await?, requester);
         self.with_sums(writing, || self.save_sums(pages, shared_sums(memory, at, pages.start))).await
     }
 

@@ -15,6 +15,7 @@ use super::descriptors::Part;
 use super::entry::{Entry, Links, Name, Origin, ROOT_ID};
 use super::member::open_directory;
 use crate::base::error::{Errno, Result, if_exists};
+use crate::base::task;
 
 /// What to make.
 #[derive(Clone, Copy)]
@@ -57,6 +58,7 @@ fn first_mode(kind: FileType, owner: Owner) -> u32 {
 
 impl Entry {
     fn directory(&self) -> Result<Arc<OwnedFd>> {
+        task::assert_may_block();
         if self.kind == FileType::Directory { self.descriptor() } else { Err(Errno::NOTDIR.into()) }
     }
 

@@ -14,12 +14,14 @@ use crate::base::ranges::Ranges;
 use crate::base::task;
 
 impl Store {
-    /// The files come with the numbers of their stores.
+    /// The files come with the numbers of their stores. The caller goes on where it may block.
     async fn sync_files(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<()> {
         if self.set.is_scratch() {
             return Ok(());
         }
-        self.engine.sync(files).await.map_err(|failure| self.drive_error(failure))
+        let synced = self.engine.sync(files).await;
+        task::leave_io_thread().await;
+        synced.map_err(|failure| self.drive_error(failure))
     }
 }
 
@@ -43,11 +45,11 @@ impl StoredFile {
     pub async fn sync(&self) -> Result<()> {
         let store = self.store();
         let permit = self.io_permit().await;
+        task::leave_io_thread().await;
         let at_stake = self.state.lock().unsynced.clone();
         // After a failed flush the drive may have dropped anything it had not yet made durable.
         store.sync_files(self.backing_files()?).await.inspect_err(|error| self.lose(&at_stake, error))?;
         self.state.lock().unsynced = Ranges::default();
-        task::leave_io_thread().await;
         // Only now, since the record could otherwise become durable ahead of the data.
         self.record_synced()?;
         store.sync_files(vec![(0, self.entry.descriptor()?)]).await?;
@@ -74,6 +76,7 @@ impl Entry {
     }
 
     fn take_unsynced(&self) -> bool {
+        task::assert_may_block();
         let _no_change_under_way = self.listing.read();
         self.unsynced.swap(false, Relaxed)
     }
@@ -81,6 +84,7 @@ impl Entry {
     async fn sync_names(&self) -> Result<()> {
         // One at a time, or a second caller would return while the first is still syncing.
         let _syncing = self.syncing.lock().await;
+        task::leave_io_thread().await;
         if !self.take_unsynced() {
             return Ok(());
         }

@@ -255,7 +255,7 @@ impl FileRange for Lease {
     }
 
     async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
-        let segments = self.handle.file.stored.segments(pages, 0)?;
+        let segments = self.handle.file.stored.segments(pages, 0).await?;
         self.handle.volume.has_lent_files.store(true, Relaxed);
         if self.is_write {
             self.begin_direct_write(pages).await;

@@ -5,7 +5,7 @@ use super::test_volume::{Setup, TestVolume, within};
 use crate::base::error::Errno;
 use crate::base::task::block_on;
 use crate::engine::Operation;
-use crate::volume::{Changes, Destination, FlushMode, OpenMode, Source};
+use crate::volume::{Changes, Destination, FlushMode, Hint, OpenMode, Source};
 
 const BLOCK: usize = 16 << 10;
 
@@ -219,5 +219,24 @@ fn appenders_that_stay_open_do_not_hold_up_each_others_commits() {
         second.write(3, b"two").and_then(|()| second.sync()).unwrap();
         first.write(6, b"three").unwrap();
         assert_eq!(fixture.crashed().contents("log").unwrap(), b"onetwo");
+    });
+}
+
+#[test]
+fn a_file_that_grows_while_its_last_page_is_written_loses_nothing() {
+    on(lazy(), |fixture| {
+        let (file, queues) = (fixture.writer("file"), &fixture.volume.store.engine.queues);
+        file.write(0, &[1; 100]).unwrap();
+        fixture.drive.freeze().behaviour.is_driven_by_test = true;
+        std::thread::scope(|threads| {
+            // As a lack of room does, this writes the block without holding its range.
+            threads.spawn(|| block_on(file.handle().hint(Hint::Flush, &(8000..8001))).unwrap());
+            while !queues.is_ready(0) {}
+            threads.spawn(|| file.write(100, &[2; 1000]).unwrap());
+            while file.handle().size() < 1100 {}
+            fixture.drive.freeze().behaviour.is_driven_by_test = false;
+            fixture.volume.store.engine.backend().wake(0, 1);
+        });
+        assert_eq!(file.read(0, 2000).unwrap(), [&[1; 100][..], &[2; 1000]].concat());
     });
 }
