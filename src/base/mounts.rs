@@ -4,8 +4,16 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+/// Filesystems that only this machine can have mounted. On any other, a lock may not reach other machines.
+const LOCAL_FILESYSTEMS: [&str; 14] = [
+    "ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs", "ramfs", "overlay", "vfat", "exfat",
+    "ntfs3",
+];
+
 #[derive(Clone, Debug)]
 pub struct Mount {
+    /// Stays the same when a directory above the mountpoint is renamed.
+    pub id: u32,
     /// Major and minor number.
     pub device: (u32, u32),
     /// The directory of the filesystem that appears at `point`. It is `/` unless this is a bind of a part.
@@ -18,6 +26,13 @@ pub struct Mount {
 impl Mount {
     pub fn is_spillfs(&self) -> bool {
         self.kind == "fuse.spillfs" || (self.kind == "fuse" && self.source == "spillfs")
+    }
+
+    /// Where it is now, unless it has been unmounted or covered.
+    pub fn present_point(&self) -> Option<PathBuf> {
+        let is_same = |other: &Self| (other.id, other.device) == (self.id, self.device);
+        let point = all().into_iter().find(is_same)?.point;
+        holding(&point).filter(is_same).map(|mount| mount.point)
     }
 }
 
@@ -37,6 +52,11 @@ pub fn holding(path: &Path) -> Option<Mount> {
     candidates.max_by_key(|mount| mount.point.as_os_str().len())
 }
 
+/// The type of the filesystem that `path` lies on, if other machines may have that mounted too.
+pub fn shared_filesystem(path: &Path) -> Option<String> {
+    holding(path).map(|mount| mount.kind).filter(|kind| !LOCAL_FILESYSTEMS.contains(&kind.as_str()))
+}
+
 pub fn spillfs_at(path: &Path) -> Option<Mount> {
     holding(path).filter(|mount| mount.point == path && mount.is_spillfs())
 }
@@ -47,6 +67,7 @@ fn parse(line: &[u8]) -> Option<Mount> {
     let separator = fields.iter().position(|field| field == b"-")?;
     let after_separator = |n: usize| Some(String::from_utf8_lossy(fields.get(separator + n)?).into_owned());
     Some(Mount {
+        id: str::from_utf8(fields[0]).ok()?.parse().ok()?,
         device: (major.parse().ok()?, minor.parse().ok()?),
         root: unescape(fields.get(3)?),
         point: unescape(fields.get(4)?),

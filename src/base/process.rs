@@ -55,6 +55,10 @@ pub fn boot_id() -> Option<String> {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 /// This program again, even if its file has been replaced since.
 pub fn own_subcommand(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -66,6 +70,11 @@ pub fn start_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
     std::thread::Builder::new().spawn(work).map(drop).context(|| "cannot start threads; raise `ulimit -u`")
 }
 
+/// For a thread that waits for signals, which whoever started this process may have left blocked.
+pub fn unblock_signals() {
+    _ = nix::sys::signal::SigSet::all().thread_unblock();
+}
+
 pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
@@ -73,18 +82,6 @@ pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {
 /// False for one that has exited, even if nobody has reaped it.
 pub fn is_running(pid: u32) -> bool {
     stat_of(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
-}
-
-/// The machine's memory, or the limit of our control group if that is lower.
-pub fn memory_limit() -> u64 {
-    let system = rustix::system::sysinfo();
-    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or("");
-    let own = std::path::Path::new("/sys/fs/cgroup").join(own);
-    let files = own.ancestors().map(|group| group.join("memory.max"));
-    let files = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
-    let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
 }
 
 /// The major and minor number of a kernel's release.

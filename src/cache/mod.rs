@@ -25,10 +25,10 @@ use serde::Serialize;
 pub use file::CachedFile;
 pub use prefetch::Prefetch;
 pub use read::LONGEST_READ;
-pub use write::Room;
+pub use write::{Room, Supply};
 
 use crate::base::measure::Counter;
-use crate::base::process::memory_limit;
+use crate::base::memory::memory_limit;
 use crate::base::size::{GIB, MIB};
 use crate::engine::Pool;
 use crate::policy::{Prediction, Priority};

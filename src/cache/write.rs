@@ -9,7 +9,8 @@ use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
 use crate::base::task;
-use crate::engine::{PAGE, Requester};
+use crate::engine::{PAGE, Requester, SharedMemory, copy_bulk};
+use crate::store::KnownSums;
 
 /// What a write does when the cache has no buffer for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,19 +19,49 @@ pub enum Room {
     StopWithout,
 }
 
+/// Where the bytes of a write come from.
+#[derive(Clone, Copy)]
+pub enum Supply<'a> {
+    Zeros,
+    Bytes(&'a [u8]),
+    /// From this offset on.
+    Shared(&'a SharedMemory, usize),
+}
+
+impl Supply<'_> {
+    fn skipping(self, len: u64) -> Self {
+        match self {
+            Self::Zeros => self,
+            Self::Bytes(bytes) => Self::Bytes(&bytes[len as usize..]),
+            Self::Shared(memory, at) => Self::Shared(memory, at + len as usize),
+        }
+    }
+
+    /// Shared memory is never summed here, since its owner could change it between the sum and the copy.
+    fn fill(self, piece: &Span, to: &mut [u8], wants_sums: bool) -> KnownSums {
+        match self {
+            Self::Zeros => to.fill(0),
+            Self::Bytes(bytes) if wants_sums => return KnownSums::copying(piece, to, &bytes[..to.len()]),
+            Self::Bytes(bytes) => copy_bulk(to, &bytes[..to.len()]),
+            Self::Shared(memory, at) => memory.copy_out(at, to),
+        }
+        KnownSums::default()
+    }
+}
+
 impl Cache {
-    /// Has `supply` fill `span` a piece at a time, and gives how far it got. The store must have prepared the write.
+    /// Fills `span` a piece at a time, and gives how far it got. The store must have prepared the write.
     pub async fn write(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         span: &Span,
         writer: Requester,
         room: Room,
-        mut supply: impl FnMut(u64, &mut [u8]),
+        supply: Supply<'_>,
     ) -> Result<u64> {
         let purpose = if room == Room::WaitForIt { Purpose::Write } else { Purpose::OptionalWrite };
         for piece in cut(span, self.block_size()) {
-            if !self.write_piece(file, &piece, writer, purpose, |bytes| supply(piece.start, bytes)).await? {
+            if !self.write_piece(file, &piece, writer, purpose, supply.skipping(piece.start - span.start)).await? {
                 self.note_shortage(span.end - piece.start);
                 return Ok(piece.start);
             }
@@ -45,7 +76,7 @@ impl Cache {
         piece: &Span,
         writer: Requester,
         purpose: Purpose,
-        supply: impl FnOnce(&mut [u8]),
+        supply: Supply<'_>,
     ) -> Result<bool> {
         let (index, size) = (piece.start / self.block_size(), file.stored.size());
         // A file that is growing past its first block will likely fill this one.
@@ -81,7 +112,8 @@ impl Cache {
             }
         }
         leave_io_thread_to_copy(piece).await;
-        supply(taken.bytes_mut(piece));
+        let goes_on_at_once = self.writes_behind && piece.end.is_multiple_of(self.block_size());
+        let sums = supply.fill(piece, taken.bytes_mut(piece), goes_on_at_once && file.stored.has_sums());
         taken.valid.insert(pages.clone());
         file.stored.accept_write(piece);
         if let Some(block) = self.put_back(taken).block() {
@@ -91,8 +123,8 @@ impl Cache {
             block.is_rewritten |= !overlap(&block.written, &narrow(piece, PAGE)).is_empty();
             let start = if block.written.is_empty() { piece.start } else { block.written.start.min(piece.start) };
             (block.written, block.writer, block.is_awaited) = (start..block.written.end.max(piece.end), writer, false);
-            if self.writes_behind && piece.end.is_multiple_of(self.block_size()) {
-                self.start_write_back(block, index, writer);
+            if goes_on_at_once {
+                self.start_write_back_with(block, index, writer, sums);
             }
         }
         Ok(true)

@@ -8,6 +8,7 @@ use super::{Cache, CachedFile};
 use crate::base::ranges::Span;
 use crate::base::task;
 use crate::engine::{BACKGROUND_BYTES_IN_FLIGHT, Requester};
+use crate::store::KnownSums;
 
 /// A block that was used this few blocks ago may still be being filled.
 const LEAST_IDLE_BLOCKS: u64 = 4;
@@ -15,6 +16,17 @@ const LEAST_IDLE_BLOCKS: u64 = 4;
 impl Cache {
     /// Does nothing to a block that is clean, taken or being written.
     pub(super) fn start_write_back(self: &Arc<Self>, block: &mut Block, index: u64, requester: Requester) {
+        self.start_write_back_with(block, index, requester, KnownSums::default());
+    }
+
+    /// The same, given sums of some of the block's present bytes.
+    pub(super) fn start_write_back_with(
+        self: &Arc<Self>,
+        block: &mut Block,
+        index: u64,
+        requester: Requester,
+        sums: KnownSums,
+    ) {
         let Some(buffer) = block.buffer.clone().filter(|_| !block.writing && !block.dirty.is_empty()) else { return };
         let (cache, file, pages) = (self.clone(), block.file.clone(), std::mem::take(&mut block.dirty));
         (block.writing, block.is_in_background) = (true, requester == Requester::Background);
@@ -22,7 +34,7 @@ impl Cache {
         self.writing_bytes.add(pages.total());
         self.background_bytes.add(background_bytes);
         task::spawn(async move {
-            let result = file.stored.write(buffer, index * cache.block_size(), &pages, requester).await;
+            let result = file.stored.write(buffer, index * cache.block_size(), &pages, sums, requester).await;
             let mut slot = cache.slot((file.id, index));
             cache.stats.dirty_bytes.subtract(pages.total());
             cache.writing_bytes.subtract(pages.total());

@@ -78,6 +78,8 @@ enum Command {
     #[command(hide = true)]
     JobProcess { supervisor: i32, program: OsString, arguments: Vec<OsString> },
     #[command(hide = true)]
+    JobSupervisor { signal_pipe: i32, session: i32, command: Vec<OsString> },
+    #[command(hide = true)]
     JobDaemon(run::DaemonArguments),
     #[command(hide = true)]
     JobHolder(run::Flags),
@@ -113,6 +115,12 @@ fn guard_against_stuck_daemons(command: &Command) {
 
 /// Runs the `spillfs` command with this process's arguments.
 pub fn run() -> ExitCode {
+    // A debug build unwinds, and a daemon that has lost a thread hangs its clients.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
     let command = Arguments::parse().command;
     // What a job prints is its own.
     let is_part_of_job = matches!(command, Command::Run(_) | Command::JobDaemon(_) | Command::JobHolder(_));
@@ -139,6 +147,7 @@ pub fn run() -> ExitCode {
         Command::JobProcess { supervisor, program, arguments } => {
             return become_command(supervisor, &program, &arguments);
         }
+        Command::JobSupervisor { signal_pipe, session, command } => Ok(run::supervise(signal_pipe, session, &command)),
         Command::JobDaemon(arguments) => run::serve(&arguments),
         Command::JobHolder(flags) => run::hold(&flags),
         Command::EndStuckDaemons => Ok(ExitCode::SUCCESS),

@@ -9,18 +9,18 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use super::options::EngineArguments;
 use crate::base::error::{Context, Error, Result};
+use crate::base::memory::memory_limit;
 use crate::base::mounts;
-use crate::base::process::memory_limit;
 use crate::base::quota::Users;
 use crate::base::size::{format_size, parse_size};
-use crate::base::text::{quoted, stable_hash};
+use crate::base::text::quoted;
 use crate::cache::{FEWEST_BLOCKS, default_cache_size};
 use crate::client::mountpoint::resolved;
 use crate::control::has_swallowed_a_limit;
 use crate::daemon::DaemonOptions;
 use crate::fuse::MountOptions;
 use crate::gpu::GpuOptions;
-use crate::store::{SetAccess, SetOptions, refuse_if_mistyped, refuse_if_unexpanded};
+use crate::store::{SetAccess, SetOptions, default_store, refuse_if_mistyped, refuse_if_unexpanded};
 use crate::volume::{FlushMode, Limit, VolumeOptions};
 
 #[derive(Debug, clap::Args)]
@@ -42,11 +42,11 @@ pub struct MountFlags {
     #[arg(long, value_name = "MODE", ignore_case = true)]
     flush: Option<FlushMode>,
 
-    /// Keep a checksum of every 4 KiB, so that damage reads as EIO; unless the volume is scratch, the stores remember it
+    /// Add checksums to a volume that has none, so that damage reads as EIO; a new volume has them anyway
     #[arg(long)]
     checksum: bool,
 
-    /// Drop the checksums of stores that have them
+    /// Keep no checksums, and drop those that the volume has; the stores remember it
     #[arg(long, conflicts_with = "checksum")]
     no_checksum: bool,
 
@@ -123,11 +123,10 @@ fn user_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
     Some(set.or_else(|| Some(std::env::home_dir()?.join(under_home)))?.join("spillfs"))
 }
 
-fn default_store(mountpoint: &Path) -> Result<PathBuf> {
+fn store_in_home(mountpoint: &Path) -> Result<PathBuf> {
     let data = user_directory("XDG_DATA_HOME", ".local/share");
     let data = data.ok_or_else(|| Error::invalid("there is no home directory to keep a store in; give --store"))?;
-    let name = mountpoint.file_name().unwrap_or_default().to_string_lossy();
-    Ok(data.join(format!("{name:.40}-{:016x}", stable_hash(mountpoint))))
+    default_store(&data, mountpoint)
 }
 
 /// Schedulers point $TMPDIR at a node's own drive. Swap space in memory would be of no use.
@@ -155,7 +154,7 @@ impl MountFlags {
         let given = match access {
             _ if !self.stores.is_empty() => self.stores.clone(),
             SetAccess::Scratch => vec![default_scratch_store()],
-            _ => vec![default_store(mountpoint)?],
+            _ => vec![store_in_home(mountpoint)?],
         };
         let check = |path: &PathBuf| {
             let path = resolved(path)?;

@@ -13,7 +13,7 @@ use crate::base::terminal::{complain, say};
 use crate::base::text::{quoted, random_name, stable_hash};
 use crate::client::mountpoint::resolved;
 use crate::control::JobIdentity;
-use crate::daemon::{self, Departure, JobMount, JobMountRequest, JobOptions, Supervisor};
+use crate::daemon::{self, Departure, JobMount, JobMountRequest, JobOptions, JobSignals};
 use crate::fuse;
 use crate::store::{SetAccess, refuse_if_unexpanded};
 use crate::volume::SPECIAL_DIRECTORY;
@@ -104,13 +104,17 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     status.ok().flatten().unwrap_or(OWN_FAILURE.into())
 }
 
+pub fn supervise(signal_pipe: i32, session: i32, command: &[OsString]) -> ExitCode {
+    daemon::supervise(signal_pipe, session, command).inspect_err(|error| complain(error)).unwrap_or(OWN_FAILURE.into())
+}
+
 fn run_job(Arguments { flags, command }: &Arguments) -> Result<Option<ExitCode>> {
-    let (mut supervisor, mountpoint) = (Supervisor::new()?, flags.choose_mountpoint()?);
+    let (signals, mountpoint) = (JobSignals::catch()?, flags.choose_mountpoint()?);
     let variables = flags.variables(&mountpoint)?;
     // The daemon's command line leaves the command out, so that `pkill -f` spares it.
     let typed: Vec<OsString> = std::env::args_os().skip(2).collect();
     let Some(mount) = flags.enter(&mountpoint, &typed[..typed.len() - command.len()])? else { return Ok(None) };
-    let status = supervisor.run(command, &variables);
+    let status = daemon::run_command(signals, &mount.session, command, &variables);
     match mount.leave() {
         Departure::OthersRemain => {}
         Departure::Last(stats) => job_summary(&stats).into_iter().for_each(complain),

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use crate::base::error::{Context, Errno, Error, Result};
@@ -9,6 +10,12 @@ use crate::base::text::{quoted, unquote};
 use crate::volume::SPECIAL_DIRECTORY;
 
 pub struct ControlClient(BufReader<File>);
+
+impl AsFd for ControlClient {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.get_ref().as_fd()
+    }
+}
 
 impl ControlClient {
     pub fn open(mountpoint: &Path) -> Result<Self> {

@@ -12,6 +12,7 @@ use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::Span;
 use crate::base::text::{from_hex, quoted};
 use crate::engine::PAGE;
+use crate::gpu::Preference;
 use crate::policy::Priority;
 use crate::volume::{Chunking, Direction, Hint, Label, Limit};
 
@@ -97,7 +98,7 @@ pub enum Command {
     RegisterGpu { device: [u8; 16], handle: [u8; 64] },
     Unregister { buffer: u64 },
     GpuInfo { device: [u8; 16] },
-    GpuRoute { device: [u8; 16] },
+    GpuRoute { device: [u8; 16], preference: Preference },
     Transfer(Transfer),
     Batch,
     End,
@@ -161,7 +162,10 @@ fn command(words: &mut Words) -> Result<Command> {
         }
         "unregister" => Ok(Command::Unregister { buffer: required_number(words, "buffer")? }),
         "gpu-info" => Ok(Command::GpuInfo { device: device(words)? }),
-        "gpu-route" => Ok(Command::GpuRoute { device: device(words)? }),
+        "gpu-route" => Ok(Command::GpuRoute {
+            device: device(words)?,
+            preference: words.option("prefer", preference)?.unwrap_or(Preference::Checksums),
+        }),
         "read" | "write" => Ok(Command::Transfer(Transfer {
             direction: if words.verb == "write" { Direction::Write } else { Direction::Read },
             buffer: required_number(words, "buffer")?,
@@ -265,6 +269,14 @@ fn device(words: &mut Words) -> Result<[u8; 16]> {
 fn name(text: &str) -> Result<String, String> {
     let fits = (1..=LONGEST_NAME).contains(&text.len());
     fits.then(|| text.into()).ok_or_else(|| format!("a name has 1 to {LONGEST_NAME} bytes"))
+}
+
+fn preference(text: &str) -> Result<Preference, String> {
+    match text.to_lowercase().as_str() {
+        "checksums" => Ok(Preference::Checksums),
+        "gpudirect" => Ok(Preference::Gpudirect),
+        _ => Err(format!("{text:?} is neither checksums nor gpudirect")),
+    }
 }
 
 fn priority(text: &str) -> Result<Priority, String> {

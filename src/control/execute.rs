@@ -40,7 +40,7 @@ impl Control {
         suffices: impl Fn(&caller::OpenFile) -> bool,
     ) -> Result<Arc<Entry>> {
         let mut file = match open {
-            OpenTarget::Descriptor(number) => caller::open_file(&caller.caller, number, self.device.get().copied())?,
+            OpenTarget::Descriptor(number) => caller::open_file(&caller.caller, number, self.device())?,
             OpenTarget::Handle(name) => self.file_handles.find(name)?,
         };
         let entry = self.volume.entry(file.id);
@@ -94,10 +94,10 @@ impl Session {
                     Ok(pairs.fold(fields, |fields, (key, value)| fields.with(&key.replace('_', "-"), text(value))))
                 });
             }
-            Command::GpuRoute { device } => {
+            Command::GpuRoute { device, preference } => {
                 let session = self.clone();
                 return later(async move {
-                    let advice = session.control.gpus.advise(&session.gpu_workers, device).await;
+                    let advice = session.control.gpus.advise(&session.gpu_workers, device, preference).await;
                     Ok(fields.with("route", advice.route).with("reason", advice.reason))
                 });
             }

@@ -44,7 +44,8 @@ pub use words::significant;
 
 use crate::base::error::Errno;
 use crate::base::measure::Counter;
-use crate::base::process::memory_limit;
+use crate::base::memory::memory_limit;
+use crate::base::mounts::Mount;
 use crate::base::quota::Quota;
 use crate::base::text::escaped;
 use crate::gpu::{GpuOptions, Gpus};
@@ -54,9 +55,9 @@ use connection::Connection;
 /// What all sessions share.
 pub struct Control {
     pub volume: Arc<Volume>,
+    /// As it was given.
     pub mountpoint: PathBuf,
-    /// The mount's device number, known once it is mounted.
-    pub device: OnceLock<(u32, u32)>,
+    pub mount: OnceLock<Mount>,
     /// Whether buffered reads pass through the kernel's page cache.
     pub page_cache: AtomicBool,
     pub connection: Arc<Connection>,
@@ -91,7 +92,7 @@ impl Control {
             connection,
             volume,
             mountpoint,
-            device: OnceLock::new(),
+            mount: OnceLock::new(),
             job: OnceLock::new(),
             metrics_address: OnceLock::new(),
             page_cache: AtomicBool::new(false),
@@ -119,6 +120,16 @@ impl Control {
             failures: Counter::default(),
             route_bytes: Mutex::new(transfer::route_names().map(|name| (name, 0)).collect()),
         })
+    }
+
+    /// Known once it is mounted.
+    pub fn device(&self) -> Option<(u32, u32)> {
+        self.mount.get().map(|mount| mount.device)
+    }
+
+    /// A directory above it may have been renamed. `None` once it has been detached.
+    pub fn present_mountpoint(&self) -> Option<PathBuf> {
+        self.mount.get()?.present_point()
     }
 
     pub fn stats(&self) -> Value {

@@ -27,7 +27,8 @@ impl Session {
         self.control.sockets.claim(&name, self.uid)?;
         let session = self.clone();
         later(task::unblock(move || {
-            let file = receiver::fetch(&session.control.mountpoint, &name, &token);
+            let mountpoint = session.control.present_mountpoint().unwrap_or_else(|| session.control.mountpoint.clone());
+            let file = receiver::fetch(&mountpoint, &name, &token);
             session.control.sockets.remove(&name);
             session.register_host(file?)
         }))

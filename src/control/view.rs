@@ -43,7 +43,7 @@ impl View {
 
     /// Read at the first call, which must be while the caller waits.
     pub fn mounts(&self, control: &Control, caller: &Caller) -> &[Mount] {
-        let is_ours = |mount: &Mount| Some(&mount.device) == control.device.get();
+        let is_ours = |mount: &Mount| Some(mount.device) == control.device();
         self.mounts
             .get_or_init(|| mounts::seen_by(caller.thread).into_iter().filter(is_ours).take(MOST_MOUNTS).collect())
     }

@@ -11,9 +11,10 @@ use serde_json::Value;
 
 use super::{background, scratch};
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::mounts::{self, Mount};
 use crate::base::process::is_running;
 use crate::base::text::quoted;
-use crate::client::mountpoint::{self, MountState};
+use crate::client::mountpoint::{self, IfBusy, MountState};
 use crate::client::{ControlClient, daemon_process, end_stuck_daemons, field, read_stats, watch_for_stuck_daemons};
 use crate::control::JobIdentity;
 
@@ -33,10 +34,11 @@ pub struct JobMountRequest {
 }
 
 pub struct JobMount {
-    mountpoint: PathBuf,
+    /// The job may rename a directory above it.
+    mount: Option<Mount>,
     stores: Vec<PathBuf>,
     /// The membership lasts as long, so it ends however this process does.
-    session: ControlClient,
+    pub session: ControlClient,
     daemon: Option<u32>,
 }
 
@@ -66,14 +68,15 @@ impl JobMount {
         if daemon.is_some() {
             watch_for_stuck_daemons(daemon)?;
         }
-        Ok(Some(Self { mountpoint, stores, session, daemon }))
+        Ok(Some(Self { mount: mounts::spillfs_at(&mountpoint), stores, session, daemon }))
     }
 
     /// The last to leave returns once nothing is left of the volume.
     pub fn leave(self) -> Departure {
-        let Self { mountpoint, stores, mut session, daemon } = self;
+        let Self { mount, stores, mut session, daemon } = self;
         let is_served = session.call(b"hello").is_ok();
-        let stats = read_stats(&mountpoint).unwrap_or_default();
+        let present_point = || mount.as_ref().and_then(Mount::present_point);
+        let stats = present_point().and_then(|point| read_stats(&point).ok()).unwrap_or_default();
         // The daemon may be gone before its answer to the last task is read.
         if session.call(b"leave").is_ok_and(|fields| field(&fields, "remaining") != Some("0")) {
             return Departure::OthersRemain;
@@ -83,6 +86,9 @@ impl JobMount {
             std::thread::sleep(POLL_INTERVAL);
         }
         end_stuck_daemons();
+        if let Some(point) = present_point().filter(|point| mountpoint::state(point) == MountState::Dead) {
+            _ = mountpoint::detach(&point, IfBusy::Detach);
+        }
         scratch::clear_abandoned(&stores);
         if is_served { Departure::Last(stats) } else { Departure::DaemonWasGone }
     }

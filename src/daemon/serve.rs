@@ -11,22 +11,21 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use super::background::{self, is_detached};
-use super::job_command::JOB_SIGNALS;
+use super::job_signals::JOB_SIGNALS;
 use super::options::DaemonOptions;
 use super::scratch::ScratchSpace;
 use super::{log, metrics_server};
 use crate::base::allocator::bound_unused_memory;
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Result};
-use crate::base::mounts;
-use crate::base::process::{raise_limits, start_thread};
+use crate::base::process::{raise_limits, start_thread, unblock_signals};
 use crate::base::terminal::Progress;
 use crate::base::text::quoted;
 use crate::client::STOP_JOB_DAEMON;
 use crate::client::mountpoint::{self, IfBusy};
 use crate::control::{Control, Job};
 use crate::fuse;
-use crate::store::{SetAccess, SetOptions};
+use crate::store::{Scan, SetAccess, SetOptions};
 use crate::volume::{Clients, RootedPath, Volume};
 
 enum Ending {
@@ -116,11 +115,12 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
 
 fn recover(volume: &Arc<Volume>) -> Result<()> {
     let mut progress = Progress::new();
-    volume.recover(|so_far| {
+    volume.recover(Scan::IfNeeded, |so_far| {
         if so_far.files >= 10_000 {
             progress.show(|| format!("scanning the store: {} files", so_far.files));
         }
-    })
+    })?;
+    volume.start_ending_epochs()
 }
 
 fn make_expendable(options: &DaemonOptions, volume: &Arc<Volume>) -> Result<()> {
@@ -140,6 +140,7 @@ fn start_serving(
     let (on_unmount, endings) = mpsc::channel();
     let on_signal = on_unmount.clone();
     start_thread(move || {
+        unblock_signals();
         signals.forever().find(|&signal| signal != SIGXFSZ);
         _ = on_signal.send(Ending::Stopped);
     })?;
@@ -164,12 +165,9 @@ fn start_serving(
 fn await_ending(control: &Control, endings: &mpsc::Receiver<Ending>) -> Result<()> {
     let (volume, mut ending) = (&control.volume, endings.recv().unwrap_or(Ending::Stopped));
     _ = volume.store.set.announce_closing();
-    // If ours was detached already, another mount may have taken the path.
-    let is_still_ours =
-        || mounts::spillfs_at(&control.mountpoint).is_some_and(|mount| Some(&mount.device) == control.device.get());
     if matches!(ending, Ending::Stopped) {
-        if is_still_ours() {
-            mountpoint::detach(&control.mountpoint, IfBusy::Detach)
+        if let Some(mountpoint) = control.present_mountpoint() {
+            mountpoint::detach(&mountpoint, IfBusy::Detach)
                 .unwrap_or_else(|error| tracing::warn!("cannot unmount: {error}"));
         }
         ending = endings.recv_timeout(Duration::from_millis(500)).unwrap_or(Ending::Stopped);

@@ -54,9 +54,10 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Takes pages from all NUMA nodes in turn, unless the process was started with a policy of its own.
+    /// Takes pages from all NUMA nodes with cores in turn, unless the process was started with a policy of its own.
     pub fn interleave(&self) {
-        let (nodes, mut mask, mut policy) = (numa::nodes_with_memory(), [0u64; MOST_NODES / 64], 0);
+        let nodes = numa::nodes_with_host_memory("/sys/devices/system/node".as_ref());
+        let (mut mask, mut policy) = ([0u64; MOST_NODES / 64], 0);
         nodes.iter().filter(|&&node| node < MOST_NODES).for_each(|node| mask[node / 64] |= 1 << (node % 64));
         // SAFETY: the first call writes one integer, and the second reads the mask and leaves our range's contents.
         unsafe {

@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-pub use copy::copy_bulk;
+pub use copy::{copy_bulk, copy_bulk_inspecting};
 pub use numa::node_of_device;
 pub use piece::{Operation, Piece, Queues, write_out_cached_pages};
 pub use pool::{Buffer, PAGE, Pool};

@@ -18,8 +18,10 @@ fn listed_in(path: impl AsRef<Path>) -> Vec<usize> {
     numbers_in(&fs::read_to_string(path).unwrap_or_default())
 }
 
-pub(super) fn nodes_with_memory() -> Vec<usize> {
-    listed_in("/sys/devices/system/node/has_memory")
+/// A node with memory and no cores is a GPU's, as on GH200, or slow memory on an expansion card.
+pub(super) fn nodes_with_host_memory(nodes: &Path) -> Vec<usize> {
+    let with_cores = listed_in(nodes.join("has_cpu"));
+    listed_in(nodes.join("has_memory")).into_iter().filter(|node| with_cores.contains(node)).collect()
 }
 
 /// The node that a block device is attached to. One that is made of others has a node only if they agree.
@@ -51,6 +53,14 @@ pub(super) fn run_on(node: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_cache_keeps_out_of_a_gpus_memory() {
+        let nodes = tempfile::tempdir().unwrap();
+        fs::write(nodes.path().join("has_cpu"), "0-2\n").unwrap();
+        fs::write(nodes.path().join("has_memory"), "0-1,4,12\n").unwrap();
+        assert_eq!(nodes_with_host_memory(nodes.path()), [0, 1]);
+    }
 
     #[test]
     fn a_partition_of_an_array_is_on_the_node_that_all_its_drives_are_on() {

@@ -55,7 +55,11 @@ impl Adapter {
         let attributes = convert::attributes(&or_reply!(reply, self.volume.add_lookup(&entry)));
         let opened =
             task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
-        let handle = self.opened.add(Opened::File(or_reply!(reply, opened)));
+        let opened = or_reply!(reply, opened);
+        if flags & (libc::O_EXCL | libc::O_TRUNC) != 0 {
+            opened.become_author();
+        }
+        let handle = self.opened.add(Opened::File(opened));
         reply.created(&TTL, &attributes, Generation(0), handle, open_flags);
     }
 
@@ -90,9 +94,8 @@ impl Adapter {
     /// Of pages that were changed through a mapping.
     pub(super) fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8], reply: ReplyWrite) {
         let request = WriteRequest { offset, source: Source::Mapping, syncs: false };
-        let queued = self
-            .arriving_write_backs
-            .while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
+        let queued =
+            self.write_backs.while_queueing(|| self.opened.file(handle)?.queue_write(request, data.len() as u64));
         self.run_write(queued, data, reply);
     }
 
@@ -112,27 +115,29 @@ impl Adapter {
     }
 
     fn run_write(&self, queued: Result<QueuedWrite>, data: &[u8], reply: ReplyWrite) {
-        let len = data.len() as u32;
+        let (len, unanswered) = (data.len() as u32, self.write_backs.count_request());
         or_reply!(reply, queued).run(data, &self.threads, move |written| {
+            let _until_the_answer = unanswered;
             or_reply!(reply, written);
             reply.written(len);
         });
     }
-}
 
-/// Only a request that goes straight to or from a client's memory names the owner of its locks.
-pub fn read(file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, reply: ReplyData) {
-    let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
-    task::start(async move {
-        let mut reply = Some(reply);
-        let send = |parts: &[IoSlice]| {
-            if let Some(reply) = reply.take() {
-                reply.data_vectored(parts);
+    /// Only a request that goes straight to or from a client's memory names the owner of its locks.
+    pub(super) fn read_file(&self, file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, reply: ReplyData) {
+        let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
+        let unanswered = self.write_backs.count_request();
+        task::start(async move {
+            let (_until_the_answer, mut reply) = (unanswered, Some(reply));
+            let send = |parts: &[IoSlice]| {
+                if let Some(reply) = reply.take() {
+                    reply.data_vectored(parts);
+                }
+            };
+            if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
+                file.discard_if_damaged(&error).await;
+                reply.error(error.into());
             }
-        };
-        if let (Err(error), Some(reply)) = (file.read(wanted, destination, send).await, reply) {
-            file.discard_if_damaged(&error).await;
-            reply.error(error.into());
-        }
-    });
+        });
+    }
 }

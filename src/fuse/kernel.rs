@@ -2,41 +2,22 @@
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
-use procfs_core::{FromRead, process::Stat};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::write_backs::WriteBacks;
+use crate::base::error::Result;
 use crate::base::process::NOTIFYING_THREAD;
 use crate::base::ranges::{Span, length};
 use crate::volume::KernelCache;
-
-/// Threads that are never seen asleep for this long have served far more than what was queued.
-const LONGEST_WAIT: Duration = Duration::from_millis(250);
-
-/// How many write-backs have been read from the kernel, and are not yet in their file's queue.
-#[derive(Default)]
-pub struct ArrivingWriteBacks(AtomicU32);
-
-impl ArrivingWriteBacks {
-    pub fn while_queueing<T>(&self, queue: impl FnOnce() -> T) -> T {
-        self.0.fetch_add(1, SeqCst);
-        let queued = queue();
-        self.0.fetch_sub(1, SeqCst);
-        queued
-    }
-}
 
 pub struct Kernel {
     pub notifier: Notifier,
     pub connection: Arc<OwnedFd>,
     /// The minor number of the mount's device.
     pub connection_number: u32,
-    pub arriving_write_backs: Arc<ArrivingWriteBacks>,
+    pub write_backs: Arc<WriteBacks>,
 }
 
 impl Kernel {
@@ -58,23 +39,8 @@ impl KernelCache for Kernel {
         self.waiting_for_pages(|| self.notifier.inval_inode(INodeNo(id), start as i64, len as i64));
     }
 
-    /// No notification waits for these, so this follows them: out of the kernel's queue, through the threads
-    /// that read it, and into the volume.
-    fn await_write_backs(&self) {
-        let deadline = Instant::now() + LONGEST_WAIT;
-        let wait_while = |condition: &dyn Fn() -> bool| {
-            while condition() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_micros(20));
-            }
-        };
-        wait_while(&|| {
-            let mut queue = [PollFd::new(&self.connection, PollFlags::IN)];
-            poll(&mut queue, Some(&Timespec::default())).is_ok() && queue[0].revents() == PollFlags::IN
-        });
-        for thread in std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
-            wait_while(&|| is_running_fuse_thread(&thread.path()));
-        }
-        wait_while(&|| self.arriving_write_backs.0.load(SeqCst) > 0);
+    fn await_write_backs(&self) -> Result<()> {
+        self.write_backs.await_all(&self.connection)
     }
 
     fn drop_attributes(&self, id: u64) {
@@ -94,8 +60,4 @@ impl KernelCache for Kernel {
         // Storing data at the new end is the one notification that sets it.
         self.waiting_for_pages(|| self.notifier.store(INodeNo(id), size - 1, &[last_byte]));
     }
-}
-
-fn is_running_fuse_thread(thread: &Path) -> bool {
-    Stat::from_file(thread.join("stat")).is_ok_and(|stat| stat.comm.starts_with("fuser-") && stat.state != 'S')
 }

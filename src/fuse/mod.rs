@@ -12,6 +12,7 @@ mod reply;
 mod special;
 mod special_inodes;
 mod stream;
+mod write_backs;
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -50,7 +51,7 @@ pub struct Adapter {
     opened: Arc<opened::HandleTable>,
     specials: Arc<special_inodes::SpecialInodes>,
     blocked_reads: Arc<stream::BlockedReads>,
-    arriving_write_backs: Arc<kernel::ArrivingWriteBacks>,
+    write_backs: Arc<write_backs::WriteBacks>,
     /// Open stats and metrics, each of which holds its text.
     reports: Arc<Quota>,
     /// The threads that serve requests, of which some are always free for those that wait for no drive.
@@ -97,7 +98,7 @@ impl Adapter {
             );
         }
         _ = config.set_max_write(LONGEST_READ as u32);
-        _ = config.set_max_background(128);
+        _ = config.set_max_background(write_backs::MOST_BACKGROUND_REQUESTS);
     }
 }
 
@@ -134,14 +135,14 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     let blocking_threads = task::cores().clamp(4, 16).max(task::cores() / 4).min(MOST_BLOCKING_THREADS);
     config.n_threads = Some(blocking_threads + FREE_THREADS);
     control.page_cache.store(options.page_cache, Relaxed);
-    let arriving_write_backs = Arc::<kernel::ArrivingWriteBacks>::default();
+    let write_backs = write_backs::WriteBacks::new();
     let adapter = Adapter {
         volume: volume.clone(),
         control: control.clone(),
         opened: Arc::default(),
         specials: Arc::new(special_inodes::SpecialInodes::new(&volume.root)),
         blocked_reads: Arc::default(),
-        arriving_write_backs: arriving_write_backs.clone(),
+        write_backs: write_backs.clone(),
         reports: Quota::new(1024, volume.options.users, "stats and metrics files may be open", Errno::MFILE),
         threads: Arc::new(BlockingLimit::new(blocking_threads)),
         maps_direct_handles: false,
@@ -151,11 +152,11 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     let connection = Arc::new(session.as_fd().try_clone_to_owned()?);
     _ = control.connection.descriptor.set(connection.clone());
     if let Some(mount) = mounts::spillfs_at(mountpoint) {
-        _ = control.device.set(mount.device);
         // Only root may; `spillfs doctor` tells others.
         _ = std::fs::write(read_ahead_setting(mount.device), MAPPED_READ_AHEAD_KB.to_string());
+        _ = control.mount.set(mount);
     }
-    let (notifier, connection_number) = (session.notifier(), control.device.get().map_or(0, |device| device.1));
-    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier, connection, connection_number, arriving_write_backs }));
+    let (notifier, connection_number) = (session.notifier(), control.device().map_or(0, |device| device.1));
+    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier, connection, connection_number, write_backs }));
     Ok(session)
 }

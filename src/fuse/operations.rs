@@ -18,7 +18,7 @@ use super::attributes::send_xattr;
 use super::opened::Opened;
 use super::reply::{finish, or_reply};
 use super::special_inodes::Special;
-use super::{Adapter, convert, files};
+use super::{Adapter, convert};
 use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::engine::PAGE;
@@ -218,7 +218,7 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         match or_reply!(reply, self.opened.get(handle)) {
-            Opened::File(file) => files::read(file, offset..offset.saturating_add(size.into()), lock_owner, reply),
+            Opened::File(file) => self.read_file(file, offset..offset.saturating_add(size.into()), lock_owner, reply),
             Opened::Report(report) => reply.data(self.read_report(inode, &mut report.0.lock(), offset, size)),
             Opened::Control(_, Some(stream)) | Opened::Trace(stream) => {
                 stream.read(request.request_id().0, size as usize, flags.0 & libc::O_NONBLOCK == 0, reply);

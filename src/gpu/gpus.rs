@@ -27,6 +27,13 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// The client copies between the GPU and its own shared memory.
 const HOST_COPY: &str = "host-copy";
 
+/// What a client would rather have, since bytes that bypass the host cannot be summed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Preference {
+    Checksums,
+    Gpudirect,
+}
+
 #[derive(Clone, Serialize)]
 pub struct RouteAdvice {
     pub route: &'static str,
@@ -42,7 +49,8 @@ struct DeviceState {
     start: async_lock::Mutex<StartState>,
     /// Held for the self-test.
     testing: async_lock::Mutex<()>,
-    advice: OnceLock<RouteAdvice>,
+    /// By whether the route must keep to checksums.
+    advice: [OnceLock<RouteAdvice>; 2],
 }
 
 struct StartState {
@@ -99,19 +107,24 @@ impl Gpus {
         Ok(properties.into())
     }
 
-    pub async fn advise(&self, user: &WorkersInUse, device: [u8; 16]) -> RouteAdvice {
+    pub async fn advise(&self, user: &WorkersInUse, device: [u8; 16], preference: Preference) -> RouteAdvice {
         let id = DeviceId(device);
+        let needs_checksums = self.store.set.checksum
+            && preference == Preference::Checksums
+            && self.options.gpu_route != RouteChoice::CufileDirect;
         let host_copy = |why: Error| RouteAdvice { route: HOST_COPY, reason: why.to_string() };
         let state = match self.state_of(id).await {
             Ok(state) => state,
             Err(error) => return host_copy(error),
         };
         let _one_test = state.testing.lock().await;
-        if let Some(advice) = state.advice.get() {
+        let known = &state.advice[usize::from(needs_checksums)];
+        if let Some(advice) = known.get() {
             return advice.clone();
         }
         // The GPU may have room for a context later, so that failure settles nothing.
         let device = match self.rules_out_gpudirect(&state).await {
+            _ if needs_checksums => Err(Error::invalid("with checksums, the bytes must pass the host anyway")),
             Some(why) => Err(why),
             None => match self.device(id).await {
                 Ok(device) => self.test_gpudirect(&device).await.map(|reason| (device, reason)),
@@ -124,12 +137,11 @@ impl Gpus {
             RouteAdvice { route, reason: reason.into() }
         });
         tracing::info!("clients of {id} are advised to take the route {}: {}", advice.route, advice.reason);
-        state.advice.get_or_init(|| advice).clone()
+        known.get_or_init(|| advice).clone()
     }
 
     async fn rules_out_gpudirect(&self, state: &DeviceState) -> Option<Error> {
         match &state.start.lock().await.cufile {
-            _ if self.store.set.checksum => Some(Error::invalid("with checksums, the bytes must pass the host anyway")),
             CufileSupport::Unusable(why) => Some(why.clone().while_doing("cuFile is unusable")),
             CufileSupport::NoGpudirect(why) if self.options.gpu_route != RouteChoice::CufileDirect => {
                 Some(why.clone().while_doing("there is no GPUDirect"))
@@ -169,7 +181,7 @@ impl Gpus {
                     "imports": device.imports,
                 })
             }));
-            advice.extend(state.advice.get().map(|advice| (id.to_string(), json!(advice))));
+            advice.extend(state.advice.iter().find_map(OnceLock::get).map(|advice| (id.to_string(), json!(advice))));
         }
         let counters = &self.environment.counters;
         json!({
@@ -220,7 +232,7 @@ impl Gpus {
 impl DeviceState {
     fn new(cufile: CufileSupport) -> Self {
         let start = async_lock::Mutex::new(StartState { cufile, failure: None });
-        Self { running: Mutex::default(), start, testing: Default::default(), advice: OnceLock::new() }
+        Self { running: Mutex::default(), start, testing: Default::default(), advice: Default::default() }
     }
 
     fn running(&self) -> Option<Arc<Device>> {

@@ -18,7 +18,7 @@ mod survey;
 mod transfer;
 mod worker;
 
-pub use gpus::{Gpus, WorkersInUse};
+pub use gpus::{Gpus, Preference, WorkersInUse};
 pub use import::Import;
 pub use options::GpuOptions;
 pub use probe::probe;

@@ -270,7 +270,7 @@ impl StoredFile {
         }
         let mut state = self.state.lock();
         (state.size, state.data_end) = (size, state.data_end.min(size));
-        state.lost.remove(&(size..u64::MAX));
+        state.forget_faults(&(size.min(old)..u64::MAX));
         state.touch();
         drop(state);
         backing.reserved_end = size;
@@ -291,7 +291,7 @@ impl StoredFile {
         match &punched {
             Ok(()) => {
                 let mut state = self.state.lock();
-                state.lost.remove(pages);
+                state.forget_faults(pages);
                 state.touch();
             }
             Err(Error { errno: Errno::OPNOTSUPP, .. }) => return punched,
@@ -309,13 +309,21 @@ impl StoredFile {
             return Some(span.clone()).filter(|span| !span.is_empty());
         }
         // A copier that skips holes must still meet the error.
-        let sets = [&backing.reserved, &self.state.lock().lost];
+        let state = self.state.lock();
+        let sets = [&backing.reserved, &state.lost, &state.unwritten];
         let firsts_from = |start| sets.into_iter().filter_map(move |set| set.within(&(start..span.end)).next());
         let mut run = firsts_from(span.start).min_by_key(|part| part.start)?;
         while let Some(next) = firsts_from(run.end).find(|next| next.start == run.end) {
             run.end = next.end;
         }
         Some(run)
+    }
+
+    /// How much of `span` has no space on the drives yet.
+    pub fn unreserved_bytes(&self, span: &Span) -> u64 {
+        let mut backing = self.backing.lock();
+        _ = self.load_extents(&mut backing, span);
+        backing.reserved.gaps(span).iter().map(length).sum()
     }
 
     /// The parts of `span` that are not holes.

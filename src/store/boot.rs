@@ -23,6 +23,10 @@ impl BootIdentity {
         Self { boot: hash(boot_id()), filesystems: hash(instances.map(|instances| format!("{instances:?}"))) }
     }
 
+    pub fn of_another_boot(self) -> Self {
+        Self { boot: self.boot.wrapping_add(1).max(1), ..self }
+    }
+
     pub fn was_cut_since(self, earlier: Self) -> bool {
         let differ = |now, then| now != 0 && then != 0 && now != then;
         differ(self.boot, earlier.boot) || differ(self.filesystems, earlier.filesystems)

@@ -6,7 +6,7 @@ use super::file::{Backing, StoredFile};
 use super::record::{Intent, Record, Unsynced};
 use super::write_state::Writer;
 use crate::base::error::{Error, Result};
-use crate::base::ranges::{EVERYTHING, Span, round_up};
+use crate::base::ranges::{EVERYTHING, Ranges, Span, round_up};
 use crate::engine::PAGE;
 
 impl StoredFile {
@@ -29,12 +29,16 @@ impl StoredFile {
     /// Saves the record with `next` for its intent, and with what a power loss would leave of the file.
     fn save_record(&self, backing: &Backing, next: Option<Intent>) -> Result<()> {
         let (store, lost) = (self.store(), self.lost());
+        let (unwritten, sums) = {
+            let state = self.state.lock();
+            (state.unwritten.within(&(0..state.size)).collect::<Ranges>(), state.small_sums.clone())
+        };
         let needs_identity = self.layout().is_striped() || store.set.checksum;
         let identify = |record: &mut Record| {
             if needs_identity && record.identity.is_none() {
                 record.identity = Some(store.next_identity.fetch_add(1, Relaxed));
             }
-            record.lost = lost.clone();
+            (record.lost, record.unwritten, record.sums) = (lost.clone(), unwritten.clone(), sums.clone());
         };
         if !store.set.is_durable {
             return self.entry.update_record(identify);
@@ -44,7 +48,7 @@ impl StoredFile {
         let trusted_size = if so_far.size == so_far.keep { so_far.keep } else { 0 };
         loop {
             let (epoch, before) = (store.epochs.current(), self.entry.record.lock().unsynced);
-            let still_open = before.filter(|before| store.epochs.is_open(before.epoch));
+            let still_open = before.filter(|before| !store.epochs.is_durable(before.epoch));
             let synced_size = still_open.map_or(trusted_size, |before| before.synced_size);
             let spares_synced_bytes = next.is_none_or(|intent| intent.keep >= synced_size);
             let unsynced = Unsynced { epoch, synced_size: if spares_synced_bytes { synced_size } else { 0 } };
@@ -58,17 +62,29 @@ impl StoredFile {
             let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();
             // What a crash left on record leads to the same file, unless stripes have gone missing since.
             let is_recovery = backing.write_state.is_interrupted() && !lost.touches(&(0..so_far.keep));
-            if unsynced != before && !is_new && !is_recovery {
+            // The sync that would end the earlier epoch makes this record durable first.
+            let only_changes_epoch = before.zip(unsynced).is_some_and(|(before, now)| {
+                before.synced_size == now.synced_size && store.epochs.awaits_sync(before.epoch)
+            });
+            if unsynced != before && !only_changes_epoch && !is_new && !is_recovery {
                 let synced = self.entry.descriptor().and_then(|head| store.engine.backend().sync_now(&head));
                 synced.inspect_err(|_| self.entry.record.lock().unsynced = before).map_err(|error| {
                     Error::io(format!("{}: cannot record the change durably: {error}", store.set.describe(0)))
                 })?;
             }
             // A sync of the volume that began meanwhile may have missed this record.
-            if store.epochs.current() == epoch {
+            if store.epochs.awaits_sync(epoch) {
                 return Ok(());
             }
         }
+    }
+
+    /// Whether a power loss now could leave any of the file to be read, given that it is not yet committed again.
+    pub(super) fn may_outlast_power_loss(&self, backing: &Backing) -> bool {
+        let (store, unsynced) = (self.store(), self.entry.record.lock().unsynced);
+        store.set.is_durable
+            && backing.write_state.intent_so_far(self.size()).keep > 0
+            && !store.epochs.distrusts_whole(unsynced)
     }
 
     /// Records the intent that `plan` gives for the file as it is, after any recovery that is still due.
@@ -128,6 +144,7 @@ impl StoredFile {
         let mut backing = self.backing.lock();
         self.record_intent(&mut backing, |backing, size| backing.write_state.intent_to_write(size, span))?;
         backing.write_state.write_accepted(writer, span.start, self.size());
+        self.state.lock().unwritten.remove(span);
         Ok(())
     }
 

@@ -73,6 +73,8 @@ pub(super) struct Links {
     pub unlinked: bool,
     /// The directory that its last name was in.
     pub last_directory: Option<Arc<Entry>>,
+    /// Of a directory that the daemon has removed: where it is made again if a client turns out to need it.
+    pub former_name: Option<Name>,
     /// How it looked when its last known name went.
     pub last_seen: Option<Box<Stat>>,
 }
@@ -205,6 +207,13 @@ impl Entry {
         record.intent.is_some() || !record.lost.is_empty()
     }
 
+    /// Where the bytes begin that no sync has covered, if there are any.
+    pub fn first_unsynced_byte(&self) -> Option<u64> {
+        let Record { unsynced, intent, .. } = *self.record.lock();
+        let unsynced = unsynced.filter(|since| !self.store.epochs.is_durable(since.epoch));
+        unsynced.map(|since| since.synced_size).into_iter().chain(intent.map(|intent| intent.keep)).min()
+    }
+
     pub(super) fn has_record(&self) -> bool {
         matches!(self.kind, FileType::RegularFile | FileType::Directory)
     }
@@ -217,6 +226,7 @@ impl Entry {
         change(&mut changed);
         if changed != *record {
             self.store.set.records.save(&*self.descriptor()?, self.inode, &changed)?;
+            self.store.epochs.count_move(record.unsynced, changed.unsynced);
             *record = changed;
         }
         Ok(())
@@ -350,6 +360,12 @@ pub(super) fn allocated(status: &Stat) -> u64 {
 }
 
 impl Store {
+    /// Every entry that anything refers to.
+    pub fn live_entries(&self) -> Vec<Arc<Entry>> {
+        let entries: Vec<_> = self.entries.lock().by_inode.values().map(|(_, entry)| entry.clone()).collect();
+        entries.iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub(super) fn new_serial(&self) -> u64 {
         self.next_serial.fetch_add(1, Relaxed)
     }

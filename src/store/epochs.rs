@@ -1,11 +1,16 @@
 //! Tells which files a power loss may have harmed, with no sync for each overwrite.
 //!
-//! An *epoch* ends whenever the whole volume is synced. A changed file's record names the epoch of its
-//! change until the file is synced. If the machine stops in an epoch, every file that names it is distrusted.
+//! A changed file's record names the *epoch* of its change. A sync of the stores' filesystems makes the epochs before
+//! it durable. If the machine stops, every file that names an epoch that was not durable is distrusted.
+//!
+//! Epochs are short, and each is synced some time after it has ended. A file that is left alone so comes to be trusted,
+//! while one that is rewritten every few seconds keeps moving to a later epoch, and never costs a sync.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{self, XattrFlags};
@@ -14,16 +19,22 @@ use super::Store;
 use super::boot::BootIdentity;
 use super::manifest::{read_small_file, replace_small_file};
 use super::member::{DATA, open_directory};
-use super::record::Records;
+use super::record::Unsynced;
+use super::records::Records;
 use super::set::StoreSet;
 use crate::base::error::{Context, Errno, Result};
 
 const XATTR: &str = "user.spillfs.epochs";
 const FILE: &str = "epochs";
+pub const EPOCH_LENGTH: Duration = Duration::from_secs(5);
+/// So many of the latest are left unsynced. The one before them began 25 seconds ago.
+pub const YOUNG_EPOCHS: u32 = 4;
+/// No record names an epoch this far beyond the oldest that is not durable.
+const MOST_OPEN_EPOCHS: u32 = 1 << 12;
 
 #[derive(Clone, Default, PartialEq)]
 struct SavedEpochs {
-    /// Earlier epochs are durable. Records name no epoch beyond the one after this.
+    /// Earlier epochs are durable.
     oldest_open: u32,
     /// Cut short by a power loss, and perhaps still named by some file.
     lost: Range<u32>,
@@ -69,28 +80,34 @@ fn data_directory(set: &StoreSet) -> Result<OwnedFd> {
 
 pub(super) struct Epochs {
     current: AtomicU32,
+    /// Earlier ones are being synced, or have been.
+    first_to_await_sync: AtomicU32,
     oldest_open: AtomicU32,
     /// As this mount found them.
     lost: Range<u32>,
-    /// Held while an epoch ends.
+    /// How many files have come to name each open epoch during this mount, and still do or have been deleted.
+    files: Mutex<BTreeMap<u32, u64>>,
+    /// Held while the current epoch changes, and during a sync.
     saved: Mutex<SavedEpochs>,
 }
 
 impl Epochs {
     pub fn load(set: &StoreSet) -> Result<Self> {
         let mut saved = SavedEpochs::load(set).context(|| format!("{}: cannot read its epochs", set.describe(0)))?;
-        let open = saved.oldest_open..saved.oldest_open.wrapping_add(2);
+        let open = saved.oldest_open..saved.oldest_open.saturating_add(MOST_OPEN_EPOCHS);
         if set.was_unclean && set.boot_identity.was_cut_since(saved.boot_identity) {
             saved.lost = if saved.lost.is_empty() { open.clone() } else { saved.lost.start..open.end };
             saved.oldest_open = open.end;
         }
         saved.boot_identity = set.boot_identity;
-        // A daemon that was killed may have begun the next epoch.
-        let current = saved.oldest_open + u32::from(set.was_unclean && saved.oldest_open == open.start);
+        // A daemon that was killed may have got to any of the open epochs.
+        let current = if set.was_unclean { saved.oldest_open.max(open.end - 1) } else { saved.oldest_open };
         Ok(Self {
             current: current.into(),
+            first_to_await_sync: saved.oldest_open.into(),
             oldest_open: saved.oldest_open.into(),
             lost: saved.lost.clone(),
+            files: Mutex::default(),
             saved: Mutex::new(saved),
         })
     }
@@ -99,8 +116,18 @@ impl Epochs {
         self.current.load(SeqCst)
     }
 
-    pub fn is_open(&self, epoch: u32) -> bool {
-        epoch >= self.oldest_open.load(SeqCst)
+    pub fn is_durable(&self, epoch: u32) -> bool {
+        epoch < self.oldest_open.load(SeqCst)
+    }
+
+    /// The sync that is to make it durable has not begun, and so will cover all that has been done until now.
+    pub fn awaits_sync(&self, epoch: u32) -> bool {
+        epoch >= self.first_to_await_sync.load(SeqCst)
+    }
+
+    /// Whether nothing of a file would be trusted after a power loss, until a sync that is yet to begin.
+    pub fn distrusts_whole(&self, unsynced: Option<Unsynced>) -> bool {
+        unsynced.is_some_and(|since| since.synced_size == 0 && self.awaits_sync(since.epoch))
     }
 
     pub fn is_lost(&self, epoch: u32) -> bool {
@@ -110,7 +137,24 @@ impl Epochs {
     pub fn follows_power_loss(&self) -> bool {
         !self.lost.is_empty()
     }
+
+    /// A file's record has changed.
+    pub fn count_move(&self, from: Option<Unsynced>, to: Option<Unsynced>) {
+        let (from, to) = (from.map(|since| since.epoch), to.map(|since| since.epoch));
+        if from != to {
+            let files = &mut *self.files.lock();
+            from.and_then(|epoch| files.get_mut(&epoch)).into_iter().for_each(|count| *count = count.saturating_sub(1));
+            to.into_iter().for_each(|epoch| *files.entry(epoch).or_default() += 1);
+        }
+    }
+
+    fn has_files_before(&self, end: u32) -> bool {
+        self.files.lock().range(..end).any(|(_, &count)| count > 0)
+    }
 }
+
+/// Records as lost all that is unsynced. It is called when a sync fails, since the drive may have dropped any of that.
+pub type LoseUnsynced<'a> = &'a dyn Fn() -> Result<()>;
 
 impl Store {
     /// Must come before any change, so that the next mount can tell a power loss from a crash.
@@ -120,28 +164,72 @@ impl Store {
     }
 
     /// Makes everything that has been committed durable, and trusted after a power loss.
-    pub fn sync(&self) -> Result<()> {
+    pub fn sync(&self, lose_unsynced: LoseUnsynced) -> Result<()> {
         if !self.set.is_durable {
             return Ok(());
         }
-        let (epochs, mut saved) = (&self.epochs, self.epochs.saved.lock());
-        let last_to_end = epochs.current();
-        while saved.oldest_open <= last_to_end {
-            let next = SavedEpochs { oldest_open: saved.oldest_open + 1, ..saved.clone() };
-            epochs.current.store(next.oldest_open, SeqCst);
-            self.sync_filesystems()?;
-            next.save(self).context(|| format!("{}: cannot record the sync", self.set.describe(0)))?;
-            epochs.oldest_open.store(next.oldest_open, SeqCst);
-            *saved = next;
+        let saved = &mut *self.epochs.saved.lock();
+        // After a crash there is no epoch to go on to until the earlier ones are durable.
+        if self.epochs.current() + 1 >= saved.oldest_open + MOST_OPEN_EPOCHS {
+            self.sync_epochs_before(self.epochs.current(), saved, lose_unsynced)?;
         }
+        self.sync_epochs_before(self.epochs.current.fetch_add(1, SeqCst) + 1, saved, lose_unsynced)
+    }
+
+    /// To be called once in each [`EPOCH_LENGTH`]. It syncs only if some file has been left alone since it changed.
+    pub fn end_epoch(&self, lose_unsynced: LoseUnsynced) -> Result<()> {
+        let (epochs, saved) = (&self.epochs, &mut *self.epochs.saved.lock());
+        self.settle_failed_sync(saved, lose_unsynced)?;
+        if !epochs.has_files_before(u32::MAX) {
+            return Ok(());
+        }
+        let has_next = epochs.current() + 1 < saved.oldest_open + MOST_OPEN_EPOCHS;
+        let first_young = (epochs.current.fetch_add(has_next.into(), SeqCst) + 1).saturating_sub(YOUNG_EPOCHS);
+        match has_next && !epochs.has_files_before(first_young) {
+            true => Ok(()),
+            false => self.sync_epochs_before(first_young, saved, lose_unsynced),
+        }
+    }
+
+    fn sync_epochs_before(&self, end: u32, saved: &mut SavedEpochs, lose_unsynced: LoseUnsynced) -> Result<()> {
+        let (epochs, end) = (&self.epochs, end.max(saved.oldest_open));
+        self.settle_failed_sync(saved, lose_unsynced)?;
+        epochs.first_to_await_sync.fetch_max(end, SeqCst);
+        self.sync_each_filesystem(saved).inspect_err(|_| _ = self.settle_failed_sync(saved, lose_unsynced))?;
+        let next = SavedEpochs { oldest_open: end, ..saved.clone() };
+        next.save(self).context(|| format!("{}: cannot record the sync", self.set.describe(0)))?;
+        epochs.oldest_open.store(end, SeqCst);
+        epochs.files.lock().retain(|&epoch, _| epoch >= end);
+        *saved = next;
         Ok(())
     }
 
+    /// Ends no epoch.
     pub(super) fn sync_filesystems(&self) -> Result<()> {
-        let mut members = self.set.members.iter().enumerate();
-        members.try_for_each(|(index, member)| {
+        self.sync_each_filesystem(&mut self.epochs.saved.lock())
+    }
+
+    /// A filesystem reports a failure only once, so the next sync would trust what this one may have dropped. Until
+    /// that is on record as lost, the epochs name another boot, and a mount after a crash takes it for a power loss.
+    fn sync_each_filesystem(&self, saved: &mut SavedEpochs) -> Result<()> {
+        let synced = self.set.members.iter().enumerate().try_for_each(|(index, member)| {
             self.engine.backend().sync_filesystem(&member.directory).context(|| self.set.describe(index))
-        })
+        });
+        if let Err(failure) = &synced {
+            tracing::error!("cannot sync {failure}");
+            saved.boot_identity = self.set.boot_identity.of_another_boot();
+            _ = saved.save(self);
+        }
+        synced
+    }
+
+    fn settle_failed_sync(&self, saved: &mut SavedEpochs, lose_unsynced: LoseUnsynced) -> Result<()> {
+        if saved.boot_identity == self.set.boot_identity {
+            return Ok(());
+        }
+        lose_unsynced().context(|| "cannot record what a failed sync has lost")?;
+        saved.boot_identity = self.set.boot_identity;
+        saved.save(self)
     }
 
     /// Follows a scan that has put every distrusted file on record as lost.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,12 +39,16 @@ impl Entry {
     }
 }
 
+pub(super) fn read_list(store: &OwnedFd) -> Result<BTreeSet<PathBuf>> {
+    let list = read_small_file(open_directory(store, DATA)?, LIST)?.unwrap_or_default();
+    let paths = list.split_inclusive(|&byte| byte == 0).filter_map(|path| path.strip_suffix(&[0]));
+    Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
+}
+
 impl Store {
     /// As of the last clean unmount. Only the records say whether they are expendable.
     pub fn listed_expendable(&self) -> Result<BTreeSet<PathBuf>> {
-        let list = read_small_file(open_directory(&self.set.members[0].directory, DATA)?, LIST)?.unwrap_or_default();
-        let paths = list.split_inclusive(|&byte| byte == 0).filter_map(|path| path.strip_suffix(&[0]));
-        Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
+        read_list(&self.set.members[0].directory)
     }
 
     pub fn list_expendable(&self, paths: &BTreeSet<PathBuf>) -> Result<()> {

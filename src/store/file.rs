@@ -14,7 +14,7 @@ use rustix::fs::OFlags;
 use super::descriptors::Part;
 use super::entry::{Entry, PRIVATE, data_name};
 use super::layout::Layout;
-use super::record::Record;
+use super::record::{Record, Sum};
 use super::write_state::WriteState;
 use super::{Attributes, Store};
 use crate::base::error::{Context, Errno, Error, Result};
@@ -54,12 +54,16 @@ pub(super) struct Contents {
     /// From here on the drive holds only zeros. The backing files reach at least this far, unless stripes are lost.
     pub data_end: u64,
     pub lost: Ranges,
+    /// As in the record. Reading these is an error, but unlike a loss they are no fault of a writer's.
+    pub unwritten: Ranges,
     /// Written since the last sync.
     pub unsynced: Ranges,
     /// Until the commit: the modification and change times, which late writes to the drive would disturb.
     pub times: Option<(SystemTime, SystemTime)>,
     /// After a crash, a page whose checksum may belong to bytes that were rolled back.
-    pub unchecked_page: Option<u64>,
+    pub cut_page: Option<u64>,
+    /// A small file's sums, which its record gets whenever that is saved. Those past the end are zero.
+    pub small_sums: Option<Vec<Sum>>,
 }
 
 impl StoredFile {
@@ -82,8 +86,17 @@ impl StoredFile {
             ..Backing::default()
         };
         let cut_at = record.intent.map(|intent| intent.keep).filter(|keep| !keep.is_multiple_of(PAGE));
-        let unchecked_page = cut_at.map(|offset| round_down(offset, PAGE));
-        let state = Contents { size, data_end: size, lost, unchecked_page, ..Contents::default() };
+        // A file without an identity has never been written with checksums, and so starts as a small one.
+        let small_sums = record.sums.or_else(|| record.identity.is_none().then(Vec::new));
+        let state = Contents {
+            size,
+            data_end: size,
+            lost,
+            unwritten: record.unwritten.within(&(0..size)).collect(),
+            cut_page: cut_at.map(|offset| round_down(offset, PAGE)),
+            small_sums: small_sums.filter(|_| entry.store.set.checksum),
+            ..Contents::default()
+        };
         if record.intent.is_some() {
             entry.held_bytes()?;
         }
@@ -137,7 +150,9 @@ impl StoredFile {
     pub(super) fn open_lane(&self, lane: u64) -> Option<(usize, Arc<OwnedFd>)> {
         let (descriptors, layout) = (&self.store().descriptors, self.layout());
         match layout.is_striped() {
-            true => Some(layout.store_of(*self.identity.get()?, lane)).zip(descriptors.get(self.entry.id, Part::Lane(lane))),
+            true => {
+                Some(layout.store_of(*self.identity.get()?, lane)).zip(descriptors.get(self.entry.id, Part::Lane(lane)))
+            }
             false => Some(0).zip(descriptors.get(self.entry.id, Part::Head)),
         }
     }
@@ -181,7 +196,7 @@ impl StoredFile {
     pub fn accept_write(&self, span: &Span) {
         let mut state = self.state.lock();
         state.size = state.size.max(span.end);
-        state.lost.remove(span);
+        state.forget_faults(span);
     }
 
     pub fn lost(&self) -> Ranges {
@@ -199,26 +214,55 @@ impl StoredFile {
         Err(Error::io(format!("bytes {} to {} were lost; {advice}", lost.start, lost.end)))
     }
 
+    /// The same for a reader, who must not get zeros for bytes that were never written either.
+    pub fn check_readable(&self, span: &Span) -> Result<()> {
+        self.check_intact(span)?;
+        let Some(hole) = self.state.lock().unwritten.within(span).next() else { return Ok(()) };
+        let cause = "an expendable file has no zeros there unless it was sized first, since it may have been evicted";
+        Err(Error::io(format!("bytes {} to {} have not been written; {cause}", hole.start, hole.end)))
+    }
+
+    /// Everything that [`Self::check_readable`] refuses.
+    pub fn unreadable(&self) -> Ranges {
+        let state = self.state.lock();
+        state.lost.iter().chain(state.unwritten.within(&(0..state.size))).collect()
+    }
+
+    /// Makes the gap between the end of the file and a prepared write at `start` an error to read.
+    pub fn distrust_gap_before(&self, start: u64) {
+        let state = &mut *self.state.lock();
+        state.unwritten.insert(state.size..start);
+    }
+
     /// Records that acknowledged bytes are gone.
     pub fn lose(&self, spans: &Ranges, cause: &Error) {
-        let mut state = self.state.lock();
-        let within: Vec<Span> = spans.within(&(0..state.size)).collect();
-        state.lost.extend(within.clone());
-        drop(state);
-        let (Some(first), Some(last)) = (within.first(), within.last()) else { return };
-        self.store().lost_bytes.add(within.iter().map(length).sum());
-        tracing::error!("{} lost data between bytes {} and {}: {cause}", self.entry.describe(), first.start, last.end);
-        let record_loss = |record: &mut Record| record.lost.extend(within.clone());
-        if self.store().set.writable
-            && let Err(error) = self.entry.update_record(record_loss)
-        {
+        if let Err(error) = self.try_to_lose(spans, cause) {
             // The intent or the checksum still tells the next mount.
             tracing::warn!("cannot record the loss in {}: {error}", self.entry.describe());
         }
     }
+
+    /// The same. If it fails, the loss holds only while the file is open.
+    pub fn try_to_lose(&self, spans: &Ranges, cause: &Error) -> Result<()> {
+        let mut state = self.state.lock();
+        let within: Vec<Span> = spans.within(&(0..state.size)).collect();
+        state.lost.extend(within.clone());
+        drop(state);
+        let (Some(first), Some(last)) = (within.first(), within.last()) else { return Ok(()) };
+        self.store().lost_bytes.add(within.iter().map(length).sum());
+        tracing::error!("{} lost data between bytes {} and {}: {cause}", self.entry.describe(), first.start, last.end);
+        let record_loss = |record: &mut Record| record.lost.extend(within.clone());
+        if self.store().set.writable { self.entry.update_record(record_loss) } else { Ok(()) }
+    }
 }
 
 impl Contents {
+    /// For a span that has new contents, or is no longer part of the file.
+    pub fn forget_faults(&mut self, span: &Span) {
+        self.lost.remove(span);
+        self.unwritten.remove(span);
+    }
+
     pub fn touch(&mut self) {
         let now = SystemTime::now();
         self.times = Some((now, now));

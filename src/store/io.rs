@@ -10,7 +10,8 @@ use rustix::fs::OFlags;
 
 use super::Store;
 use super::file::StoredFile;
-use super::sums::sum_of;
+use super::record::Sum;
+use super::sums::{KnownSums, sums_of, sums_of_shared};
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::ranges::{Ranges, Span, length, round_up};
 use crate::base::task;
@@ -30,17 +31,9 @@ impl Store {
     }
 }
 
-fn page_in(buffer: &[u8], at: u64) -> &[u8] {
-    &buffer[at as usize..][..PAGE as usize]
-}
-
-fn shared_sums(memory: &SharedMemory, at: usize, start: u64) -> impl FnMut(u64) -> [u8; 4] {
-    let mut copy = Vec::new();
-    move |page| {
-        copy.resize(PAGE as usize, 0);
-        memory.copy_out(at + (page - start) as usize, &mut copy);
-        sum_of(&copy)
-    }
+/// `span`, in a buffer that starts at file offset `base`.
+fn bytes_in<'a>(buffer: &'a [u8], base: u64, span: &Span) -> &'a [u8] {
+    &buffer[(span.start - base) as usize..(span.end - base) as usize]
 }
 
 impl StoredFile {
@@ -71,9 +64,9 @@ impl StoredFile {
         permit
     }
 
-    /// Computing sums takes time, and their file is read and written with blocking calls.
+    /// A large file's sums take time to compute, and are read and written with blocking calls.
     async fn leave_io_thread_for_sums(&self) {
-        if self.store().set.checksum {
+        if self.has_sums_file() {
             task::leave_io_thread().await;
         }
     }
@@ -96,6 +89,7 @@ impl StoredFile {
         };
         // The fault may have been on the way from the drive, and a loss is for good.
         let (buffer, damaged) = self.read_and_verify(buffer, base, &suspect, requester).await;
+        task::leave_io_thread().await;
         let result = damaged.and_then(|damaged| {
             if damaged.is_empty() {
                 self.store().engine.stats.retries.add(1);
@@ -135,17 +129,22 @@ impl StoredFile {
             segment.required = segment.len.min(data_end.saturating_sub(base + segment.at as u64) as usize);
         }
         let (buffer, result) = self.store().engine.read(buffer, segments, requester).await;
-        self.leave_io_thread_for_sums().await;
-        let result = result.map_err(|failure| self.store().drive_error(failure));
-        let result = result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()));
-        let mismatches = result.and_then(|()| {
-            let mut found = Vec::new();
+        let mismatches = async {
+            result.map_err(|failure| self.read_error(failure))?;
+            let mut found = Ranges::default();
             for stored in pages.within(&(0..round_up(data_end, PAGE))) {
-                found.extend(self.mismatches(&stored, |page| sum_of(page_in(&buffer, page - base)))?.iter());
+                found.extend(self.mismatches(&stored, || sums_of(bytes_in(&buffer, base, &stored))).await?.iter());
             }
-            Ok(found.into_iter().collect())
-        });
+            Ok(found)
+        };
+        let mismatches = mismatches.await;
         (buffer, mismatches)
+    }
+
+    fn read_error(&self, failure: DriveError) -> Error {
+        let error = self.store().drive_error(failure);
+        tracing::error!("cannot read {}: {error}", self.entry.describe());
+        error
     }
 
     /// The store that holds the first of `pages`.
@@ -155,42 +154,62 @@ impl StoredFile {
     }
 
     /// Writes whole pages from a buffer that starts at file offset `base`. A failure is recorded as loss.
-    pub async fn write(&self, buffer: Arc<Buffer>, base: u64, pages: &Ranges, requester: Requester) -> Result<()> {
+    pub async fn write(
+        &self,
+        buffer: Arc<Buffer>,
+        base: u64,
+        pages: &Ranges,
+        known: KnownSums,
+        requester: Requester,
+    ) -> Result<()> {
         let _permit = self.io_permit().await;
         // The file may grow while the drive works, so only this one reading says where the last page was cut.
         let size = self.size();
         let stored: Ranges = pages.iter().map(|span| self.up_to(&span, size)).collect();
-        let steps = async {
+        let writing = || async {
             let mut segments = Vec::new();
             for span in stored.iter() {
                 segments.extend(self.segments(&span, (span.start - base) as usize).await?);
             }
-            let writing = self.store().engine.write(buffer.clone(), segments, requester);
-            let save_sums = |span| self.save_sums(&span, |page| sum_of(page_in(&buffer, page - base)));
-            self.with_sums(writing, || pages.iter().try_for_each(save_sums)).await
+            Ok(self.store().engine.write(buffer.clone(), segments, requester).await)
         };
-        let result = steps.await;
+        let sums_in = |span: &Span| known.completed(span, bytes_in(&buffer, base, span));
+        let result = self.write_with_sums(pages, writing, sums_in).await;
         self.note_written(if result.is_ok() { &stored } else { pages }, &result);
         result
     }
 
-    /// The sums are made while the drives work.
-    async fn with_sums(
+    /// The sums are made while the drives work. After a failure the caller goes on where it may block.
+    async fn write_with_sums<F: Future<Output = Result<Result<(), DriveError>>>>(
         &self,
-        writing: impl Future<Output = Result<(), DriveError>>,
-        save_sums: impl FnOnce() -> Result<()>,
+        pages: &Ranges,
+        write: impl Fn() -> F,
+        sums_in: impl Fn(&Span) -> Vec<Sum>,
     ) -> Result<()> {
-        let summing = async {
-            self.leave_io_thread_for_sums().await;
-            save_sums()
-        };
-        let (written, summed) = future::join(writing, summing).await;
-        let result = written.map_err(|failure| self.store().drive_error(failure)).and(summed);
-        if result.is_err() {
-            // The loss is about to be recorded.
+        let (store, mut wanted_space) = (self.store(), pages.total());
+        loop {
+            let summing = async {
+                for span in pages.iter().filter(|_| self.has_sums()) {
+                    self.leave_io_thread_for_sums().await;
+                    self.save_sums(span.start, &sums_in(&span)).await?;
+                }
+                Ok(())
+            };
+            let (result, is_full): (Result<()>, _) = match future::join(write(), summing).await {
+                (Ok(Ok(())), Ok(())) => return Ok(()),
+                (Ok(Err(failure)), _) => {
+                    let is_full = failure.error.errno == Errno::NOSPC;
+                    (Err(store.drive_error(failure)), is_full)
+                }
+                (Err(error), _) | (_, Err(error)) => (Err(error.clone()), error.errno == Errno::NOSPC),
+            };
             task::leave_io_thread().await;
+            // A copy-on-write filesystem needs new space for an overwrite too.
+            if !(is_full && store.free_space.get().is_some_and(|free| free(wanted_space))) {
+                return result;
+            }
+            wanted_space = wanted_space.saturating_mul(2);
         }
-        result
     }
 
     /// Records how a write of exactly these bytes to the drive ended.
@@ -198,7 +217,7 @@ impl StoredFile {
         if let Err(error) = result {
             return self.lose(spans, error);
         }
-        debug_assert!(spans.iter().all(|span| self.is_within_backing_files(&span)));
+        debug_assert!(spans.within(&(0..self.size())).all(|span| self.is_within_backing_files(&span)));
         let mut state = self.state.lock();
         for span in spans.iter() {
             state.data_end = state.data_end.max(span.end.min(state.size));
@@ -232,10 +251,8 @@ impl StoredFile {
             .engine
             .move_shared(Operation::Read, memory.clone(), self.segments(pages, at).await?, requester)
             .await;
-        self.leave_io_thread_for_sums().await;
-        let result = result.map_err(|failure| self.store().drive_error(failure));
-        result.inspect_err(|error| tracing::error!("cannot read {}: {error}", self.entry.describe()))?;
-        Ok(self.mismatches(pages, shared_sums(memory, at, pages.start))?.is_empty())
+        result.map_err(|failure| self.read_error(failure))?;
+        Ok(self.mismatches(pages, || sums_of_shared(memory, at, pages)).await?.is_empty())
     }
 
     /// Writes whole pages from a client's memory. The caller reports the result to `note_written`.
@@ -247,9 +264,11 @@ impl StoredFile {
         requester: Requester,
     ) -> Result<()> {
         let _permit = self.io_permit().await;
-        let writing =
-            self.store().engine.move_shared(Operation::Write, memory.clone(), self.segments(pages, at).await?, requester);
-        self.with_sums(writing, || self.save_sums(pages, shared_sums(memory, at, pages.start))).await
+        let writing = || async {
+            let segments = self.segments(pages, at).await?;
+            Ok(self.store().engine.move_shared(Operation::Write, memory.clone(), segments, requester).await)
+        };
+        self.write_with_sums(&pages.clone().into(), writing, |pages| sums_of_shared(memory, at, pages)).await
     }
 
     /// A blocking read that heeds neither checksums nor loss. What the lanes lack is left as it is.

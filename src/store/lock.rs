@@ -1,69 +1,61 @@
 //! One daemon to a store, and a wait for one that is on its way out.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
-use serde::{Deserialize, Serialize};
 
-use super::manifest::read_small_file;
-use crate::base::error::{Errno, Error, Result};
-use crate::base::process::is_running;
+use super::state::Holder;
+use crate::base::error::{Errno, Result};
 
-/// Exists from mount to clean unmount.
-pub const STATE_FILE: &str = "data/state";
+pub const LOCK_FILE: &str = "spillfs.lock";
 /// A daemon learns of `umount` a moment after `umount` returns.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long the kernel may take to finish a killed daemon's I/O.
 const TEARDOWN: Duration = Duration::from_secs(30);
 
-#[derive(Serialize, Deserialize)]
-pub struct LockHolder {
-    pub pid: u32,
-    /// What the store is used for, as a phrase.
-    pub purpose: String,
-    pub closing: bool,
+/// Keeps out this machine's other processes. It needs no space, and no right to write.
+pub fn lock_directory(store: &OwnedFd) -> Result<()> {
+    acquire(store, store, FlockOperation::NonBlockingLockExclusive)
 }
 
-impl LockHolder {
-    pub fn read(store: &OwnedFd) -> Option<Self> {
-        serde_json::from_slice(&read_small_file(store, STATE_FILE).ok()??).ok()
-    }
-
-    /// Rewrites the file in place, at a fixed length, so that it works on a full drive.
-    pub fn write(&self, store: &OwnedFd) -> Result<()> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let file = std::fs::File::from(fs::openat(store, STATE_FILE, flags, Mode::from(0o600))?);
-        let text = serde_json::to_string(self).map_err(std::io::Error::from)?;
-        // Even empty, the file does its main job: it tells the next mount to scan.
-        _ = file.write_all_at(format!("{text:1023}\n").as_bytes(), 0);
-        Ok(file.sync_all()?)
+/// Keeps out other machines: NFS and Lustre pass a lock on to their servers only if it is on a regular file.
+/// `None` if there can be no such lock, and then the [heartbeat](super::state) alone does that.
+pub fn lock_file(store: &OwnedFd, writable: bool) -> Result<Option<OwnedFd>> {
+    let (flags, operation) = match writable {
+        true => (OFlags::RDWR | OFlags::CREATE, FlockOperation::NonBlockingLockExclusive),
+        false => (OFlags::RDONLY, FlockOperation::NonBlockingLockShared),
+    };
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = match fs::openat(store, LOCK_FILE, flags, Mode::from(0o644)) {
+        Err(Errno::NOENT | Errno::NOSPC | Errno::DQUOT) => return Ok(None),
+        other => other?,
+    };
+    match acquire(store, &file, operation) {
+        Err(error) if matches!(error.errno, Errno::NOLCK | Errno::NOSYS | Errno::OPNOTSUPP) => Ok(None),
+        other => other.map(|()| Some(file)),
     }
 }
 
-pub fn acquire(store: &OwnedFd) -> Result<()> {
+fn acquire(store: &OwnedFd, file: &OwnedFd, operation: FlockOperation) -> Result<()> {
     let mut since = Instant::now();
     let mut announced = false;
     loop {
-        match fs::flock(store, FlockOperation::NonBlockingLockExclusive) {
+        match fs::flock(file, operation) {
             Err(Errno::WOULDBLOCK) => {}
             other => return Ok(other?),
         }
-        let holder = LockHolder::read(store);
-        let patience = if holder.as_ref().is_some_and(|holder| !is_running(holder.pid)) { TEARDOWN } else { GRACE };
+        let holder = Holder::read(store);
+        let is_dead = holder.as_ref().is_some_and(Holder::is_known_to_be_dead);
         match holder {
-            Some(holder) if holder.closing && is_running(holder.pid) => {
+            Some(holder) if holder.closing && !is_dead => {
                 if !std::mem::replace(&mut announced, true) {
-                    tracing::info!("waiting for process {} to finish writing", holder.pid);
+                    tracing::info!("waiting for {} to finish writing", holder.describe());
                 }
                 since = Instant::now();
             }
-            _ if since.elapsed() < patience => {}
-            Some(LockHolder { pid, purpose, .. }) => {
-                return Err(Error::new(Errno::BUSY, format!("it is in use by process {pid}, {purpose}")));
-            }
-            None => return Err(Error::new(Errno::BUSY, "it is in use by another process")),
+            _ if since.elapsed() < if is_dead { TEARDOWN } else { GRACE } => {}
+            holder => return Err(Holder::refusal(holder)),
         }
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Error, Result, if_exists};
 
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 pub const MANIFEST: &str = "spillfs.json";
 pub const DRAFT_SUFFIX: &str = ".new";
 
@@ -41,9 +41,9 @@ impl Manifest {
         let Some(text) = read_small_file(directory, MANIFEST)? else { return Ok(None) };
         let damaged = |why: &dyn std::fmt::Display| Error::invalid(format!("its {MANIFEST} is damaged: {why}"));
         let fields: serde_json::Value = serde_json::from_slice(&text).map_err(|why| damaged(&why))?;
-        if let Some(format) = fields["format"].as_u64().filter(|&format| format != FORMAT_VERSION) {
+        if let Some(format) = fields["format"].as_u64().filter(|format| !(1..=FORMAT_VERSION).contains(format)) {
             return Err(Error::invalid(format!(
-                "it has format version {format}, and this spillfs reads version {FORMAT_VERSION}; upgrade spillfs"
+                "it has format version {format}, and this spillfs reads up to version {FORMAT_VERSION}; upgrade spillfs"
             )));
         }
         let manifest: Self = serde_json::from_value(fields).map_err(|why| damaged(&why))?;
@@ -55,9 +55,25 @@ impl Manifest {
         Ok(Some(manifest))
     }
 
+    fn text(&self) -> Result<String> {
+        Ok(serde_json::to_string_pretty(self).map_err(std::io::Error::from)? + "\n")
+    }
+
     pub fn save(&self, directory: impl AsFd) -> Result<()> {
-        let text = serde_json::to_string_pretty(self).map_err(std::io::Error::from)? + "\n";
-        replace_small_file(directory, MANIFEST, text.as_bytes())
+        replace_small_file(directory, MANIFEST, self.text()?.as_bytes())
+    }
+
+    /// Raises the version on the drive. One digit changes, so that is done in place, which works on a full drive too.
+    pub fn upgrade(&mut self, directory: impl AsFd) -> Result<()> {
+        let was_edited = read_small_file(&directory, MANIFEST)? != Some(self.text()?.into());
+        self.format = FORMAT_VERSION;
+        if was_edited {
+            return self.save(directory);
+        }
+        let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let mut file = File::from(fs::openat(directory, MANIFEST, flags, Mode::empty())?);
+        file.write_all(self.text()?.as_bytes())?;
+        Ok(file.sync_all()?)
     }
 }
 

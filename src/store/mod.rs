@@ -5,6 +5,7 @@ mod attributes;
 mod boot;
 mod census;
 mod commit;
+mod default_path;
 mod deletion;
 mod descriptors;
 mod drive_notes;
@@ -18,27 +19,37 @@ mod layout;
 mod lock;
 mod manifest;
 mod member;
+mod migration;
 mod namespace;
 mod path;
 mod record;
+mod record_v1;
+mod records;
 mod scan;
 mod scratch;
 mod set;
 mod space;
+mod state;
 mod sums;
 mod sync;
 mod write_state;
 mod xattr;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::Serialize;
 
 pub use allocation::Growth;
 pub use attributes::Attributes;
+pub use default_path::default_store;
 pub use entry::{Entry, FIRST_RESERVED_ID, ROOT_ID};
+#[cfg(test)]
+pub use epochs::YOUNG_EPOCHS;
+pub use epochs::{EPOCH_LENGTH, LoseUnsynced};
 pub use file::StoredFile;
 pub use manifest::{FORMAT_VERSION, MANIFEST};
 pub use member::probe_direct_io;
@@ -49,11 +60,19 @@ pub use scan::{Recovery, Scan};
 pub use scratch::{SCRATCH_MARKER, ScratchDirectory, ScratchMountpoint};
 pub use set::{SetAccess, SetOptions, StoreSet};
 pub use space::Usage;
+pub use sums::KnownSums;
 pub use write_state::Writer;
 
 use crate::base::error::{Error, Result};
 use crate::base::measure::Counter;
 use crate::engine::Engine;
+
+/// Bytes that moved between the drives and a client with no checksum, on a volume that has checksums.
+#[derive(Default, Serialize)]
+pub struct Unchecked {
+    pub read_bytes: Counter,
+    pub written_bytes: Counter,
+}
 
 pub struct Store {
     pub engine: Engine,
@@ -62,6 +81,9 @@ pub struct Store {
     pub most_open_files: usize,
     pub lost_bytes: Counter,
     pub checksum_failures: Counter,
+    pub unchecked: Unchecked,
+    /// Frees at least so many bytes for a write that a drive has refused in spite of its reservation. False if it cannot.
+    pub free_space: OnceLock<Box<dyn Fn(u64) -> bool + Send + Sync>>,
     entries: Mutex<entry::EntryTable>,
     /// Files with no name left, which hold space until their last user lets go.
     unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
@@ -89,6 +111,8 @@ impl Store {
             engine,
             lost_bytes: Counter::default(),
             checksum_failures: Counter::default(),
+            unchecked: Unchecked::default(),
+            free_space: OnceLock::new(),
             entries: Mutex::default(),
             unlinked: Mutex::default(),
             descriptors: descriptors::Descriptors::new(budget),
@@ -124,9 +148,9 @@ impl Store {
     }
 
     /// Syncs the stores, and records a clean stop if it is one. Every file must have been committed.
-    pub fn close(&self) -> Result<()> {
-        self.finish_deletions();
-        self.sync()?;
+    pub fn close(&self, lose_unsynced: LoseUnsynced) -> Result<()> {
+        self.await_deletions(Duration::MAX);
+        self.sync(lose_unsynced)?;
         let needs_scan = self.needs_scan.load(Relaxed) || (self.set.was_unclean && self.is_being_scanned());
         let is_tidy = !needs_scan && namespace::names_in(&self.set.unlinked, |_| true)?.is_empty();
         self.set.close(is_tidy)

@@ -203,6 +203,8 @@ impl Entry {
         victim: &Arc<Self>,
         decide: impl FnOnce() -> Result<Eviction>,
     ) -> Result<()> {
+        // This may ask every drive, which must not happen under the lock.
+        _ = victim.held_bytes();
         let _changing = self.lock_for_change();
         let directory = self.directory()?;
         if !victim.links.lock().names.iter().any(|known| known.is(self, name)) {
@@ -210,6 +212,26 @@ impl Entry {
         }
         let removal = || Ok(fs::unlinkat(&directory, name, AtFlags::empty())?);
         victim.lose_name((self, &directory, name), Some(decide()?), removal)
+    }
+
+    /// Removes this directory if it is empty, and remembers its name.
+    pub fn remove_if_empty(self: &Arc<Self>) -> Result<()> {
+        let (parent, name) = self.name().ok_or(Errno::NOENT)?;
+        let _changing = parent.lock_for_change();
+        let directory = parent.directory()?;
+        let mut links = self.links.lock();
+        let known = links.names.iter().find(|known| known.is(&parent, &name)).ok_or(Errno::NOENT)?;
+        // Set first, so that whoever finds the directory gone finds this too.
+        links.former_name = Some(known.clone());
+        drop(links);
+        let removal = || Ok(fs::unlinkat(&directory, &name, AtFlags::REMOVEDIR)?);
+        self.lose_name((&parent, &directory, &name), None, removal)
+            .inspect_err(|_| self.links.lock().former_name = None)
+    }
+
+    /// The parent and the name that it had before [`Self::remove_if_empty`].
+    pub fn former_name(&self) -> Option<(Arc<Self>, OsString)> {
+        self.links.lock().former_name.clone().map(|Name { parent, name }| (parent, name))
     }
 
     /// Runs `removal`, which takes one of this entry's names away.
@@ -333,7 +355,7 @@ impl Entry {
     }
 }
 
-fn read_directory(
+pub(super) fn read_directory(
     directory: &OwnedFd,
     offset: u64,
     mut take: impl FnMut(u64, u64, FileType, &OsStr) -> bool,

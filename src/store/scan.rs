@@ -9,6 +9,7 @@ use rustix::fs::{self, AtFlags, FileType};
 
 use super::Store;
 use super::entry::Entry;
+use super::epochs::LoseUnsynced;
 use super::file::StoredFile;
 use super::namespace::names_in;
 use crate::base::error::{Context, Error, Result, if_exists};
@@ -62,7 +63,12 @@ impl Entry {
     }
 
     /// Of the root. A read-only set is only counted.
-    pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+    pub fn recover(
+        self: &Arc<Self>,
+        scan: Scan,
+        lose_unsynced: LoseUnsynced,
+        progress: impl FnMut(&Recovery),
+    ) -> Result<Recovery> {
         let (store, set) = (&self.store, &self.store.set);
         let follows_power_loss = store.epochs.follows_power_loss();
         if follows_power_loss {
@@ -76,7 +82,7 @@ impl Entry {
                 tracing::warn!("{}: a power loss may go unnoticed: cannot save its epochs: {error}", set.describe(0));
             }
             // What a killed daemon removed must stay removed once its stripes are swept.
-            if let Err(error) = if set.was_unclean { store.sync() } else { Ok(()) } {
+            if let Err(error) = if set.was_unclean { store.sync(lose_unsynced) } else { Ok(()) } {
                 tracing::warn!("cannot sync {error}");
             }
         }

@@ -22,9 +22,6 @@ use crate::base::text::{quoted, random_name};
 pub const SCRATCH_MARKER: &str = "scratch.json";
 const PREFIX: &str = "spillfs-scratch-";
 const LOGS: [&str; 2] = ["spillfs.log", "spillfs.log.old"];
-/// On any other, a free lock does not show that a daemon on another machine is dead.
-const LOCAL_FILESYSTEMS: [&str; 10] =
-    ["ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs", "overlay"];
 /// A directory that is without its marker for longer is not being made.
 const LONGEST_CREATION: Duration = Duration::from_secs(600);
 
@@ -95,7 +92,8 @@ impl ScratchDirectory {
         let file = File::from(fs::open(path.join(SCRATCH_MARKER), flags, Mode::empty()).ok()?);
         file.try_lock().ok()?;
         let marker: Marker = serde_json::from_reader(&file).ok()?;
-        let is_local = mounts::holding(&path).is_some_and(|mount| LOCAL_FILESYSTEMS.contains(&mount.kind.as_str()));
+        // Elsewhere a free lock does not show that a daemon on another machine is dead.
+        let is_local = mounts::shared_filesystem(&path).is_none();
         let is_dead = is_local || (marker.boot.is_some() && marker.boot == boot_id());
         (is_dead && marker.directory == name && !path.join(MANIFEST).exists())
             .then(|| (Self { path, marker: file }, marker.mountpoint))

@@ -4,16 +4,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, Mode, XattrFlags};
+use rustix::fs::{self, IFlags, Mode, XattrFlags};
 
 use super::boot::BootIdentity;
 use super::drive_notes;
 use super::layout::Layout;
-use super::lock::{self, LockHolder, STATE_FILE};
+use super::lock::{self, LOCK_FILE};
 use super::manifest::{DRAFT_SUFFIX, FORMAT_VERSION, MANIFEST, Manifest, RecordHome};
 use super::member::{DATA, Member, open_area, open_directory};
-use super::record::{RECORD_XATTR, Records};
-use crate::base::error::{Context, Errno, Error, Result, if_exists};
+use super::migration::lift_unlisted_settings;
+use super::records::{RECORD_XATTR, Records};
+use super::state::{StateFiles, has_state, refuse_if_heartbeat};
+use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::mounts::shared_filesystem;
 use crate::base::notices::Notices;
 use crate::base::size::MIB;
 use crate::base::text::{escaped, quoted};
@@ -44,7 +47,7 @@ pub struct SetOptions {
     pub access: SetAccess,
     /// Shown to whoever finds the set in use.
     pub purpose: String,
-    /// For these two, `None` keeps what the set had.
+    /// For these two, `None` keeps what the set had. A new set has checksums, and no capacity.
     pub checksum: Option<bool>,
     pub capacity: Option<Option<u64>>,
     /// For a new set.
@@ -87,13 +90,24 @@ pub struct StoreSet {
     pub(super) unlinked: OwnedFd,
     pub(super) sums: Arc<OwnedFd>,
     pub(super) records: Records,
-    purpose: String,
+    /// Only a durable set has them.
+    state_files: Option<Arc<StateFiles>>,
+    lock_files: Vec<OwnedFd>,
 }
 
 struct FoundStore<'a> {
     path: &'a Path,
     directory: OwnedFd,
+    lock_file: Option<OwnedFd>,
     manifest: Option<Manifest>,
+}
+
+impl FoundStore<'_> {
+    fn lock_and_load(&mut self, access: SetAccess) -> Result<()> {
+        self.lock_file = lock::lock_file(&self.directory, access.is_durable())?;
+        self.manifest = Manifest::load(&self.directory)?;
+        Ok(())
+    }
 }
 
 fn about(path: &Path) -> String {
@@ -112,25 +126,26 @@ impl StoreSet {
         if !exists {
             create(&mut candidates, options)?;
         }
-        let manifests = put_in_order(&mut candidates)?;
-        let mut members = Vec::new();
-        for (FoundStore { path, directory, .. }, manifest) in candidates.into_iter().zip(&manifests) {
-            if options.access.is_durable() && !manifest.complete {
-                Manifest { complete: true, ..manifest.clone() }.save(&directory).context(|| about(path))?;
+        let mut manifests = put_in_order(&mut candidates)?;
+        let (mut members, mut lock_files) = (Vec::new(), Vec::new());
+        for (FoundStore { path, directory, lock_file, .. }, manifest) in candidates.into_iter().zip(&mut manifests) {
+            if !std::mem::replace(&mut manifest.complete, true) && options.access.is_durable() {
+                manifest.save(&directory).context(|| about(path))?;
             }
+            lock_files.extend(lock_file);
             members.push(Member::open(path, directory, writable, notices).context(|| about(path))?);
             if let Some(notes) = &options.drive_notes {
                 drive_notes::note_drive(notes, path);
             }
         }
         let first = members[0].path.clone();
-        let set = Self::assemble(members, Manifest { complete: true, ..manifests[0].clone() }, options);
-        Ok(Self { is_new: !exists, ..set.context(|| about(&first))? })
+        let set = Self::assemble(members, manifests, options);
+        Ok(Self { is_new: !exists, lock_files, ..set.context(|| about(&first))? })
     }
 
-    fn assemble(members: Vec<Member>, manifest: Manifest, options: &SetOptions) -> Result<Self> {
+    fn assemble(members: Vec<Member>, mut manifests: Vec<Manifest>, options: &SetOptions) -> Result<Self> {
         let first = &members[0].directory;
-        let records = match manifest.records {
+        let records = match manifests[0].records {
             RecordHome::Files => Records::InFiles(open_area(first, "records")?),
             RecordHome::Xattr if fs::fgetxattr(open_directory(first, DATA)?, RECORD_XATTR, &mut [0; 8]).is_ok() => {
                 Records::InXattrs
@@ -141,24 +156,26 @@ impl StoreSet {
                 ));
             }
         };
+        let state_files = claim(&members, &mut manifests, &records, options)?;
+        let manifest = manifests.swap_remove(0);
         let set = Self {
             checksum: options.checksum.unwrap_or(manifest.checksum),
             capacity: options.capacity.unwrap_or(manifest.capacity),
             writable: options.access != SetAccess::ReadOnly,
             is_durable: options.access.is_durable(),
             is_new: false,
-            was_unclean: if_exists(fs::statat(first, STATE_FILE, AtFlags::SYMLINK_NOFOLLOW))?.is_some(),
+            was_unclean: state_files.as_ref().map_or_else(|| has_state(first), |files| Ok(files.were_there))?,
             boot_identity: BootIdentity::now(&members),
             layout: Layout { stores: members.len() as u64, stripe_size: manifest.stripe_size },
             files: open_area(first, "files")?.into(),
             unlinked: open_area(first, "unlinked")?,
             sums: open_area(first, "sums")?.into(),
             records,
-            purpose: options.purpose.clone(),
+            state_files,
+            lock_files: Vec::new(),
             manifest,
             members,
         };
-        set.announce(set.holder())?;
         // Sums count as absent before the first change that ignores them, and present once all are made.
         set.save_settings(set.checksum && set.manifest.checksum)?;
         Ok(set)
@@ -169,26 +186,17 @@ impl StoreSet {
         if self.is_durable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
     }
 
-    fn holder(&self) -> LockHolder {
-        LockHolder { pid: std::process::id(), purpose: self.purpose.clone(), closing: false }
-    }
-
     /// Tells other processes that the set is worth waiting for.
     pub fn announce_closing(&self) -> Result<()> {
-        self.announce(LockHolder { closing: true, ..self.holder() })
-    }
-
-    fn announce(&self, holder: LockHolder) -> Result<()> {
-        self.members.iter().filter(|_| self.is_durable).try_for_each(|member| holder.write(&member.directory))
+        self.state_files.as_ref().map_or(Ok(()), |files| files.announce_closing())
     }
 
     pub(super) fn close(&self, is_clean: bool) -> Result<()> {
-        for member in self.members.iter().rev().filter(|_| self.is_durable && is_clean) {
-            if_exists(fs::unlinkat(&member.directory, STATE_FILE, AtFlags::empty()))?;
-            // The rings would hold it until the kernel has torn them down.
-            fs::flock(&member.directory, fs::FlockOperation::Unlock)?;
-        }
-        Ok(())
+        let Some(state_files) = self.state_files.as_ref().filter(|_| is_clean) else { return Ok(()) };
+        state_files.remove()?;
+        // The rings would hold the directories' locks until the kernel has torn them down.
+        let mut locks = self.lock_files.iter().chain(self.members.iter().map(|member| &member.directory));
+        Ok(locks.try_for_each(|lock| fs::flock(lock, fs::FlockOperation::Unlock))?)
     }
 
     /// What offsets, lengths and addresses of a direct transfer must be multiples of.
@@ -225,6 +233,29 @@ impl StoreSet {
     }
 }
 
+/// Refuses a set that another machine uses. If it is to be changed, marks it as in use, and brings it to today's format.
+fn claim(
+    members: &[Member],
+    manifests: &mut [Manifest],
+    records: &Records,
+    options: &SetOptions,
+) -> Result<Option<Arc<StateFiles>>> {
+    let (first, is_shared) = (&members[0].directory, shared_filesystem(&members[0].path).is_some());
+    if !options.access.is_durable() {
+        return if is_shared { refuse_if_heartbeat(first).map(|()| None) } else { Ok(None) };
+    }
+    if manifests[0].format < FORMAT_VERSION && !has_state(first)? {
+        lift_unlisted_settings(first, records)?;
+    }
+    let stores = members.iter().map(|member| member.directory.try_clone()).collect::<Result<_, _>>()?;
+    let state_files = StateFiles::create(stores, &options.purpose, is_shared)?;
+    // Before any file's record is written, so that a release that cannot read those refuses the set.
+    for (member, manifest) in members.iter().zip(manifests).filter(|(_, manifest)| manifest.format < FORMAT_VERSION) {
+        manifest.upgrade(&member.directory).context(|| format!("cannot upgrade {}", about(&member.path)))?;
+    }
+    Ok(Some(state_files))
+}
+
 /// Opens and locks each directory. Missing ones are made only where the whole set is new.
 fn gather(options: &SetOptions) -> Result<Vec<FoundStore<'_>>> {
     let paths = &options.paths;
@@ -252,8 +283,13 @@ fn gather(options: &SetOptions) -> Result<Vec<FoundStore<'_>>> {
             return Err(Error::invalid("it is given twice, under two names"));
         }
         seen.push((status.st_dev, status.st_ino));
-        lock::acquire(&directory)?;
-        Ok(FoundStore { path, manifest: Manifest::load(&directory)?, directory })
+        lock::lock_directory(&directory)?;
+        let mut found = FoundStore { path, directory, lock_file: None, manifest: None };
+        // Nothing may be left in a directory that turns out not to be a store.
+        if Manifest::load(&found.directory)?.is_some() {
+            found.lock_and_load(options.access)?;
+        }
+        Ok(found)
     };
     let mut open = open;
     paths.iter().map(|path| open(path.as_path()).context(|| about(path))).collect()
@@ -268,13 +304,19 @@ fn create(candidates: &mut [FoundStore], options: &SetOptions) -> Result<()> {
     for found in candidates.iter().filter(|found| found.manifest.is_none() && is_durable) {
         for item in std::fs::read_dir(found.path).context(|| about(found.path))? {
             let name = item?.file_name();
-            if name != "lost+found" && name != format!("{MANIFEST}{DRAFT_SUFFIX}").as_str() {
+            if !["lost+found", LOCK_FILE, &format!("{MANIFEST}{DRAFT_SUFFIX}")].iter().any(|own| name == *own) {
                 let why = format!("it is not a spillfs store, and holds {}; give an empty directory", quoted(name));
                 return Err(refusal(found.path, why));
             }
         }
     }
-    let set = format!("{:032x}", fastrand::u128(..));
+    for found in candidates.iter_mut().filter(|found| found.manifest.is_none() && is_durable) {
+        found.lock_and_load(options.access).context(|| about(found.path))?;
+        if found.manifest.is_some() {
+            return Err(refusal(found.path, "another machine has just made it a store"));
+        }
+    }
+    let (set, checksum) = (format!("{:032x}", fastrand::u128(..)), options.checksum.unwrap_or(true));
     let stores: Vec<String> = candidates.iter().map(|found| escaped(found.path)).collect();
     for (index, found) in candidates.iter_mut().enumerate() {
         let mut manifest = Manifest {
@@ -285,19 +327,19 @@ fn create(candidates: &mut [FoundStore], options: &SetOptions) -> Result<()> {
             stripe_size: options.stripe_size,
             complete: false,
             records: RecordHome::Xattr,
-            checksum: options.checksum == Some(true),
+            checksum,
             capacity: None,
         };
         if is_durable {
             manifest.save(&found.directory).context(|| about(found.path))?;
         }
-        manifest.records = make_areas(&found.directory, index == 0, options.access).context(|| about(found.path))?;
+        manifest.records = make_areas(&found.directory, &manifest, options.access).context(|| about(found.path))?;
         found.manifest = Some(manifest);
     }
     Ok(())
 }
 
-fn make_areas(store: &OwnedFd, holds_names: bool, access: SetAccess) -> Result<RecordHome> {
+fn make_areas(store: &OwnedFd, manifest: &Manifest, access: SetAccess) -> Result<RecordHome> {
     let sync = |directory: OwnedFd| if access.is_durable() { fs::fsync(directory) } else { Ok(()) };
     let make = |parent: &OwnedFd, name: &str, mode: u32| {
         match fs::mkdirat(parent, name, Mode::from(mode)) {
@@ -311,8 +353,13 @@ fn make_areas(store: &OwnedFd, holds_names: bool, access: SetAccess) -> Result<R
         Ok(made)
     };
     let data = make(store, DATA, 0o700)?;
+    if manifest.checksum {
+        // On btrfs, files below then inherit overwriting in place, so that reserved space holds. That turns off
+        // its own checksums. Other filesystems refuse the flag.
+        _ = fs::ioctl_getflags(&data).and_then(|flags| fs::ioctl_setflags(&data, flags | IFlags::NOCOW));
+    }
     let areas = ["stripes", "files", "unlinked", "sums", "records"];
-    for area in &areas[..if holds_names { areas.len() } else { 1 }] {
+    for area in &areas[..if manifest.index == 0 { areas.len() } else { 1 }] {
         sync(make(&data, area, 0o755)?)?;
     }
     let home = match fs::fsetxattr(&data, RECORD_XATTR, &[0], XattrFlags::empty()) {

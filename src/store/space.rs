@@ -65,16 +65,22 @@ impl Store {
 
     /// How many bytes must be freed for `needed` more to fit the capacity, and the drives with headroom.
     pub fn shortfall(&self, needed: u64) -> Result<u64> {
-        let (drives, used) = (self.drive_usage()?, self.space.used.load(Relaxed));
+        let used = self.space.used.load(Relaxed);
+        let of_capacity = used.saturating_add(needed).saturating_sub(self.space.capacity.unwrap_or(u64::MAX));
+        Ok(self.drive_shortfall(needed)?.max(of_capacity))
+    }
+
+    /// The same for the drives alone.
+    pub fn drive_shortfall(&self, needed: u64) -> Result<u64> {
+        let drives = self.drive_usage()?;
         let headroom = (drives.total / HEADROOM_SHARE).min(MOST_HEADROOM * self.set.layout.stores);
         let of_drives = needed.saturating_add(headroom).saturating_sub(drives.available);
-        let of_capacity = used.saturating_add(needed).saturating_sub(self.space.capacity.unwrap_or(u64::MAX));
         let mut lacks_inodes = false;
         for member in &self.set.members {
             let drive = fs::fstatvfs(&member.directory)?;
             lacks_inodes |= drive.f_files > 0 && drive.f_ffree < FEWEST_FREE_INODES;
         }
-        Ok(of_drives.max(of_capacity).max(lacks_inodes.into()))
+        Ok(of_drives.max(lacks_inodes.into()))
     }
 
     fn drive_usage(&self) -> Result<Usage> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::{self, XattrFlags};
 
 use super::entry::Entry;
-use super::record::RECORD_XATTR;
+use super::records::RECORD_XATTR;
 use crate::base::error::{Errno, Result};
 use crate::engine::descriptor_path;
 

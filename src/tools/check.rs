@@ -22,7 +22,7 @@ pub fn check(stores: &[PathBuf], access: SetAccess, mut on_damage: impl FnMut(St
     let volume = offline::open(stores, access, "being checked")?;
     let mut scanning = Progress::new();
     let recovery =
-        volume.root.recover(Scan::Always, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
+        volume.recover(Scan::Always, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
     drop(scanning);
 
     let mut tally = FileProgress::of("reading", &volume, std::slice::from_ref(&volume.root));

@@ -116,8 +116,25 @@ impl Doctor {
         if let Some(mount) = mounts::spillfs_at(&mountpoint) {
             self.check_read_ahead(&fuse::read_ahead_setting(mount.device));
         }
+        match report.stats["modes"]["checksum"] == true {
+            true => self.fine("checksums", "on"),
+            false => self.warn_of_no_checksums("the volume"),
+        }
         self.check_faults(&report.stats);
         Ok(report)
+    }
+
+    fn warn_of_no_checksums(&mut self, subject: &str) {
+        let finding = format!("{subject} has none, so bytes that a drive has changed read without an error");
+        self.problem(Grade::Warning, "checksums", &finding, "mount it once with --checksum, which reads every file");
+    }
+
+    fn check_locality(&mut self, StoreReport { path, shared_filesystem, .. }: &StoreReport) {
+        if let Some(kind) = shared_filesystem {
+            let finding =
+                format!("\"{path}\" is not local: it lies on {}, which other machines may share", escaped(kind));
+            self.problem(Grade::Warning, "store", &finding, "give --store a directory on this machine's own drive");
+        }
     }
 
     fn mount_failed(&mut self, error: &Error) {
@@ -165,6 +182,7 @@ impl Doctor {
             let path = path_of(store);
             let report = probe.and_then(Probe::finish::<StoreReport>);
             self.stores.insert(path.into(), report.as_ref().ok().and_then(|report| report.device));
+            report.iter().for_each(|report| self.check_locality(report));
             match report.and_then(|report| report.outcome) {
                 Ok(_) => self.fine("store", &format!("\"{path}\" {PASSES}")),
                 Err(error) if error.errno == Errno::ACCESS && mount.owner != geteuid().as_raw() => {
@@ -198,7 +216,12 @@ impl Doctor {
         }
     }
 
-    fn check_given_store(&mut self, StoreReport { path, exists, device, outcome }: StoreReport) {
+    fn check_given_store(&mut self, report: StoreReport) {
+        self.check_locality(&report);
+        let StoreReport { path, exists, device, lacks_checksums, outcome, .. } = report;
+        if lacks_checksums {
+            self.warn_of_no_checksums(&format!("the volume in \"{path}\""));
+        }
         match outcome {
             Ok(takes_direct_io) => {
                 let place = if exists { "" } else { "does not exist, and would be made in a directory that " };

@@ -9,6 +9,7 @@ use rustix::fs::{self, Advice, AtFlags, Mode, OFlags, StatVfsMountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::mounts::shared_filesystem;
 use crate::base::text::escaped;
 use crate::client::mountpoint::resolved;
 use crate::store::{MANIFEST, SCRATCH_MARKER, nearest_existing, probe_direct_io, read_manifest, refuse_if_mistyped};
@@ -20,6 +21,10 @@ pub struct StoreReport {
     /// If not, the directory that it would be made in was tried.
     pub exists: bool,
     pub device: Option<u64>,
+    /// The type of its filesystem, if other machines may have that mounted too.
+    pub shared_filesystem: Option<String>,
+    /// It is the first of a set that has no checksums.
+    pub lacks_checksums: bool,
     /// For a sound store, whether it takes O_DIRECT.
     pub outcome: Result<bool>,
 }
@@ -44,7 +49,10 @@ pub fn examine_given(store: &Path) -> Result<StoreReport> {
 
 fn report(store: &Path, tried: &Path, outcome: Result<bool>) -> StoreReport {
     let device = tried.metadata().ok().map(|status| status.dev());
-    StoreReport { path: escaped(store), exists: store == tried, device, outcome }
+    let manifest = read_manifest(store).ok().flatten().unwrap_or_default();
+    let lacks_checksums = manifest["index"] == 0 && manifest["checksum"] == false;
+    let shared_filesystem = shared_filesystem(tried);
+    StoreReport { path: escaped(store), exists: store == tried, device, shared_filesystem, lacks_checksums, outcome }
 }
 
 fn open_directory(path: &Path) -> Result<OwnedFd> {

@@ -10,6 +10,7 @@ use super::{FlushMode, Handle, Volume};
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::range_lock::Claim;
 use crate::base::ranges::{EVERYTHING, Span};
+use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::CachedFile;
 
@@ -167,7 +168,14 @@ impl Volume {
 
     /// The caller keeps writers out, and nothing of the file is dirty.
     pub(super) fn commit_clean(&self, file: &Arc<CachedFile>) -> Result<()> {
-        let committed = file.stored.commit().context(|| "cannot finish writing");
+        let mut committed = file.stored.commit();
+        // On a copy-on-write filesystem even a record needs new space.
+        while committed.as_ref().is_err_and(|error| error.errno == Errno::NOSPC)
+            && self.store.free_space.get().is_some_and(|free| free(MIB))
+        {
+            committed = file.stored.commit();
+        }
+        let committed = committed.context(|| "cannot finish writing");
         self.keep_until_committed(file);
         committed
     }
@@ -236,10 +244,9 @@ impl Volume {
     }
 
     /// Makes the whole volume durable.
-    pub async fn sync_all(&self) -> Result<()> {
-        let flushed = self.flush_all().await;
-        let store = self.store.clone();
-        task::unblock(move || store.sync()).await.and(flushed)
+    pub async fn sync_all(self: &Arc<Self>) -> Result<()> {
+        let (flushed, volume) = (self.flush_all().await, self.clone());
+        task::unblock(move || volume.store.sync(&|| volume.lose_unsynced())).await.and(flushed)
     }
 
     /// Leaves nothing for the drives to do. A client that is still there gets errors, and not what the drives have.
@@ -262,7 +269,7 @@ impl Volume {
         _ = self.store.set.announce_closing();
         if let Some(kernel) = self.kernel.get().filter(|_| clients == Clients::Connected) {
             self.nodes.open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));
-            kernel.await_write_backs();
+            kernel.await_write_backs().unwrap_or_else(|error| tracing::error!("{error}"));
             // They may yet unlink a file, which the next mount must then sweep up.
             self.store.scan_at_next_mount();
         }
@@ -271,6 +278,6 @@ impl Volume {
         self.uncommitted.lock().clear();
         self.cache.wake_prefetchers();
         self.save_expendables();
-        self.store.close().and(flushed)
+        self.store.close(&|| self.lose_unsynced()).and(flushed)
     }
 }

@@ -48,6 +48,8 @@ pub struct Handle {
     pub(super) writing_processes: Mutex<Vec<u32>>,
     /// A descriptor of it was closed since it was last written through.
     pub(super) is_closed: AtomicBool,
+    /// It counts among its node's `authors`.
+    is_author: AtomicBool,
     pub(super) kernel_pages: Arc<KernelPages>,
 }
 
@@ -108,6 +110,7 @@ impl Volume {
             read_ahead: Mutex::default(),
             writing_processes: Mutex::default(),
             is_closed: AtomicBool::new(false),
+            is_author: AtomicBool::new(false),
             kernel_pages,
         }))
     }
@@ -126,7 +129,7 @@ impl Volume {
         if leaves_pages {
             // The next open would drop them unused.
             let (volume, id) = (self.clone(), entry.id);
-            task::spawn(volume.on_kernel(move |kernel| kernel.drop_pages(id, &EVERYTHING)));
+            task::spawn(async move { _ = volume.on_kernel(move |kernel| kernel.drop_pages(id, &EVERYTHING)).await });
         }
         self.reap_later(entry.clone());
     }
@@ -150,7 +153,25 @@ impl Handle {
 
     /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.
     pub async fn empty(&self) -> Result<()> {
+        self.become_author();
         self.volume.truncate(&self.file, 0, self.mode.writes.then(|| self.as_overwriter())).await
+    }
+
+    /// Its client has asked for a file with nothing in it.
+    pub fn become_author(&self) {
+        if !self.is_author.swap(true, SeqCst) {
+            self.volume.nodes.update(self.entry(), |node| node.authors += 1);
+        }
+    }
+
+    /// A client that writes past the end of an expendable file may believe that it wrote the start before, when in
+    /// truth that was evicted, and this very call has made the file anew.
+    pub(super) fn distrust_gap_before(&self, start: u64) {
+        let (volume, entry) = (&self.volume, self.entry());
+        if start > self.size() && volume.expendables.hold(entry) && volume.nodes.update(entry, |node| node.authors == 0)
+        {
+            self.file.stored.distrust_gap_before(start);
+        }
     }
 
     pub(super) fn as_overwriter(&self) -> Writer {
@@ -171,7 +192,10 @@ impl Handle {
             return false;
         }
         task::leave_io_thread().await;
-        self.volume.discard_damaged(self.entry())
+        let stored = &self.file.stored;
+        let is_being_filled =
+            !stored.has_lost_any(&EVERYTHING) && stored.has_unfinished_writers() && !stored.unreadable().is_empty();
+        !is_being_filled && self.volume.discard_damaged(self.entry())
     }
 
     pub fn can_read(&self) -> bool {
@@ -193,6 +217,9 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.mode.writes {
             self.finish_on_drop();
+        }
+        if *self.is_author.get_mut() {
+            self.volume.nodes.update(self.entry(), |node| node.authors -= 1);
         }
         // Its client has a cache of its own. The next file gets these buffers while the processor still caches them.
         if self.mode.is_direct && self.entry().has_single_use_id() {

@@ -54,7 +54,7 @@ impl Handle {
     pub async fn hint(&self, hint: Hint, span: &Span) -> Result<u64> {
         let (cache, file) = (&self.volume.cache, &self.file);
         if matches!(hint, Hint::Flush | Hint::Evict) {
-            self.collect_mapped_writes(span).await;
+            self.collect_mapped_writes(span).await?;
         }
         let within = || overlap(span, &(0..self.size()));
         match hint {

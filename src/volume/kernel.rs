@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Handle, Volume};
+use crate::base::error::Result;
 use crate::base::ranges::Span;
 use crate::base::task;
 use crate::store::Entry;
@@ -12,8 +13,8 @@ pub trait KernelCache: Send + Sync {
     /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
     fn drop_pages(&self, id: u64, span: &Span);
     /// Before Linux 6.16 a page counts as clean once its write-back is queued, so `drop_pages` does not wait
-    /// for that. This blocks until all those have taken their ranges.
-    fn await_write_backs(&self);
+    /// for that. This blocks until all those have taken their ranges, or fails.
+    fn await_write_backs(&self) -> Result<()>;
     fn drop_attributes(&self, id: u64);
     /// Has the kernel forget an inode that nobody uses, where it can.
     fn prune(&self, id: u64);
@@ -44,10 +45,13 @@ impl Volume {
     }
 
     /// The caller must hold no range, since the kernel may come back with reads and writes.
-    pub(super) async fn on_kernel(self: Arc<Self>, action: impl FnOnce(&dyn KernelCache) + Send + 'static) {
+    pub(super) async fn on_kernel<T: Send + 'static>(
+        self: Arc<Self>,
+        action: impl FnOnce(&dyn KernelCache) -> T + Send + 'static,
+    ) -> Option<T> {
         let _permit = self.invalidators.acquire().await;
         let volume = self.clone();
-        task::unblock(move || volume.kernel.get().map(|kernel| action(&**kernel))).await;
+        task::unblock(move || volume.kernel.get().map(|kernel| action(&**kernel))).await
     }
 }
 
@@ -65,11 +69,12 @@ impl Handle {
     }
 
     /// Whoever takes `span` next sees everything that was stored there through a mapping.
-    pub(super) async fn collect_mapped_writes(&self, span: &Span) {
-        if self.kernel_pages.may_hold(span) {
-            self.drop_kernel_pages(span).await;
-            self.volume.clone().on_kernel(|kernel| kernel.await_write_backs()).await;
+    pub(super) async fn collect_mapped_writes(&self, span: &Span) -> Result<()> {
+        if !self.kernel_pages.may_hold(span) {
+            return Ok(());
         }
+        self.drop_kernel_pages(span).await;
+        self.volume.clone().on_kernel(|kernel| kernel.await_write_backs()).await.unwrap_or(Ok(()))
     }
 
     pub(super) async fn tell_kernel_of_write(&self, span: &Span, size_before: u64) {

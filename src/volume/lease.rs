@@ -52,7 +52,7 @@ impl Handle {
     ) -> Result<Lease> {
         let (wanted, is_write) = (checked_span(offset, len)?, direction.is_write());
         if !is_write {
-            self.collect_mapped_writes(&wanted).await;
+            self.collect_mapped_writes(&wanted).await?;
         }
         let claim = self.file.ranges.claim(widen(&wanted, PAGE), direction.lock_mode()).granted().await;
         let size_before = self.size();
@@ -61,9 +61,10 @@ impl Handle {
         let writer =
             overwrites.then(|| Writer { id: self.volume.next_handle.fetch_add(1, Relaxed), only_appends: false });
         if !is_write {
-            self.file.stored.check_intact(&span)?;
+            self.file.stored.check_readable(&span)?;
         } else if !span.is_empty() {
             self.prepare_write(&span, writer).await?;
+            self.distrust_gap_before(span.start);
             self.kernel_pages.note_outdated(&span);
         }
         // Those are mostly moved whole, and once.

@@ -2,11 +2,13 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 use rustix::fs::FileType;
 
 use super::Volume;
-use crate::base::error::Result;
+use super::expendable::in_present;
+use crate::base::error::{Result, if_exists};
 use crate::base::process::Caller;
 use crate::base::quota::Share;
 use crate::base::size::MIB;
@@ -43,6 +45,19 @@ impl Snapshot {
 impl Volume {
     /// Hands `add` each name from `offset` on, with the offset of the next, until it gives false.
     pub fn list(
+        &self,
+        caller: &Caller,
+        directory: &Arc<Entry>,
+        listing: &mut Listing,
+        offset: u64,
+        mut add: impl FnMut(u64, u64, FileType, &OsStr) -> bool,
+    ) -> Result<()> {
+        // One that was removed for being empty still is.
+        if_exists(in_present(directory, |directory| self.list_in(caller, directory, listing, offset, &mut add)))
+            .map(drop)
+    }
+
+    fn list_in(
         &self,
         caller: &Caller,
         directory: &Entry,

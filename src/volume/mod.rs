@@ -18,6 +18,7 @@ mod publish;
 mod read;
 mod read_out;
 mod recent;
+mod recovery;
 mod resize;
 mod room;
 mod stats;
@@ -137,7 +138,7 @@ impl Volume {
     ) -> Result<Arc<Self>> {
         let (store, root) = Store::open(set, engine)?;
         let cache = Cache::new(pool, store.clone(), options.flush == FlushMode::Close);
-        Ok(Arc::new(Self {
+        let volume = Arc::new(Self {
             prefetcher: prefetcher::Prefetcher::new(&cache, store.set.members.len(), &options),
             nodes: nodes::Nodes::new(&root),
             recent_files: recent::RecentFiles::new(store.most_open_files),
@@ -163,7 +164,10 @@ impl Volume {
             root,
             notices,
             cache,
-        }))
+        });
+        let weak = Arc::downgrade(&volume);
+        _ = volume.store.free_space.set(Box::new(move |bytes| weak.upgrade().is_some_and(|it| it.free_space(bytes))));
+        Ok(volume)
     }
 
     fn check_writable(&self) -> Result<()> {

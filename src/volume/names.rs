@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use rustix::fs::{AtFlags, FileType, RenameFlags, XattrFlags};
 
 use super::Volume;
+use super::expendable::in_present;
 use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::store::{Entry, NewEntry, Owner};
@@ -45,7 +46,10 @@ type Name<'a> = (&'a Arc<Entry>, &'a OsStr);
 
 impl Volume {
     pub fn look_up(self: &Arc<Self>, parent: &Arc<Entry>, name: &OsStr) -> Result<Arc<Entry>> {
-        let entry = parent.lookup(name)?;
+        let entry = in_present(parent, |parent| parent.lookup(name))?;
+        if entry.kind == FileType::Directory {
+            self.note_directory_lookup(&entry);
+        }
         if self.discard_if_lost(&entry) { Err(Errno::NOENT.into()) } else { Ok(entry) }
     }
 
@@ -58,9 +62,11 @@ impl Volume {
     ) -> Result<Arc<Entry>> {
         self.check_writable()?;
         let owner = inherit(parent, owner, new_entry);
-        let made = self.with_room(|| 0, || parent.make(name, new_entry, owner))?;
-        if made.kind == FileType::RegularFile {
-            self.count_made(&made, 0);
+        let made = self.with_room(|| 0, || self.in_remade(parent, |parent| parent.make(name, new_entry, owner)))?;
+        match made.kind {
+            FileType::RegularFile => self.count_made(&made, 0),
+            FileType::Directory => self.note_directory_lookup(&made),
+            _ => {}
         }
         Ok(made)
     }
@@ -78,7 +84,7 @@ impl Volume {
         if entry.is_unlinked() {
             self.refuse_if_over_limit(entry, (parent, name))?;
         }
-        self.with_room(|| 0, || parent.link(name, entry))?;
+        self.with_room(|| 0, || self.in_remade(parent, |parent| parent.link(name, entry)))?;
         self.uncount(entry);
         self.count_named(entry, None);
         Ok(())
@@ -93,7 +99,8 @@ impl Volume {
 
     /// The space is freed once nothing refers to the file.
     pub async fn remove(self: &Arc<Self>, parent: &Arc<Entry>, name: &OsStr, flags: AtFlags) -> Result<()> {
-        self.after_removal(&parent.remove(name, flags)?, (parent, name)).await;
+        let (removed, parent) = in_present(parent, |parent| Ok((parent.remove(name, flags)?, parent.clone())))?;
+        self.after_removal(&removed, (&parent, name)).await;
         Ok(())
     }
 
@@ -108,20 +115,22 @@ impl Volume {
         if flags.contains(RenameFlags::WHITEOUT) {
             return Err(Errno::INVAL.into());
         }
-        let (source, exchanges) = (old.0.lookup(old.1)?, flags.contains(RenameFlags::EXCHANGE));
+        let (source, old_parent) = in_present(old.0, |parent| Ok((parent.lookup(old.1)?, parent.clone())))?;
+        let (old, exchanges) = ((&old_parent, old.1), flags.contains(RenameFlags::EXCHANGE));
         if old.0.id != new.0.id {
             self.refuse_if_over_limit(&source, new)?;
         }
-        let rename = || {
+        let rename = |new_parent: &Arc<Entry>| {
             let _no_eviction = (source.kind == FileType::Directory || exchanges).then(|| self.expendables.hold_tree());
-            let (moved, other) = old.0.rename(old.1, new.0, new.1, flags)?;
+            let (moved, other) = old.0.rename(old.1, new_parent, new.1, flags)?;
             [Some(&moved), other.as_ref().filter(|_| exchanges)]
                 .into_iter()
                 .flatten()
                 .for_each(|entry| self.keep_in_scan(entry));
-            Ok((moved, other))
+            Ok((moved, other, new_parent.clone()))
         };
-        let (moved, other) = self.with_room(|| 0, rename)?;
+        let (moved, other, new_parent) = self.with_room(|| 0, || self.in_remade(new.0, rename))?;
+        let new = (&new_parent, new.1);
         let other = other.filter(|other| other.id != moved.id);
         let exchanged = other.as_ref().filter(|_| exchanges).map(|other| (other, new));
         if let Some(replaced) = other.as_ref().filter(|_| !exchanges) {
@@ -147,8 +156,23 @@ impl Volume {
         }
     }
 
-    pub fn set_xattr(self: &Arc<Self>, entry: &Entry, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
-        self.with_room(|| 0, || entry.set_xattr(name, value, flags))
+    pub fn set_xattr(
+        self: &Arc<Self>,
+        entry: &Arc<Entry>,
+        name: &OsStr,
+        value: &[u8],
+        flags: XattrFlags,
+    ) -> Result<()> {
+        let set = || entry.set_xattr(name, value, flags);
+        self.with_room(
+            || 0,
+            || match set() {
+                Err(error) if error.errno == Errno::NOSPC && entry.kind.is_file() => {
+                    self.cache.open(entry)?.stored.make_room_in_record().and_then(|()| set())
+                }
+                other => other,
+            },
+        )
     }
 
     pub async fn change(self: &Arc<Self>, entry: &Arc<Entry>, changes: Changes) -> Result<()> {

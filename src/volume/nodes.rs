@@ -24,6 +24,8 @@ pub(super) struct Node {
     pub handles: u32,
     pub kernel_handles: u32,
     pub executions: u32,
+    /// Handles that made the file anew or emptied it, and so expect nothing of an earlier file in its holes.
+    pub authors: u32,
     /// While there are handles, or the kernel keeps pages.
     pub kernel_pages: Option<Arc<KernelPages>>,
     /// A task waits to commit it.
@@ -41,6 +43,7 @@ impl Node {
             handles: 0,
             kernel_handles: 0,
             executions: 0,
+            authors: 0,
             kernel_pages: None,
             awaits_commit: false,
             order: None,
@@ -143,9 +146,9 @@ impl Volume {
         entry.purge();
     }
 
-    /// Blocks until the space of deleted files is free. The kernel tells us of a close or an unlink after the call
+    /// Blocks until deleted files have been purged. The kernel tells us of a close or an unlink after the call
     /// has returned, so this waits a moment for each unlinked file that `may_go`.
-    pub(super) fn await_deletions(&self, may_go: impl Fn(&Node) -> bool) {
+    pub(super) fn await_purges(&self, may_go: impl Fn(&Node) -> bool) {
         let started = Instant::now();
         let is_going = |entry: &Arc<Entry>| match entry.is_deleted.load(SeqCst) {
             true => started.elapsed() < LONGEST_PURGE,
@@ -154,6 +157,5 @@ impl Volume {
         while self.store.unlinked_entries().iter().any(is_going) {
             std::thread::sleep(Duration::from_micros(200));
         }
-        self.store.finish_deletions();
     }
 }

@@ -42,7 +42,8 @@ impl Draft {
         drop(volume.commit(&handle.file).await?);
         task::leave_io_thread().await;
         handle.file.stored.check_intact(&(0..handle.size()))?;
-        volume.with_room(|| 0, || parent.publish(&name, handle.entry()))?;
+        let publish = |parent: &Arc<Entry>| parent.publish(&name, handle.entry()).map(|()| parent.clone());
+        let parent = volume.with_room(|| 0, || volume.in_remade(&parent, publish))?;
         volume.count_made(handle.entry(), handle.size());
         volume.drop_known_attributes(&parent);
         Ok(())

@@ -30,7 +30,7 @@ impl Handle {
             take(&[]);
             return Ok(());
         }
-        self.file.stored.check_intact(&span)?;
+        self.file.stored.check_readable(&span)?;
         let mut guard = self.begin_access(&span, self.size(), Direction::Read, Origin::Mount);
         self.read_ahead(&span, guard.expected_end().unwrap_or(u64::MAX).min(self.size()));
         guard.access.hit = self.volume.cache.read(&self.file, &span, self.requester(), take).await?;

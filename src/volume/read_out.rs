@@ -28,7 +28,7 @@ impl Volume {
     ) -> Result<Ranges> {
         let file = self.cache.open(entry)?;
         let (whole, block, reach) = (0..file.stored.size(), self.cache.block_size(), self.cache.holding_limit());
-        let mut bad = file.stored.lost();
+        let mut bad = file.stored.unreadable();
         for part in file.stored.occupied(&whole).iter() {
             for piece in bad.gaps(&part).iter().flat_map(|gap| cut(gap, block)) {
                 task::scope(|| {

@@ -9,7 +9,7 @@ use super::{Handle, Volume};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, narrow, overlap, round_up};
 use crate::base::task;
-use crate::cache::{CachedFile, Room};
+use crate::cache::{CachedFile, Room, Supply};
 use crate::engine::{PAGE, Requester};
 use crate::store::{Growth, Writer};
 
@@ -55,7 +55,7 @@ impl Volume {
         if span.is_empty() || file.stored.occupied(span).is_empty() {
             return Ok(());
         }
-        self.cache.write(file, span, Requester::DAEMON, Room::WaitForIt, |_, bytes| bytes.fill(0)).await.map(drop)
+        self.cache.write(file, span, Requester::DAEMON, Room::WaitForIt, Supply::Zeros).await.map(drop)
     }
 }
 

@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use super::Volume;
 use crate::base::error::{Errno, Result};
-use crate::base::ranges::{Span, length};
+use crate::base::ranges::Span;
 use crate::cache::CachedFile;
 use crate::gpu::DELETED_FILE_CHECK;
 use crate::store::Usage;
+
+/// A stuck drive must not hang `df`.
+const LONGEST_WAIT_FOR_DF: Duration = Duration::from_secs(1);
 
 fn is_full<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.errno == Errno::NOSPC)
@@ -22,9 +26,13 @@ impl Volume {
         // A round that evicts nothing may still find room that another has made.
         let mut idle_rounds = 0;
         while is_full(&outcome) && self.expendables.are_in_use() && idle_rounds < 2 {
-            self.await_deletions(|node| node.handles == 0);
-            idle_rounds = if self.evict_for_space(needs()) { 0 } else { idle_rounds + 1 };
-            self.await_deletions(|_| false);
+            self.await_purges(|node| node.handles == 0);
+            // What has been deleted counts against the capacity no longer, but it may still fill a drive.
+            if self.store.drive_shortfall(needs()).is_ok_and(|bytes| bytes > 0) {
+                self.store.await_deletions(Duration::MAX);
+            }
+            idle_rounds = if self.evict_for_space(needs(), 0) { 0 } else { idle_rounds + 1 };
+            self.await_purges(|_| false);
             outcome = action();
         }
         if !is_full(&outcome) {
@@ -33,7 +41,8 @@ impl Volume {
         for file in self.cache.all_files().iter() {
             _ = file.stored.release_preallocation();
         }
-        self.await_deletions(|_| true);
+        self.await_purges(|_| true);
+        self.store.await_deletions(Duration::MAX);
         if self.has_lent_files.load(SeqCst) {
             std::thread::sleep(2 * DELETED_FILE_CHECK);
         }
@@ -49,13 +58,21 @@ impl Volume {
     ) -> Result<()> {
         let stored = &file.stored;
         self.count_growth(&stored.entry, span.end)?;
-        let reserved = self.with_room(|| length(span) - stored.occupied(span).total().min(length(span)), action);
+        let reserved = self.with_room(|| stored.unreserved_bytes(span), action);
         reserved.inspect_err(|_| self.count_size(&stored.entry, stored.size()))
+    }
+
+    /// For bytes that have been accepted, and that a drive has then refused. False if no file could make way.
+    pub(super) fn free_space(self: &Arc<Self>, bytes: u64) -> bool {
+        let has_evicted = self.expendables.are_in_use() && self.evict_for_space(0, bytes);
+        self.store.await_deletions(Duration::MAX);
+        has_evicted
     }
 
     /// As `df` shows it: a file that has just been deleted no longer counts.
     pub fn usage(&self) -> Result<Usage> {
-        self.await_deletions(|node| node.handles == 0);
+        self.await_purges(|node| node.handles == 0);
+        self.store.await_deletions(LONGEST_WAIT_FOR_DF);
         self.usage_now()
     }
 

@@ -107,6 +107,7 @@ impl Volume {
                 "unlinked_bytes": unlinked_bytes,
             },
             "expendable": self.expendables.stats(),
+            "unchecked": self.store.unchecked,
             "faults": {"lost_bytes": self.store.lost_bytes, "checksum_failures": self.store.checksum_failures},
         })
     }

@@ -13,7 +13,7 @@ use crate::base::quota::Share;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap};
 use crate::base::size::MIB;
 use crate::base::task::{self, run_all};
-use crate::cache::Room;
+use crate::cache::{Room, Supply};
 use crate::engine::{PAGE, Segment, SharedMemory};
 use crate::gpu::{FileRange, GpuRoute};
 
@@ -78,8 +78,7 @@ impl Handle {
         let (cache, file, client) = (&self.volume.cache, &self.file, self.requester());
         let place = |offset: u64| at + (offset - span.start) as usize;
         if let Some(room) = room {
-            let end =
-                cache.write(file, &span, client, room, |offset, bytes| memory.copy_out(place(offset), bytes)).await?;
+            let end = cache.write(file, &span, client, room, Supply::Shared(&memory, at)).await?;
             return Ok(Copied { end, waited_for_drive: false });
         }
         let hit = cache.read_each(file, &span, client, |offset, bytes| memory.copy_in(place(offset), bytes)).await?;
@@ -246,12 +245,7 @@ impl FileRange for Lease {
     }
 
     fn external_pages(&self, part: &Span) -> Ranges {
-        // Checksums are made and checked in host memory.
-        if self.handle.volume.store.set.checksum || self.stays_in_cache() {
-            Ranges::default()
-        } else {
-            self.bypassable(part)
-        }
+        if self.stays_in_cache() { Ranges::default() } else { self.bypassable(part) }
     }
 
     async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
@@ -259,6 +253,7 @@ impl FileRange for Lease {
         self.handle.volume.has_lent_files.store(true, Relaxed);
         if self.is_write {
             self.begin_direct_write(pages).await;
+            self.handle.file.stored.forgo_sums(pages).await?;
         }
         Ok(segments)
     }
@@ -269,6 +264,9 @@ impl FileRange for Lease {
         }
         if let Ok(Some(_)) = outcome {
             pages.iter().for_each(|span| self.count_direct(&span));
+            let (stored, unchecked) = (&self.handle.file.stored, &self.handle.volume.store.unchecked);
+            let counter = if self.is_write { &unchecked.written_bytes } else { &unchecked.read_bytes };
+            counter.add(if stored.has_sums() { pages.total() } else { 0 });
         }
     }
 

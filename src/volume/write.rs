@@ -11,8 +11,8 @@ use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span, widen};
 use crate::base::size::MIB;
 use crate::base::task;
-use crate::cache::Room;
-use crate::engine::{PAGE, copy_bulk};
+use crate::cache::{Room, Supply};
+use crate::engine::PAGE;
 use crate::store::Writer;
 
 /// Leaves room to round any offset up to a block.
@@ -71,21 +71,21 @@ impl Handle {
 
     /// The store must have prepared the write, and the caller holds its range.
     async fn copy_in(&self, span: &Span, data: &[u8], source: Source) -> Result<()> {
-        let supply = |offset: u64, into: &mut [u8]| {
-            let len = into.len();
-            copy_bulk(into, &data[(offset - span.start) as usize..][..len]);
+        let write = |part: Span| async move {
+            let supply = Supply::Bytes(&data[(part.start - span.start) as usize..]);
+            self.volume.cache.write(&self.file, &part, self.requester(), Room::WaitForIt, supply).await.map(drop)
         };
         match source {
             Source::Client => self.kernel_pages.note_outdated(span),
             Source::PageCache => self.kernel_pages.note_current(span),
             Source::Mapping => {
                 for part in self.kernel_pages.current_parts(span) {
-                    self.volume.cache.write(&self.file, &part, self.requester(), Room::WaitForIt, supply).await?;
+                    write(part).await?;
                 }
                 return Ok(());
             }
         }
-        self.volume.cache.write(&self.file, span, self.requester(), Room::WaitForIt, supply).await.map(drop)
+        write(span.clone()).await
     }
 }
 
@@ -153,6 +153,10 @@ impl QueuedWrite {
                 lose(&error.clone().while_doing("a mapped write was refused"));
             }
             return Err(error);
+        }
+        // One zero byte past the end is an old way to size a file, which `numpy.memmap` uses.
+        if data != [0] && !is_mapped {
+            handle.distrust_gap_before(span.start);
         }
         if is_early {
             stored.extend_for_write(&span);

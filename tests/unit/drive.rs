@@ -27,6 +27,8 @@ pub struct Behaviour {
     pub fails_only: Option<(usize, Operation)>,
     /// This many reads give other bytes than the drive holds.
     pub garbled_reads: u32,
+    /// This many syncs of a whole filesystem fail.
+    pub failed_filesystem_syncs: u32,
     /// The test takes the pieces from the queues itself.
     pub is_driven_by_test: bool,
 }
@@ -210,12 +212,18 @@ impl Backend for Connector {
     }
 
     fn sync_now(&self, file: &OwnedFd) -> Result<()> {
+        task::assert_may_block();
         self.0.state.lock().sync(|media| media.sync(file));
         Ok(())
     }
 
     fn sync_filesystem(&self, directory: &OwnedFd) -> Result<()> {
-        self.0.state.lock().sync(|media| media.sync_below(directory));
+        let state = &mut *self.0.state.lock();
+        if state.behaviour.failed_filesystem_syncs > 0 {
+            state.behaviour.failed_filesystem_syncs -= 1;
+            return Err(Errno::IO.into());
+        }
+        state.sync(|media| media.sync_below(directory));
         Ok(())
     }
 }

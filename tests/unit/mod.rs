@@ -3,6 +3,7 @@
 mod bandwidth;
 mod behaviour;
 mod drive;
+mod epochs;
 mod large_steps;
 mod learning;
 mod locks;

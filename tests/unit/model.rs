@@ -210,6 +210,12 @@ impl File {
         self.after_power_loss = self.after_crash();
     }
 
+    /// The daemon may sync the stores of its own accord.
+    pub fn leave_alone(&mut self) {
+        let outcomes = self.after_crash();
+        add(&mut self.after_power_loss, outcomes);
+    }
+
     /// With no writer unfinished, the daemon may commit whenever it likes.
     pub fn pass_time(&mut self) {
         if self.unfinished.is_empty() {

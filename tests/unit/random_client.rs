@@ -12,6 +12,7 @@ use crate::base::error::{Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, length};
 use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
+use crate::store::YOUNG_EPOCHS;
 use crate::volume::{Changes, Chunking, Direction, Hint, OpenMode};
 
 pub const LARGEST: u64 = 100_000;
@@ -155,7 +156,7 @@ impl RandomClient {
 
     pub fn step(&mut self, fixture: &TestVolume) {
         let rng = &mut self.mover.rng;
-        let (choice, mut names) = (rng.u8(..26), self.names.keys().cloned().collect::<Vec<_>>());
+        let (choice, mut names) = (rng.u8(..29), self.names.keys().cloned().collect::<Vec<_>>());
         rng.shuffle(&mut names);
         match choice {
             _ if self.handles.is_empty() => self.open(fixture, &names[0]),
@@ -176,12 +177,21 @@ impl RandomClient {
                 }
                 self.names.values_mut().for_each(|had| _ = had.drain(..had.len() - 1));
             }
+            26.. if self.is_alone => self.let_epochs_end(fixture),
             _ => {
                 let handle = self.handles.swap_remove(self.mover.rng.usize(..self.handles.len()));
                 let stays_open = self.use_handle(fixture, &handle);
                 self.handles.extend(stays_open.then_some(handle));
             }
         }
+    }
+
+    /// Any file may come to be trusted as a crash would leave it.
+    fn let_epochs_end(&mut self, fixture: &TestVolume) {
+        let count = self.mover.rng.u32(1..=YOUNG_EPOCHS + 1);
+        self.log.push(format!("{count} epochs end"));
+        (0..count).for_each(|_| fixture.volume.end_epoch().unwrap());
+        self.files.iter_mut().for_each(|file| file.leave_alone());
     }
 
     fn open(&mut self, fixture: &TestVolume, name: &str) {

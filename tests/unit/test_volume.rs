@@ -14,7 +14,7 @@ use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool};
-use crate::store::{NewEntry, Owner, SetAccess, SetOptions, StoreSet};
+use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
 use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
 
 #[derive(Clone, Copy)]
@@ -99,7 +99,7 @@ impl TestVolume {
             clock: setup.clock.unwrap_or(|_| Duration::ZERO),
         };
         let volume = Volume::from_parts(set, engine, pool, options, notices).unwrap();
-        volume.recover(|_| ()).unwrap();
+        volume.recover(Scan::IfNeeded, |_| ()).unwrap();
         Self { volume, drive, setup, home }
     }
 

@@ -7,6 +7,8 @@ use crate::base::size::KIB;
 
 /// `CU_FILE_NVME_SUPPORTED` and `CU_FILE_NVMEOF_SUPPORTED`, which need nvidia-fs.
 const NVME_DMA: u32 = 1 << 4 | 1 << 5;
+/// `CU_FILE_NVME_P2P_SUPPORTED`, by which cuFile 1.13 and 1.15 report the same as the next.
+const NVME_P2PDMA: u32 = 1 << 11;
 /// `CU_FILE_P2P_SUPPORTED`, among the features: the kernel's own P2PDMA.
 const P2PDMA: u32 = 1 << 4;
 const POLL_MODE: u32 = 1 << 0;
@@ -17,7 +19,7 @@ pub struct Properties(pub CUfileDrvProps);
 
 impl Properties {
     pub fn supports_gpudirect(&self) -> bool {
-        self.0.nvfs.dstatusflags & NVME_DMA != 0 || self.0.fflags & P2PDMA != 0
+        self.0.nvfs.dstatusflags & (NVME_DMA | NVME_P2PDMA) != 0 || self.0.fflags & P2PDMA != 0
     }
 
     /// cuFile falls back file by file and says nothing, so success proves DMA only where it may not fall back.

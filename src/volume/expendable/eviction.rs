@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::{Directory, Place};
-use crate::base::error::{Errno, Result};
+use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
+use crate::base::text::quoted;
 use crate::policy::CountedFile;
 use crate::store::{Entry, Eviction};
 use crate::volume::Volume;
@@ -48,7 +49,7 @@ impl<'a> Evictor<'a> {
     /// Takes one file off the count, and gives its size.
     pub fn evict_from(&mut self, directories: &[Arc<Directory>]) -> Option<u64> {
         let expendables = &self.volume.expendables;
-        while self.volume.check_writable().is_ok() {
+        while self.volume.may_evict() {
             let before = *self.pass_began.get_or_insert_with(|| expendables.now());
             let candidates = directories.iter().filter_map(|directory| {
                 let (used_at, path) = directory.files.lock().next_before(before)?;
@@ -74,24 +75,23 @@ impl<'a> Evictor<'a> {
 
     /// False if the file is back on the count.
     fn try_evict(&self, place: &Place, file: CountedFile) -> bool {
-        let Ok(entry) = place.find() else { return true };
-        match self.volume.evict(place, &entry, Cause::Room) {
+        match place.find().and_then(|entry| self.volume.evict(place, &entry, Cause::Room)) {
             Ok(()) => {
                 place.directory.counters.evictions.add(1);
                 place.directory.counters.evicted_bytes.add(file.bytes);
                 true
             }
-            Err(error) if error.errno == Errno::BUSY => {
+            // It has gone from there, or has another name too.
+            Err(Error { errno: Errno::NOENT | Errno::NOTDIR | Errno::MLINK | Errno::STALE, .. }) => true,
+            Err(error) => {
+                if error.errno != Errno::BUSY {
+                    let path = place.directory.entry.path().unwrap_or_default().join(OsStr::from_bytes(&place.path));
+                    tracing::warn!("cannot evict {}: {error}", quoted(path));
+                }
                 let (used_at, files) = (self.volume.expendables.now(), &mut *place.directory.files.lock());
                 let file = files.get(&place.path).unwrap_or(file);
                 files.put(&place.path, CountedFile { used_at, ..file });
                 false
-            }
-            Err(error) => {
-                if !matches!(error.errno, Errno::NOENT | Errno::MLINK | Errno::STALE) {
-                    tracing::warn!("cannot evict {}: {error}", entry.describe());
-                }
-                true
             }
         }
     }
@@ -106,9 +106,16 @@ impl Place {
 }
 
 impl Volume {
+    /// That includes the time of an unmount's last writes, which may need the room.
+    fn may_evict(&self) -> bool {
+        !self.options.read_only && !self.expendables.upkeep.has_stopped()
+    }
+
     /// The only place where the daemon deletes a client's file. ENOENT unless that is still at `place`.
     pub(super) fn evict(self: &Arc<Self>, place: &Place, entry: &Arc<Entry>, cause: Cause) -> Result<()> {
-        self.check_writable()?;
+        if !self.may_evict() {
+            return Err(Errno::ROFS.into());
+        }
         let tree_stays = self.expendables.tree.read();
         let is_there = |(parent, name): &_| self.expendables.place_in(parent, OsStr::new(name)).as_ref() == Some(place);
         let (parent, name) = entry.name().filter(|name| entry.kind.is_file() && is_there(name)).ok_or(Errno::NOENT)?;
@@ -132,6 +139,7 @@ impl Volume {
             return evicted;
         }
         self.tell_kernel_of_eviction(entry, &parent);
+        self.expendables.emptied.add(&parent);
         let (volume, entry) = (self.clone(), entry.clone());
         task::start(async move { volume.reap(&entry).await });
         evicted
@@ -151,8 +159,8 @@ impl Volume {
         self.drop_known_attributes(parent);
     }
 
-    /// Evicts what it takes for `needed` more bytes to fit the volume. False if that cannot help.
-    pub(in crate::volume) fn evict_for_space(self: &Arc<Self>, needed: u64) -> bool {
+    /// Evicts what it takes for `needed` more bytes to fit the volume, and at least `least`. False if that cannot help.
+    pub(in crate::volume) fn evict_for_space(self: &Arc<Self>, needed: u64, least: u64) -> bool {
         let expendables = &self.expendables;
         let available = self.store.usage().map_or(0, |usage| usage.available);
         let (mut evictor, mut freed) = (Evictor::new(self, Patience::UntilClosed), 0);
@@ -162,7 +170,7 @@ impl Volume {
             }
             std::thread::sleep(RETRY_INTERVAL);
         }
-        let (shortfall, directories) = (self.store.shortfall(needed).unwrap_or(0), expendables.all());
+        let (shortfall, directories) = (self.store.shortfall(needed).unwrap_or(0).max(least), expendables.all());
         expendables.waiting_for_space.add(1);
         while freed < shortfall
             && let Some(bytes) = evictor.evict_from(&directories)

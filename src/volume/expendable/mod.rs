@@ -4,6 +4,7 @@
 
 mod counting;
 mod damage;
+mod emptied;
 mod eviction;
 mod setting;
 mod upkeep;
@@ -18,6 +19,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use serde::Serialize;
 
+pub(super) use emptied::in_present;
 pub use setting::Limit;
 
 use crate::base::error::Errno;
@@ -33,12 +35,15 @@ const LONGEST_PATH: usize = 4096;
 pub struct Expendables {
     /// By the id of the directory.
     directories: RwLock<HashMap<u64, Arc<Directory>>>,
+    /// Those of the last mount are among them.
+    are_restored: AtomicBool,
     /// Held to move a directory or change a setting, and for reading while a file is evicted.
     tree: RwLock<()>,
     quota: Arc<Quota>,
     last_use: AtomicU64,
     /// Writes that wait for space, which expendable files must not take meanwhile.
     waiting_for_space: Counter,
+    emptied: emptied::EmptiedDirectories,
     upkeep: upkeep::Upkeep,
 }
 
@@ -133,10 +138,12 @@ impl Expendables {
     pub(super) fn new(users: Users) -> Self {
         Self {
             directories: RwLock::default(),
+            are_restored: AtomicBool::new(false),
             tree: RwLock::default(),
             quota: Quota::new(MOST_DIRECTORIES, users, "directories may be expendable", Errno::NOBUFS),
             last_use: AtomicU64::new(0),
             waiting_for_space: Counter::default(),
+            emptied: Default::default(),
             upkeep: Default::default(),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use rustix::fs::FileType;
@@ -11,10 +11,11 @@ use rustix::thread::CapabilitySet;
 
 use super::{Directory, DirectoryStats};
 use crate::base::credentials::Credentials;
-use crate::base::error::{Errno, Error, Result};
+use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::quota::Share;
 use crate::base::size::{format_size, parse_size};
-use crate::store::{Entry, Expendable, Recovery, Scan};
+use crate::base::text::quoted;
+use crate::store::{Entry, Expendable};
 use crate::volume::{RootedPath, Volume};
 
 const SMALLEST_LIMIT: u64 = 64 << 10;
@@ -116,7 +117,9 @@ impl Volume {
             }
             saved
         };
-        self.with_room(|| 0, save)?;
+        let saved = self.with_room(|| 0, save);
+        // What is on record counts even if that could not be synced, since the next mount may find it.
+        let setting = entry.expendable();
         match setting.map(|setting| setting.limit.map_or("none".into(), format_size)) {
             _ if setting == before => {}
             Some(limit) => tracing::info!("{} is expendable, with limit={limit}", entry.describe()),
@@ -127,10 +130,10 @@ impl Volume {
             self.count_below(entry);
         } else if is_new || before.map(|before| before.declarer) != setting.map(|setting| setting.declarer) {
             expendables.place_of(entry).inspect(|place| place.uncount_below());
-            self.scan_later(entry);
+            self.scan_later([entry.clone()]);
         }
         self.wake_upkeep();
-        Ok(())
+        saved
     }
 
     /// Starts to treat a directory as its record says. True if that is news, and it must be scanned.
@@ -155,14 +158,14 @@ impl Volume {
     /// The directory has moved, or has lost its own setting.
     pub(in crate::volume) fn count_below(self: &Arc<Self>, directory: &Arc<Entry>) {
         if self.expendables.get(directory).is_none() && self.expendables.hold(directory) {
-            self.scan_later(directory);
+            self.scan_later([directory.clone()]);
         }
     }
 
     /// The mount's scan may have passed the directory that `entry` has just been moved to.
     pub(in crate::volume) fn keep_in_scan(self: &Arc<Self>, entry: &Arc<Entry>) {
         if entry.kind == FileType::Directory && self.store.is_being_scanned() {
-            self.scan_later(entry);
+            self.scan_later([entry.clone()]);
         }
     }
 
@@ -180,25 +183,44 @@ impl Volume {
         Ok(directory.ok_or_else(|| Error::new(Errno::CANCELED, "it was removed or lifted meanwhile"))?.stats())
     }
 
-    /// Mends what a crash left. Expendable directories are scanned afterwards, while clients are served.
-    pub fn recover(self: &Arc<Self>, progress: impl FnMut(&Recovery)) -> Result<()> {
-        let met = self.root.recover(Scan::IfNeeded, progress)?.expendable;
-        let listed = self.store.listed_expendable()?;
-        for entry in met.into_iter().chain(listed.iter().filter_map(|path| self.entry_at(path).ok())) {
-            if self.activate(&entry, None) {
-                self.scan_later(&entry);
+    /// At mount: activates the directories that the scan `met`, and those that the last unmount listed.
+    pub(in crate::volume) fn restore_expendables(self: &Arc<Self>, mut met: Vec<Arc<Entry>>) -> Result<()> {
+        for path in self.store.listed_expendable()? {
+            match if_exists(self.entry_at(&path)) {
+                Ok(entry) => met.extend(entry),
+                Err(error) => self.store.note_scan_failure(&error.while_doing(quoted(path))),
             }
         }
+        met.retain(|entry| self.activate(entry, None));
+        if !met.is_empty() {
+            self.scan_later(met);
+        }
+        self.expendables.are_restored.store(true, SeqCst);
         Ok(())
+    }
+
+    /// No client can reach a directory without this, so a setting is never in its record and yet unseen.
+    pub(in crate::volume) fn note_directory_lookup(self: &Arc<Self>, directory: &Arc<Entry>) {
+        if self.expendables.hold(directory) {
+            self.expendables.emptied.note_seen(directory);
+        }
+        if directory.expendable().is_some()
+            && self.expendables.get(directory).is_none()
+            && self.activate(directory, None)
+        {
+            self.scan_later([directory.clone()]);
+        }
     }
 
     /// Comes after the last change. A mount that follows a crash finds the directories without the list.
     pub(in crate::volume) fn save_expendables(&self) {
-        // An offline tool knows of none.
-        if self.options.read_only {
-            return;
-        }
         self.stop_upkeep();
+        if !self.expendables.are_restored.load(SeqCst) {
+            // A mount that failed knows of none, so the next one must find them as this one would have.
+            return if self.store.set.was_unclean {
+                self.store.scan_at_next_mount()
+            };
+        }
         let directories = self.expendables.all();
         let paths: BTreeSet<PathBuf> = directories.iter().filter_map(|directory| directory.entry.path()).collect();
         if self.store.list_expendable(&paths).is_err() {

@@ -33,6 +33,7 @@ pub(super) struct Upkeep {
 struct State {
     has_thread: bool,
     is_due: bool,
+    has_stopped: bool,
     /// The first is being scanned.
     unscanned: VecDeque<Arc<Entry>>,
     waiters: Vec<oneshot::Sender<()>>,
@@ -42,11 +43,16 @@ impl Upkeep {
     pub fn is_scanning(&self) -> bool {
         !self.state.lock().unscanned.is_empty()
     }
+
+    pub fn has_stopped(&self) -> bool {
+        self.state.lock().has_stopped
+    }
 }
 
 impl Volume {
-    pub(super) fn scan_later(self: &Arc<Self>, directory: &Arc<Entry>) {
-        self.expendables.upkeep.state.lock().unscanned.push_back(directory.clone());
+    /// The mount's scan ends when the queue is empty, so all that it has left to do must be queued in one call.
+    pub(super) fn scan_later(self: &Arc<Self>, directories: impl IntoIterator<Item = Arc<Entry>>) {
+        self.expendables.upkeep.state.lock().unscanned.extend(directories);
         self.wake_upkeep();
     }
 
@@ -73,10 +79,14 @@ impl Volume {
     pub(super) fn stop_upkeep(&self) {
         let upkeep = &self.expendables.upkeep;
         let mut state = upkeep.state.lock();
+        state.has_stopped = true;
         upkeep.changed.notify_all();
         upkeep.changed.wait_while(&mut state, |state| state.has_thread);
         drop(state);
         self.expendables.all().iter().for_each(save_uses);
+        if self.store.set.is_durable {
+            self.remove_all_emptied_directories();
+        }
     }
 
     fn keep_up(self: &Arc<Self>) {
@@ -92,9 +102,10 @@ impl Volume {
                 self.expendables.all().into_iter().for_each(|directory| self.trim(directory));
                 drop(waiters);
             });
-            if next_look < Instant::now() && self.expendables.bytes() > 0 && self.evict_for_space(0) {
+            if next_look < Instant::now() && self.expendables.bytes() > 0 && self.keep_headroom() {
                 next_look = Instant::now() + FREEING_TIME;
             }
+            self.remove_emptied_directories();
             if last_saved.elapsed() > SAVE_INTERVAL {
                 self.expendables.all().iter().for_each(save_uses);
                 last_saved = Instant::now();
@@ -105,6 +116,12 @@ impl Volume {
         state.has_thread = false;
         state.waiters.clear();
         upkeep.changed.notify_all();
+    }
+
+    /// True if it evicted.
+    fn keep_headroom(self: &Arc<Self>) -> bool {
+        self.store.await_deletions(INTERVAL);
+        self.evict_for_space(0, 0)
     }
 
     fn scan_all(self: &Arc<Self>) {
@@ -153,7 +170,7 @@ impl Volume {
 
     fn visit(self: &Arc<Self>, entry: Arc<Entry>, directories: &mut Vec<Arc<Entry>>) -> Result<()> {
         match entry.kind {
-            FileType::Directory if self.activate(&entry, None) => self.scan_later(&entry),
+            FileType::Directory if self.activate(&entry, None) => self.scan_later([entry]),
             FileType::Directory if self.expendables.get(&entry).is_none() || self.store.is_being_scanned() => {
                 directories.push(entry)
             }

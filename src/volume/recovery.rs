@@ -1,0 +1,61 @@
+//! Mending what a crash left, and keeping what a power loss or a failed sync can harm small and known.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use super::Volume;
+use crate::base::error::{Errno, Error, Result};
+use crate::base::process::start_thread;
+use crate::store::{EPOCH_LENGTH, Entry, Recovery, Scan};
+
+impl Volume {
+    /// Must come before any change. With `Scan::IfNeeded`, expendable directories are scanned while clients are served.
+    pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+        let mut recovery = self.root.recover(scan, &|| self.lose_unsynced(), progress)?;
+        if self.store.set.writable {
+            self.restore_expendables(std::mem::take(&mut recovery.expendable))?;
+        }
+        Ok(recovery)
+    }
+
+    /// From now on, a committed file that is left alone comes to survive a power loss.
+    pub fn start_ending_epochs(self: &Arc<Self>) -> Result<()> {
+        if !self.store.set.is_durable {
+            return Ok(());
+        }
+        let (volume, mut due) = (self.clone(), Instant::now());
+        start_thread(move || {
+            loop {
+                // A slow sync must not add to the time that the next files wait.
+                due += EPOCH_LENGTH;
+                std::thread::sleep(due.saturating_duration_since(Instant::now()));
+                if volume.closing.load(SeqCst) {
+                    return;
+                }
+                volume
+                    .end_epoch()
+                    .unwrap_or_else(|error| tracing::warn!("files may not survive a power loss: {error}"));
+            }
+        })
+    }
+
+    pub fn end_epoch(&self) -> Result<()> {
+        self.store.end_epoch(&|| self.lose_unsynced())
+    }
+
+    /// Follows a failed sync of a store's filesystem.
+    pub(super) fn lose_unsynced(&self) -> Result<()> {
+        let cause = Error::io("a sync of the stores failed before it was durable");
+        let lose = |entry: &Arc<Entry>| match entry.first_unsynced_byte() {
+            Some(start) => self.cache.open(entry)?.stored.try_to_lose(&(start..u64::MAX).into(), &cause),
+            None => Ok(()),
+        };
+        let no_directory_moves = self.expendables.hold_tree();
+        let mut failures = self.root.walk(lose);
+        drop(no_directory_moves);
+        // These include the files that have no name, and those that were moved past the walk.
+        failures.extend(self.store.live_entries().iter().filter_map(|entry| lose(entry).err()));
+        failures.into_iter().find(|error| !matches!(error.errno, Errno::NOENT | Errno::STALE)).map_or(Ok(()), Err)
+    }
+}
