@@ -60,6 +60,7 @@ class aio_handle:
             depth=min(queue_depth * intra_op_parallelism, _DEEPEST_QUEUE),
             overlap=overlap_events,
             batch_submit=not single_submit,
+            prefers_gpudirect=isinstance(self, gds_handle),
         )
 
     def get_block_size(self) -> int:
@@ -234,7 +235,10 @@ def _example(positional: torch.Tensor | None, named: dict[str, torch.Tensor]) ->
 
 
 class gds_handle(aio_handle):
-    """Any handle moves CUDA tensors. On the daemon's route, a pinned one needs no copy through staging."""
+    """Any handle moves CUDA tensors, but this one takes GPUDirect even on a volume with checksums.
+
+    On that route, a pinned tensor needs no copy through staging.
+    """
 
     def _as_it_is_now(self, buffer: Any) -> object:
         return _copy_in_the_pool(buffer) if _is_unpinned(buffer) else buffer

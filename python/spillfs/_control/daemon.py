@@ -97,7 +97,7 @@ def mount(
     expendable: Path | Sequence[Path] | Mapping[str, Size | None] | None = None,
     **options: str | float | bool | None,
 ) -> Mount:
-    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=True`,
+    """Runs `spillfs mount`. Options are its flags: `cache="4G"`, `flush="lazy"`, `checksum=False`,
     `expendable={"kv": "2T"}`.
 
     With `attach`, a live mount there is used as it is. With `scratch`, the volume goes when this process does,
@@ -111,6 +111,8 @@ def mount(
     if options.get("foreground"):
         raise ValueError("a mount made from Python cannot stay in the foreground")
     is_scratch = options.pop("scratch", False)
+    if options.get("checksum") is False:
+        options["no_checksum"] = True
     for name, value in options.items():
         if value is not None and value is not False:
             flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))

@@ -11,14 +11,21 @@ import ctypes
 import errno
 import os
 import struct
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 from .._base.errors import mount_is_gone
 from .mount_table import Device, MountId, mount_table
 
+T = TypeVar("T")
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 #: Inode number and device, which outlast a rename.
 Identity = tuple[int, Device]
+
+#: How often a call is repeated that has lost a race with an eviction, or with someone who clears a cache.
+MOST_RACES = 100
+#: The daemon gives an expendable file an inode number from here up, and a new one at each mount.
+_FIRST_EXPENDABLE_INODE = 1 << 62
 
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 _EMPTY_PATH, _DONT_SYNC, _STATX_INO = 0x1000, 0x4000, 0x100
@@ -42,6 +49,10 @@ class Location(NamedTuple):
     def lasting_identity(self) -> object:
         """Outlasts a restart of the daemon too, which may change the device. Files on two mounts may share it."""
         return self.identity if self.mount is None else self.identity[0]
+
+    @property
+    def is_expendable(self) -> bool:
+        return self.mount is not None and self.identity[0] >= _FIRST_EXPENDABLE_INODE
 
     @property
     def inside(self) -> bytes:
@@ -117,13 +128,28 @@ def open_handle(path: Path, create_mode: int | None = None, start: int | None = 
 
 def open_making_parents(path: str) -> tuple[int, Location]:
     """As `os.makedirs`, but never under a mount that has gone."""
+    return outlasting_deletions(lambda: _open_making_parents(path))
+
+
+def outlasting_deletions(attempt: Callable[[], T]) -> T:
+    """For work that makes all that it needs, and so finds nothing missing unless that was deleted meanwhile."""
+    for _ in range(MOST_RACES):
+        try:
+            return attempt()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+    return attempt()
+
+
+def _open_making_parents(path: str) -> tuple[int, Location]:
     try:
         return open_handle(path)
     except FileNotFoundError:
         directory, name = os.path.split(path.rstrip("/"))
         if not directory and name in ("", "."):
             raise
-    parent, _ = open_making_parents(directory or ".")
+    parent, _ = _open_making_parents(directory or ".")
     try:
         os.mkdir(name, dir_fd=parent)
     except FileExistsError:
@@ -146,14 +172,17 @@ def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -
         if name.rstrip(b"/") != b"..":
             # The name may be that of a mountpoint that was removed.
             mount_table.holding(os.path.join(location.path, name))
-        if create_mode is not None:
-            _create(name, create_mode, parent)
-        try:
-            return os.open(name, os.O_PATH, dir_fd=parent)
-        except FileNotFoundError:
-            target = _link_target(name.rstrip(b"/"), parent)
-            if target is None:
-                raise
+        while True:
+            if create_mode is not None:
+                _create(name, create_mode, parent)
+            try:
+                return os.open(name, os.O_PATH, dir_fd=parent)
+            except FileNotFoundError:
+                if (target := _link_target(name.rstrip(b"/"), parent)) is not None:
+                    break
+                # Otherwise it was evicted as soon as it was made.
+                if create_mode is None:
+                    raise
         return open_handle(target, create_mode, parent)[0]
     finally:
         os.close(parent)

@@ -13,7 +13,7 @@ from .._base.errors import about, failure
 from .._base.operation import in_parallel
 from .._control import fallbacks, order
 from .._control.connection import Connection, text_of
-from .._control.location import Location, Path, locate, open_making_parents
+from .._control.location import Location, Path, locate, open_making_parents, outlasting_deletions
 from .._control.quoting import quote
 from .._control.restart import DAEMON_IS_GONE, outlasting_restarts
 from .._control.sessions import connection_if_available
@@ -157,19 +157,31 @@ def _run_batch(
         if number in DAEMON_IS_GONE:
             raise error
         # The kernel knows the groups that the daemon may not see, and follows a link out of the mount.
-        if number not in (errno.EACCES, errno.EXDEV):
+        # The other two say that the file or its directory was deleted meanwhile.
+        if number not in (errno.EACCES, errno.EXDEV, errno.ENOENT, errno.ESTALE):
             yield index, error
 
 
 def _move_one(direction: Direction, path: bytes, memory: Memory) -> Outcome:
+    move = _publish if direction is Direction.WRITE else _read_unless_missing
     try:
-        return _publish(path, memory) if direction is Direction.WRITE else bool(read(path, memory))
+        return outlasting_deletions(lambda: move(path, memory))
     except OSError as error:
         if error.errno in DAEMON_IS_GONE:
             raise
-        # A damaged file in an expendable directory has gone by now.
-        may_be_gone = direction is Direction.READ and error.errno in (errno.ENOENT, errno.EIO)
-        return False if may_be_gone and not os.path.exists(path) else about(os.fsdecode(path), error)
+        return about(os.fsdecode(path), error)
+
+
+def _read_unless_missing(path: bytes, memory: Memory) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        try:
+            return bool(read(path, memory))
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+        # A damaged file in an expendable directory has gone by now, and may even have been written again.
+        return bool(read(path, memory))
+    return False
 
 
 def _publish(path: bytes, memory: Memory) -> bool:
@@ -181,8 +193,10 @@ def _publish(path: bytes, memory: Memory) -> bool:
         parent, _ = open_making_parents(directory)
         stack.callback(os.close, parent)
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
-        stack.callback(os.unlink, draft, dir_fd=parent)
+        stack.callback(_remove_if_there, draft, parent)
         try:
+            # An open file is not evicted.
+            stack.callback(os.close, os.open(draft, os.O_RDONLY, dir_fd=parent))
             # One that can never fit is refused before it evicts others.
             os.ftruncate(descriptor, memory.nbytes)
             write(descriptor, memory)
@@ -193,3 +207,8 @@ def _publish(path: bytes, memory: Memory) -> bool:
         except FileExistsError:
             return False
     return True
+
+
+def _remove_if_there(name: str, directory: int) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=directory)

@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     overlap: bool = True
     #: For file I/O: whether neighbouring blocks share a system call.
     batch_submit: bool = False
+    #: For CUDA memory: whether to take GPUDirect even at the price of checksums.
+    prefers_gpudirect: bool = False
 
 
 class Request(NamedTuple):
@@ -36,6 +38,8 @@ class Request(NamedTuple):
     nbytes: int
     #: None leaves it to the route.
     tuning: Tuning | None
+    #: Of a file that a write has to make.
+    mode: int = 0o666
 
     def command(self, target: bytes, buffer: int, at: int) -> bytes:
         verb = b"write" if self.is_write else b"read"

@@ -14,7 +14,7 @@ from .._base.operation import InThread, Operation, Result
 from .._base.size import Size, parse_size
 from .._control import fallbacks, order, sessions
 from .._control.connection import Connection
-from .._control.location import File, Location, Path, descriptor_of, locate, locate_descriptor, open_handle
+from .._control.location import MOST_RACES, File, Location, Path, descriptor_of, locate, locate_descriptor, open_handle
 from .._control.mount_table import mount_table
 from .._control.quoting import quote
 from .._control.restart import DAEMON_IS_GONE, outlasting_restarts
@@ -79,10 +79,10 @@ def submit(
     memory, descriptor = memory_of(data, writable=not is_write), descriptor_of(file)
     path: Any = file
     name = os.fsdecode(path) if descriptor is None else f"descriptor {descriptor}"
-    request = Request(is_write, name, offset, memory.nbytes, tuning)
+    request = Request(is_write, name, offset, memory.nbytes, tuning, mode)
     try:
         if descriptor is None:
-            return outlasting_restarts(path, lambda: _start_by_path(request, path, memory, validate, mode))
+            return outlasting_restarts(path, lambda: _start_by_path(request, path, memory, validate))
         location = locate_descriptor(descriptor)
         name = os.fsdecode(location.path)
         return _start(request._replace(name=name), location, memory, validate, descriptor, is_callers=True)
@@ -90,23 +90,24 @@ def submit(
         raise about(name, error) from None
 
 
-def _start_by_path(request: Request, path: Path, memory: Memory, validate: bool, mode: int) -> Operation[Result]:
-    try:
-        return _open_and_start(request, path, memory, validate, mode)
-    except OSError as error:
-        if error.errno != errno.ESTALE:
-            raise
-    # O_PATH finds an evicted file until some other call has made the kernel look its name up again.
-    os.path.exists(path)
-    return _open_and_start(request, path, memory, validate, mode)
+def _start_by_path(request: Request, path: Path, memory: Memory, validate: bool) -> Operation[Result]:
+    for _ in range(MOST_RACES):
+        try:
+            return _open_and_start(request, path, memory, validate)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        # O_PATH finds an evicted file until some other call has made the kernel look its name up again.
+        os.path.exists(path)
+    return _open_and_start(request, path, memory, validate)
 
 
-def _open_and_start(request: Request, path: Path, memory: Memory, validate: bool, mode: int) -> Operation[Result]:
+def _open_and_start(request: Request, path: Path, memory: Memory, validate: bool) -> Operation[Result]:
     try:
         if request.is_write and fallbacks.is_strict() and not os.path.exists(path):
             # What is refused must leave no file.
             route.choose(request, locate(os.path.dirname(os.path.realpath(path))), memory, is_trial=True)
-        handle, location = open_handle(path, mode if request.is_write else None)
+        handle, location = open_handle(path, request.mode if request.is_write else None)
     except FileNotFoundError:
         # It may be missing because the volume is another, which this raises.
         if sessions.volumes and os.path.isabs(path) and (mount := mount_table.holding(os.fsencode(path))):

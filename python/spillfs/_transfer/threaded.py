@@ -49,10 +49,13 @@ class ThreadedTransfer:
             self._descriptor = os.dup(descriptor)
 
     def _open_again(self) -> None:
-        handle, location = open_handle(self.location.path)
+        # A crash may have taken an expendable file, and any write would then make it anew.
+        may_create = self.request.is_write and self.location.is_expendable
+        handle, location = open_handle(self.location.path, self.request.mode if may_create else None)
         try:
             connection = connection_if_available(location.mount) if location.mount else None
-            if location.lasting_identity != self.location.lasting_identity:
+            is_known_by_name = location.is_expendable or self.location.is_expendable
+            if location.lasting_identity != self.location.lasting_identity and not is_known_by_name:
                 raise failure(
                     errno.ESTALE, "the file was replaced before the transfer could be repeated", self.request.name
                 )

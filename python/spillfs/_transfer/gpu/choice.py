@@ -24,8 +24,8 @@ class GpuRoute(NamedTuple):
     reason: str
 
 
-#: By device and setting.
-_chosen: weakref.WeakKeyDictionary[Connection, dict[tuple[int, str], GpuRoute]] = weakref.WeakKeyDictionary()
+#: By device, setting, and whether GPUDirect was asked for.
+_chosen: weakref.WeakKeyDictionary[Connection, dict[tuple[int, str, bool], GpuRoute]] = weakref.WeakKeyDictionary()
 
 
 def gpu_route(path: Path, device: object) -> GpuRoute:
@@ -46,29 +46,30 @@ def setting() -> str:
     return given
 
 
-def choose(connection: Connection | None, device: int) -> GpuRoute:
+def choose(connection: Connection | None, device: int, *, prefers_gpudirect: bool = False) -> GpuRoute:
+    """Unless it is preferred, GPUDirect is not chosen on a volume with checksums, which it would bypass."""
     if connection is None:
         return GpuRoute(HOST_COPY, "the path is not on a mount that gives a session")
-    known = _chosen.setdefault(connection, {}).get((device, setting()))
-    return known or settle(connection, device, _ask(connection, device))
+    known = _chosen.setdefault(connection, {}).get((device, setting(), prefers_gpudirect))
+    return known or settle(connection, device, prefers_gpudirect, _ask(connection, device, prefers_gpudirect))
 
 
-def settle(connection: Connection, device: int, route: GpuRoute) -> GpuRoute:
-    chosen = _chosen.setdefault(connection, {})
+def settle(connection: Connection, device: int, prefers_gpudirect: bool, route: GpuRoute) -> GpuRoute:
+    chosen, key = _chosen.setdefault(connection, {}), (device, setting(), prefers_gpudirect)
     # Threads may ask side by side, and a late answer must not undo a fall to the host.
-    if (known := chosen.get((device, setting()))) is None or known.route != HOST_COPY == route.route:
-        chosen[device, setting()] = known = route
+    if (known := chosen.get(key)) is None or known.route != HOST_COPY == route.route:
+        chosen[key] = known = route
         logging.getLogger("spillfs").info(
             "GPU %d takes the route %s on %r: %s", device, route.route, connection.name, route.reason
         )
     return known
 
 
-def _ask(connection: Connection, device: int) -> GpuRoute:
+def _ask(connection: Connection, device: int, prefers_gpudirect: bool) -> GpuRoute:
     if setting() == "client":
         return GpuRoute(HOST_COPY, "SPILLFS_GPU_ROUTE is client")
     is_asked_for = setting() == "daemon"
-    verb = "gpu-info" if is_asked_for else "gpu-route"
+    verb = "gpu-info" if is_asked_for else "gpu-route prefer=gpudirect" if prefers_gpudirect else "gpu-route"
     try:
         reply = connection.call(f"{verb} device={driver.device_uuid(device).hex()}".encode())
     except TransferError as error:

@@ -42,7 +42,8 @@ class GpuTransfer:
 
     def run(self, connection: Connection | None, descriptor: int, *, is_on_mount: bool) -> Result:
         unpin_abandoned()
-        is_for_daemon = choice.choose(connection, self.device).route != HOST_COPY
+        prefers_gpudirect = self.request.tuning is not None and self.request.tuning.prefers_gpudirect
+        is_for_daemon = choice.choose(connection, self.device, prefers_gpudirect=prefers_gpudirect).route != HOST_COPY
         with side_stream(self._context) as stream, files.positioned(descriptor, self.request) as plain:
             for event in self.memory.ready:
                 stream.wait_for(event)
@@ -59,7 +60,7 @@ class GpuTransfer:
         if connection and failure:
             fallbacks.note("gpu-host-copy", connection, self.request.name, failure)
             reason = f"the daemon's route has failed: {failure.strerror}"
-            choice.settle(connection, self.device, GpuRoute(HOST_COPY, reason))
+            choice.settle(connection, self.device, prefers_gpudirect, GpuRoute(HOST_COPY, reason))
         return Result(self.request.nbytes, HOST_COPY)
 
     def _through_daemon(self, stream: Stream, connection: Connection, descriptor: int, host: HostStages) -> str:
