@@ -13,7 +13,10 @@ from support.jobs import Jobs
 from support.mounts import Mount
 from support.system import LIBC, REPOSITORY, TIMEOUT_FACTOR, is_running, open_fuse_to_all, run
 
+pytest_plugins = ["support.journal"]
+
 CLONE_NEWNS = 0x20000
+MKFS_OPTIONS = {"ext4": ("-b", "4096", "-I", "256", "-m", "0"), "xfs": (), "btrfs": ()}
 
 
 def pytest_configure():
@@ -94,14 +97,19 @@ def scratch(workspace):
 
 @pytest.fixture
 def drive(scratch):
-    """Mounts a small filesystem: ext4 on a loop device, or one that needs no device."""
+    """Mounts a small filesystem on a loop device, or one that needs no device."""
     mounted = []
 
     def make(size="32M", kind="ext4"):
         path = scratch / f"drive{len(mounted)}"
         path.mkdir()
-        if kind == "ext4":
-            run("mkfs.ext4", "-q", "-b", "4096", "-I", "256", "-m", "0", f"{path}.img", size)
+        if kind in MKFS_OPTIONS:
+            if shutil.which("modprobe"):
+                run("modprobe", kind, check=False)
+            if f"\t{kind}\n" not in Path("/proc/filesystems").read_text():
+                pytest.skip(f"this kernel has no {kind}")
+            run("truncate", "-s", size, f"{path}.img")
+            run(f"mkfs.{kind}", "-q", *MKFS_OPTIONS[kind], f"{path}.img")
             run("mount", "-o", "loop", f"{path}.img", path)
         else:
             run("mount", "-t", kind, kind, path)

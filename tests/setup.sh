@@ -37,7 +37,8 @@ install_python() {
 }
 
 mkdir -p "$SPILLFS_TEST_CACHE"
-install_packages fuse3 gcc g++ git e2fsprogs procps util-linux-extra libaio-dev libacl1-dev man-db shellcheck
+install_packages fuse3 gcc g++ git e2fsprogs procps util-linux-extra libaio-dev libacl1-dev man-db shellcheck \
+    bindfs btrfs-progs xfsprogs strace
 if [[ ! -x $SPILLFS_TEST_CACHE/tools/bin/pjdfstest || ! -x $SPILLFS_TEST_CACHE/tools/bin/fsx ]]; then
     cargo install --root "$SPILLFS_TEST_CACHE/tools" pjdfstest@0.2.2 fsx@0.3.2
 fi

@@ -104,10 +104,10 @@ def cache_hits():
 
 
 def checksums():
-    with mounted("--checksum") as ours, mounted() as without:
+    with mounted() as ours, mounted("--no-checksum") as without:
         for work in ("read", "overwrite"):
-            yield f"--checksum, libaio, {work}", fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
-            yield f"--checksum, zero-copy, {work}", zero_copy(ours, work), zero_copy(without, work)
+            yield f"checksums, libaio, {work}", fio(ours, LIBAIO, work), fio(without, LIBAIO, work)
+            yield f"checksums, zero-copy, {work}", zero_copy(ours, work), zero_copy(without, work)
 
 
 def learning_overhead():

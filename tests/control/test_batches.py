@@ -26,7 +26,7 @@ def batch(control, verb, names, size=SIZE):
 
 
 @pytest.mark.parametrize("size", [0, 1, SIZE + 5, 3 * MIB + 5])
-@pytest.mark.parametrize("flags", [(), ("--checksum", "--flush", "lazy")], ids=["default", "lazy-checksum"])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum", "--flush", "lazy")], ids=["default", "lazy-unchecked"])
 def test_a_published_file_outlasts_a_crash_and_is_never_replaced(volume, stores, size, flags):
     mount = volume(stores).start(*flags)
     assert not (mount / "a/b/file").exists()

@@ -10,6 +10,7 @@ import pytest
 from spillfs._cuda import driver
 from support.control import Control
 from support.cuda_client import DEVICE, UUID, counts, fault, on_gpu, select, stalled_calls
+from support.mounts import flip_a_bit
 from support.system import MIB, errno_of, is_running, noise, wait_until
 
 REGISTER_NONSENSE = f"register-gpu device={UUID} handle={'00' * 64}"
@@ -68,7 +69,7 @@ def round_trip(mount):
         (("--gpu-route", "cufile-direct"), "nvidia-fs", "cufile-direct"),
         (("--gpu-route", "cufile-direct", "--cufile-stream"), "", "cufile-direct-compat"),
         (("--gpu-route", "Bounce"), "", "bounce"),
-        (("--checksum",), "", "bounce"),
+        (("--no-checksum",), "nvme-p2p", "cufile"),
         ((), "refuse-file", "bounce"),
         ((), "crash-open", "bounce"),
         (("--gpu-timeout", "2"), "hang-open", "bounce"),
@@ -149,14 +150,13 @@ def test_driver_properties_show_the_settings(volume, double):
         ((), "nvidia-fs corrupt", "host-copy", "wrong bytes", 1),
         ((), "nvidia-fs full", "host-copy", "no context", 0),
         ((), "crash-open", "host-copy", "cuFile is unusable", 0),
-        (("--checksum",), "nvidia-fs", "host-copy", "checksums", 0),
         (("--gpu-route", "bounce"), "nvidia-fs", "host-copy", "--gpu-route bounce", 0),
         (("--gpu-route", "cufile-direct"), "", "cufile-direct-compat", "--gpu-route cufile-direct", 1),
     ],
 )
 def test_clients_are_advised_to_use_cufile_only_for_gpudirect(volume, double, flags, fault, route, reason, contexts):
     double.fault(fault)
-    mount = volume(2).start(*flags, env=double.environment())
+    mount = volume(2).start("--no-checksum", *flags, env=double.environment())
     before = sorted(mount.stores[0].rglob("*"))
     with Control(mount) as control:
         advice, again = (control.call(f"gpu-route device={UUID}") for _ in range(2))
@@ -167,6 +167,38 @@ def test_clients_are_advised_to_use_cufile_only_for_gpudirect(volume, double, fl
     assert sorted(mount.stores[0].rglob("*")) == before and "advice" not in (mount / ".spillfs/metrics").read_text()
     if "full" not in fault:
         assert gpu_stats(mount)["advice"][UUID]["route"] == route
+
+
+def test_with_checksums_gpudirect_is_advised_only_to_those_who_prefer_it(volume, double):
+    double.fault("nvidia-fs")
+    mount = volume().start(env=double.environment())
+    with Control(mount) as control:
+        advice = control.call(f"gpu-route device={UUID}")
+        assert advice["route"] == "host-copy" and "checksums" in advice["reason"] and not gpu_stats(mount)["workers"]
+        assert control.call(f"gpu-route device={UUID} prefer=GPUDirect")["route"] == "cufile"
+        assert control.call(f"gpu-route device={UUID}")["route"] == "host-copy"
+
+
+def overwrites_the_middle(mount, size):
+    with Control(mount) as control:
+        number = register(control, on_gpu(noise(int(size) // 2, 1)))
+        return control.call(f"write file buffer={number} offset={int(size) // 4}")["route"]
+
+
+@pytest.mark.parametrize("size", [64 << 10, 8 * MIB])
+def test_only_what_cufile_wrote_is_unchecked_and_that_is_counted(volume, double, size):
+    double.fault("nvidia-fs")
+    mount, old = volume().start(env=double.environment()), noise(size)
+    (mount / "file").write_bytes(old)
+    assert double.run(overwrites_the_middle, mount, str(size)) == "cufile"
+    assert mount.stats()["unchecked"] == {"read_bytes": 0, "written_bytes": size // 2}
+    assert (mount.restart() / "file").read_bytes() == old[: size // 4] + noise(size // 2, 1) + old[size // 4 * 3 :]
+    assert mount.stats()["unchecked"] == {"read_bytes": size // 2, "written_bytes": 0}
+    with open(mount / "file", "r+b") as file:
+        file.write(old)
+    mount.stop()
+    flip_a_bit(mount, size // 2)
+    assert errno_of((mount.start() / "file").read_bytes) == errno.EIO
 
 
 def reads_through_the_cache(mount):

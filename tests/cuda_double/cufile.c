@@ -31,6 +31,7 @@ enum {
     PINNING_FAILED = 5036,
 };
 enum { PAGE = 4096, MAX_ENTRIES = 1024, POLL_MODE = 1, ALLOW_COMPAT = 2, NVME_SUPPORTED = 1 << 4, P2PDMA = 1 << 4 };
+enum { NVME_P2P_SUPPORTED = 1 << 11 };
 
 typedef struct {
     int code, cuda_code;
@@ -101,7 +102,8 @@ status cuFileDriverOpen(void) {
     if (log) fclose(log);
     if (double_fault("nvidia-fs")) properties.major = 2, properties.minor = 17, properties.status_flags = NVME_SUPPORTED;
     if (double_fault("p2pdma")) properties.features |= P2PDMA;
-    if (!(properties.control_flags & ALLOW_COMPAT) && !properties.major && !(properties.features & P2PDMA))
+    if (double_fault("nvme-p2p")) properties.status_flags = NVME_P2P_SUPPORTED;
+    if (!(properties.control_flags & ALLOW_COMPAT) && !properties.status_flags && !(properties.features & P2PDMA))
         return STATUS(DRIVER_NOT_OPEN);
     driver_open = true;
     return STATUS(OK);

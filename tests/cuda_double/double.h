@@ -32,6 +32,7 @@
  *     in cuFileDriverOpen, which by default finds only compatibility mode:
  *       hang-open, crash-open, fail-open (5001)
  *       nvidia-fs, p2pdma   report that kind of GPUDirect
+ *       nvme-p2p            report P2PDMA as cuFile 1.13 does
  *       old-cufile      compatibility mode cannot be forbidden
  *     in cuFile's reads and writes:
  *       short           move about half         eof             move nothing

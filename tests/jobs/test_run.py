@@ -90,6 +90,80 @@ def test_ctrl_c_arrives_once(jobs):
     os.close(device)
 
 
+@pytest.mark.parametrize("sender", ["group", "each process", "timeout"])
+def test_a_signal_to_the_whole_job_arrives_once(jobs, sender):
+    task = jobs.start(command=(sys.executable, "-c", COUNTS_SIGNALS, str(int(signal.SIGTERM)))).ready()
+    run, supervisor = task.process.pid, int(Path(f"/proc/{task.command_pid}/stat").read_text().split()[3])
+    for pid in {"group": [-run], "each process": [run, supervisor, task.command_pid], "timeout": [run, -run]}[sender]:
+        os.kill(pid, signal.SIGTERM)
+    assert task.finish() == 41 and jobs.leftovers() == []
+
+
+def test_a_command_in_a_group_of_its_own_gets_the_groups_signal(jobs):
+    task = jobs.start(command=("setsid", sys.executable, "-c", COUNTS_SIGNALS, str(int(signal.SIGTERM)))).ready()
+    os.killpg(task.process.pid, signal.SIGTERM)
+    assert task.finish() == 41
+
+
+LAUNCHER = """
+import signal, subprocess, sys
+worker = subprocess.Popen(sys.argv[2:], start_new_session=sys.argv[1] == "apart")
+signal.signal(signal.SIGINT, (lambda *_: sys.exit(1)) if sys.argv[1] == "exits" else signal.SIG_DFL)
+worker.wait()
+"""
+
+
+@pytest.mark.parametrize("launcher, status", [("dies", 130), ("exits", 1), ("apart", 130)])
+def test_after_ctrl_c_a_launchers_workers_keep_the_volume_while_they_save(jobs, launcher, status):
+    terminal, device = pty.openpty()
+    worker = COUNTS_SIGNALS.replace("0.7", "2.5").replace("sys.exit(40 + len(seen))", "print('saved', len(seen))")
+    command = (sys.executable, "-c", LAUNCHER, launcher, sys.executable, "-c", worker, "2")
+    task = jobs.start(command=command, stdin=device, prefix=("setsid", "--ctty"), start_new_session=False).ready()
+    os.write(terminal, b"\x03")
+    assert (task.process.wait(), task.process.stdout.read()) == (status, "saved 1\n") and jobs.leftovers() == []
+    os.close(terminal)
+    os.close(device)
+
+
+def test_a_second_ctrl_c_ends_what_ignores_the_first(jobs):
+    task = jobs.start(command=("sh", "-c", 'sleep 100 & echo $! "$SPILLFS_DIR"; wait')).ready()
+    wait_until(lambda: Path(f"/proc/{task.command_pid}/comm").read_text() == "sleep\n")
+    os.killpg(task.process.pid, signal.SIGINT)
+    while "the volume stays until they end" not in (line := task.process.stderr.readline()):
+        assert line
+    os.killpg(task.process.pid, signal.SIGINT)
+    assert task.finish() == 130 and not is_running(task.command_pid) and jobs.leftovers() == []
+
+
+@pytest.mark.parametrize("ending", ["the command exits", "run is killed"])
+def test_no_process_of_a_job_writes_into_the_bare_directory(jobs, ending):
+    loop = 'trap "sleep 0.5; keep; exit" TERM; while :; do keep; sleep 0.05; done'
+    script = f'keep() {{ mkdir -p "$SPILLFS_DIR/late"; }}; ({loop}) & echo $! "$SPILLFS_DIR"; read -r _; exit 0'
+    task = jobs.start(command=("sh", "-c", script)).ready()
+    if ending == "run is killed":
+        task.process.kill()
+        wait_until(lambda: not is_running(task.command_pid))
+    task.finish()
+    wait_until(lambda: jobs.leftovers() == [])
+    assert not is_running(task.command_pid)
+
+
+@pytest.mark.parametrize("how", ["--block-signal", "--ignore-signal=CHLD"])
+def test_it_ends_whatever_signals_its_parent_left_blocked(jobs, how):
+    task = jobs.run(prefix=("env", how), command=("grep", "SigBlk", "/proc/self/status"))
+    assert task.status == 0 and (int(task.output.split()[1], 16) != 0) == (how == "--block-signal")
+    assert jobs.leftovers() == []
+
+
+@pytest.mark.parametrize("daemon_is_killed", [False, True])
+def test_the_mount_goes_even_if_its_parent_was_renamed(jobs, daemon_is_killed):
+    task = jobs.start("--mountpoint", jobs.home / "before/mnt").ready()
+    os.rename(jobs.home / "before", jobs.home / "after")
+    if daemon_is_killed:
+        os.kill(task.daemon, signal.SIGKILL)
+    assert task.finish() == 0 and jobs.leftovers() == [] and (daemon_is_killed or "9 MiB written" in task.errors)
+
+
 def test_what_nohup_ignores_stays_ignored(jobs):
     task = jobs.start(prefix=("nohup",)).ready()
     os.killpg(task.process.pid, signal.SIGHUP)

@@ -138,7 +138,7 @@ def test_other_peoples_files_are_never_touched(volume):
     assert (mount / "data").read_text() == "theirs"
 
 
-@pytest.mark.parametrize("change, cause", [({"format": 2}, "format version 2"), ({"index": 5}, "damaged")])
+@pytest.mark.parametrize("change, cause", [({"format": 3}, "format version 3"), ({"index": 5}, "damaged")])
 def test_a_store_that_cannot_be_understood_is_refused(mount, change, cause):
     mount.stop()
     manifest = mount.stores[0] / "spillfs.json"

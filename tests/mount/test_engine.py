@@ -51,6 +51,12 @@ def test_submission_and_completion_options_change_behaviour(volume):
     assert usual["overlapped_submits"] > 0 and usual["peak_in_flight"] == 8
 
 
+def cached_in_stores(mount):
+    """Bytes in the page cache: of everything but the checksums, and of those."""
+    sums = cached_bytes(mount.stores[0] / "data/sums")
+    return sum(cached_bytes(store / "data") for store in mount.stores) - sums, sums
+
+
 def test_each_thread_has_a_ring(volume):
     mount = volume().start("--io-threads", "5", "--queue-depth", "1")
     assert round_trip(mount)["engine"]["peak_in_flight"] == 1
@@ -60,7 +66,8 @@ def test_each_thread_has_a_ring(volume):
 def test_validate_checks_every_byte_and_leaves_no_pages(volume, stores):
     mount = volume(stores).start("--validate")
     assert round_trip(mount)["engine"]["validated_bytes"] >= 2 * len(DATA)
-    assert sum(cached_bytes(store / "data") for store in mount.stores) <= 4096 * stores
+    data, sums = cached_in_stores(mount)
+    assert data <= 4096 * stores and sums <= len(DATA) // 1024 + 4096
 
 
 @needs_root
@@ -81,7 +88,7 @@ def test_threads_stand_in_where_io_uring_is_blocked(volume, scratch):
 
 
 @needs_root
-@pytest.mark.parametrize("flags", [(), ("--checksum",)])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum",)])
 def test_a_store_that_refuses_o_direct_and_xattrs_still_works(volume, drive, stores, flags):
     mount = volume([drive(kind="ramfs") for _ in range(stores)]).start(*flags)
     assert not round_trip(mount)["modes"]["direct_io"]
@@ -159,7 +166,8 @@ def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, st
     assert cached_bytes(mount.path) == 0
     for descriptor in files:
         os.close(descriptor)
-    assert sum(cached_bytes(store / "data") for store in mount.stores) < MIB
+    data, sums = cached_in_stores(mount)
+    assert data < MIB and sums <= 500 * 4096
     assert mount.memory() < (32 + 128) * MIB
 
 

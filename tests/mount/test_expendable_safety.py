@@ -6,12 +6,14 @@ import itertools
 import mmap
 import os
 import random
+import subprocess
 import time
 
 import pytest
 
 from support.control import Control
 from support.expendable import BLOCK, block, counts, fill, numbers_in, read, settled, store
+from support.faults import failing
 from support.system import LIBC, MIB, NOBODY, STRANGER, Child, as_user, errno_of, needs_root, noise, run, wait_until
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
@@ -203,7 +205,7 @@ def test_a_block_with_a_flipped_bit_goes_when_it_is_read(volume, route):
     read(mount / "kv", range(2))
 
 
-@pytest.mark.parametrize("flags", [(), ("--checksum", "--flush", "lazy")], ids=["default", "lazy-checksum"])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum", "--flush", "lazy")], ids=["default", "lazy-unchecked"])
 def test_after_sigkill_every_block_is_whole_and_nothing_leaks(volume, stores, flags):
     mount = volume(stores).start("--expendable", "kv=2M", *flags)
     (mount / "bystander").write_bytes(noise(3 * MIB))
@@ -221,3 +223,67 @@ def test_after_sigkill_every_block_is_whole_and_nothing_leaks(volume, stores, fl
     run("rm", "-r", mount / "kv", mount / "bystander")
     mount.stop()
     assert not [file for path in mount.stores for file in (path / "data").rglob("*") if file.stat().st_size > 4096]
+
+
+@pytest.mark.parametrize("between", [("check",), ("mount", "--read-only"), ("mount", "--log", "/proc/none")])
+def test_a_setting_is_never_hidden(mount, between):
+    mount.ctl("expendable", "kv", "limit=1M")
+    mount.kill()
+    if between[0] == "check":
+        mount.command("check", *mount.store_flags)
+    elif mount.start(*between[1:], check=False).pid:
+        mount.stop()
+    assert [directory["path"] for directory in mount.start().stats()["expendable"]] == ["kv"]
+
+
+def test_a_setting_that_the_list_lacks_shows_before_a_file_is_put_there(mount):
+    mount.ctl("expendable", "kv", "limit=1M")
+    mount.stop()
+    (mount.stores[0] / "data/expendable").unlink()
+    store(mount.start() / "kv", 0)
+    assert counts(mount)["path"] == "kv"
+
+
+@needs_root
+def test_a_slow_mount_sweeps_no_stripe_of_a_directory_that_it_has_yet_to_scan(volume):
+    flags = [f"--expendable=kv{index}" for index in range(4)]
+    mount = volume(2).start("--capacity", "64M", *flags)
+    for index in range(4):
+        fill(mount / f"kv{index}", range(2))
+    mount.stop()
+    # Without -f, only the main thread is held up.
+    slow = ("strace", "-o", "/dev/null", "-e", "trace=futex", "-e", "inject=futex:delay_exit=50000")
+    with subprocess.Popen([*slow, mount.binary, "mount", mount.path, *mount.store_flags, "--foreground"]):
+        wait_until(mount.is_mounted)
+        mount.pid = mount.stats()["pid"]
+        settled(mount).stop()
+    mount.start()
+    for index in range(4):
+        read(mount / f"kv{index}", range(2))
+
+
+@needs_root
+@pytest.mark.parametrize("call, error", [("unlinkat", "EIO"), ("openat", "EMFILE"), ("newfstatat", "EIO")])
+def test_a_file_that_cannot_be_evicted_still_counts(cache, call, error):
+    fill(cache / "kv", range(16))
+    with failing(cache, call, error, "-P", cache.stores[0] / "data/files/kv"), Control(cache) as control:
+        control.attempt("expendable kv limit=256K")
+    assert "cannot evict" in cache.log()
+    wait_until(lambda: len(numbers_in(cache / "kv")) == counts(cache)["files"] == 4)
+
+
+@needs_root
+@pytest.mark.parametrize("flags", [(), ("--no-checksum",)], ids=["in place", "copy on write"])
+def test_on_a_full_btrfs_expendable_files_make_way_for_overwrites(volume, drive, flags):
+    path = drive("400M", "btrfs")
+    mount = volume([path / "store"]).start("--expendable", "kv", *flags)
+    (mount / "file").write_bytes(noise(48 * MIB))
+    blocks, data = itertools.count(), noise(4 * MIB)
+    for round in range(3):
+        evictions = counts(mount)["evictions"]
+        while counts(mount)["evictions"] == evictions:
+            (mount / f"kv/{next(blocks)}").write_bytes(data)
+        with open(mount / "file", "r+b") as file:
+            file.write(noise(48 * MIB, round))
+    assert mount.stats()["faults"]["lost_bytes"] == 0
+    assert (mount.restart() / "file").read_bytes() == noise(48 * MIB, 2)

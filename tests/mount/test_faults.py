@@ -14,6 +14,8 @@ import time
 import pytest
 
 from support.control import Control
+from support.faults import failing
+from support.mounts import flip_a_bit
 from support.system import LIBC, MIB, NOBODY, Child, as_user, errno_of, needs_root, noise, run, wait_until
 
 ROUNDS = int(os.environ.get("SPILLFS_KILL_ROUNDS", 24))
@@ -52,7 +54,7 @@ def write_version(mount, style, number, syncs, midway=lambda: None):
 
 
 @pytest.mark.timeout(60 + 2 * ROUNDS)
-@pytest.mark.parametrize("flags", [(), ("--checksum", "--flush", "lazy")], ids=["default", "lazy-checksum"])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum",), ("--flush", "lazy")], ids=["default", "unchecked", "lazy"])
 def test_sigkill_under_concurrent_writers(volume, stores, flags):
     mount, rng = volume(stores), random.Random(stores)
     # For each writer: the version it has begun, and the last one that it finished.
@@ -77,7 +79,7 @@ def test_sigkill_under_concurrent_writers(volume, stores, flags):
     def keep_writing(index, style):
         for number in itertools.count(2):
             progress[2 * index] = number
-            write_version(mount, style, number, bool(flags), functools.partial(midway, style))
+            write_version(mount, style, number, "lazy" in flags, functools.partial(midway, style))
             progress[2 * index + 1] = number
             time.sleep(rng.random() / 100)
 
@@ -118,18 +120,9 @@ def test_sigkill_under_concurrent_writers(volume, stores, flags):
     assert ("overwrite", errno.EIO) in outcomes, "no kill caught an overwrite"
 
 
-def flip_a_bit(mount):
-    area = mount.stores[-1] / ("data/files" if len(mount.stores) == 1 else "data/stripes")
-    with open(max(area.iterdir(), key=lambda file: file.stat().st_size), "r+b") as file:
-        file.seek(500_000)
-        byte = file.read(1)[0]
-        file.seek(500_000)
-        file.write(bytes([byte ^ 1]))
-
-
 @pytest.mark.parametrize("route", ["mount", "transfer"])
 def test_a_flipped_bit_becomes_eio(volume, stores, route):
-    mount = volume(stores).start()
+    mount = volume(stores).start("--no-checksum")
     (mount / "file").write_bytes(DATA)
     (mount / "other").write_bytes(b"fine")
     # Turned on for files that exist, and remembered from then on.
@@ -192,7 +185,7 @@ def test_a_commit_that_failed_is_not_taken_for_a_crash(volume, drive):
 @needs_root
 def test_checksums_that_cannot_be_turned_on_refuse_the_mount(volume, drive):
     path = drive()
-    mount = volume([path / "store"]).start()
+    mount = volume([path / "store"]).start("--no-checksum")
     (mount / "file").write_bytes(DATA)
     mount.stop()
     run("dd", "if=/dev/zero", f"of={path}/filler", "bs=4k", "oflag=direct", check=False)
@@ -315,3 +308,16 @@ def test_one_unreadable_file_does_not_keep_the_rest_from_mounting(volume):
     stripe.unlink(), stripe.mkdir()
     assert (crash_with_open(mount, descriptor) / "good").read_bytes() == DATA
     assert errno_of(open, mount / "bad") and errno_of(os.unlink, mount / "bad") is None
+
+
+@needs_root
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_failed_sync_of_the_volume_is_not_forgotten_by_the_next(mount, ending):
+    (mount / "synced").write_bytes(DATA)
+    mount.ctl("sync")
+    (mount / "doubtful").write_bytes(DATA)
+    with failing(mount, "syncfs", "EIO"):
+        assert "Input/output error" in mount.ctl("sync", check=False).stderr
+    mount.ctl("sync")
+    getattr(mount, ending)()
+    assert errno_of(open, mount.start() / "doubtful") == errno.EIO and (mount / "synced").read_bytes() == DATA

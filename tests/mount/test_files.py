@@ -64,7 +64,7 @@ def test_everything_survives_a_remount(volume, stores, user):
     as_user(user, check)
 
 
-@pytest.mark.parametrize("flags", [(), ("--checksum",)])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum",)])
 def test_a_file_full_of_extended_attributes_can_still_be_written(volume, stores, flags):
     mount, numbers = volume(stores).start(*flags), itertools.count()
     (mount / "file").touch()

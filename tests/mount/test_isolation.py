@@ -6,6 +6,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import spillfs
 from support.system import MIB, needs_root, noise, wait_until
 
@@ -62,3 +63,22 @@ def test_futures_behind_a_stuck_transfer_hold_up_no_other(volume, drive, scratch
         assert into == DATA and not any(future.done() for future in futures)
     assert [future.result().nbytes for future in futures] == [len(DATA)] * 20
     spillfs.disconnect(mount)
+
+
+@needs_root
+@pytest.mark.parametrize("flags", [(), ("--capacity", "40M")], ids=["limit", "capacity"])
+def test_an_eviction_from_a_frozen_drive_holds_up_nothing(volume, drive, flags):
+    drives = [drive("64M") for _ in range(3)]
+    mount = volume([path / "store" for path in drives]).start("--expendable", "kv=6M", *flags)
+    for name in ("pinned", "kv/first", "kv/second"):
+        (mount / name).write_bytes(DATA)
+    (mount / "directory").mkdir()
+    mount.ctl("pin", "pinned"), mount.ctl("evict", "kv/first")
+    with frozen(drives[2]):
+        for name in ("kv/new", "kv/newer"):
+            (mount / name).touch()
+        assert "files=2" in mount.ctl("expendable", "kv", "limit=64K").stdout
+        os.rename(mount / "directory", mount / "renamed")
+        assert (mount / "pinned").read_bytes() == DATA and sorted(os.listdir(mount / "kv")) == ["new", "newer"]
+        os.statvfs(mount)
+    wait_until(lambda: len(os.listdir(mount.stores[2] / "data/stripes")) == 1)

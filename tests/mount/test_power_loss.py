@@ -44,7 +44,7 @@ def drives(drive, stores):
     return [drive("64M") for _ in range(stores)]
 
 
-@pytest.mark.parametrize("flags", [(), ("--checksum",)])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum",)])
 @pytest.mark.parametrize("journal_commits", [False, True])
 def test_each_file_is_as_it_was_synced_or_gives_eio(volume, drives, flags, journal_commits):
     mount = volume([path / "store" for path in drives]).start(*flags)
@@ -86,3 +86,21 @@ def test_a_replaced_file_is_old_or_new(volume, drive, removal):
     if removal == "rename" or (mount / "ckpt").exists():
         assert (mount / "ckpt").read_bytes() in (OLD, NEW)
     assert (mount / "ckpt").exists() or (mount / "ckpt.tmp").read_bytes() == NEW
+
+
+def test_a_file_that_is_left_alone_survives_without_any_sync(volume, drive):
+    drives = [drive("64M") for _ in range(2)]
+    mount = volume([path / "store" for path in drives]).start()
+
+    def durable_epochs():
+        return os.getxattr(mount.stores[0] / "data", "user.spillfs.epochs")[:4]
+
+    before = durable_epochs()
+    write(mount / "large", OLD)
+    write(mount / "small", b"small")
+    wait_until(lambda: durable_epochs() != before, 60)
+    # The attribute shows a moment before it is durable itself.
+    commit_journal(drives[0])
+    cut_power(mount, drives)
+    assert ((mount / "large").read_bytes(), (mount / "small").read_bytes()) == (OLD, b"small")
+    assert "files that were not synced count as lost" in mount.log()

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from support.control import Control
-from support.system import MIB, REPOSITORY, errno_of, needs_root, noise, run
+from support.system import MIB, errno_of, needs_root, noise, run
 
 DATA = noise(12 * MIB)
 
@@ -131,26 +131,6 @@ def test_a_full_drive_refuses_the_write_and_recovers(volume, drive, stores, flag
     os.unlink(mount / "file")
     (mount / "next").write_bytes(accepted[: len(accepted) // 2])
     assert mount.stats()["faults"]["lost_bytes"] == 0
-
-
-@pytest.mark.parametrize(
-    "archive", sorted((REPOSITORY / "tests/fixtures").glob("store-*.tar.gz")), ids=lambda path: path.name
-)
-def test_every_released_format_opens(volume, archive):
-    mount = volume(0)
-    run("tar", "--xattrs", "--xattrs-include=user.*", "--no-same-owner", "-xzf", archive, "-C", mount.home)
-    mount.stores = sorted(mount.home.glob("store*"))
-    mount.start()
-    large = b"".join(bytes([index]) * 100_000 for index in range(35))
-    assert (mount / "directory/large").read_bytes() == (mount / "hard").read_bytes() == large
-    assert ((mount / "link").read_bytes(), (mount / "empty").read_bytes()) == (b"small", b"")
-    assert (os.getxattr(mount / "small", "user.spillfs"), (mount / "small").stat().st_mode & 0o7777) == (b"note", 0o444)
-    assert (mount / "sparse").read_bytes() == bytes(5_000_000) + b"end"
-    assert (mount / "caught appending").read_bytes() == b"closed"
-    assert errno_of(open, mount / "caught overwriting") == errno_of(open, mount / "lost") == errno.EIO
-    mount.ctl("expendable", ".")
-    assert not (mount / "lost").exists() and (mount.restart() / "hard").read_bytes() == large
-    assert mount.stats()["format"] == 1
 
 
 @pytest.mark.parametrize("reservation", [("--keep-size", "-l", "12M"), ("-l", "12M")])

@@ -50,7 +50,7 @@ BYSTANDERS = {
 
 
 @pytest.mark.parametrize("way", ["write", "map"])
-@pytest.mark.parametrize("flags", [(), ("--checksum", "--flush", "lazy")], ids=["default", "lazy-checksum"])
+@pytest.mark.parametrize("flags", [(), ("--no-checksum", "--flush", "lazy")], ids=["default", "lazy-unchecked"])
 def test_no_bystander_commits_an_overwrite(volume, stores, flags, way):
     mount, clean_reads = volume(stores).start(*flags), []
     for name, bystander in BYSTANDERS.items():

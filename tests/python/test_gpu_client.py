@@ -20,6 +20,7 @@ from support.cuda_client import DEVICE, counts, fault, new_stream, occupy, on_gp
 from support.system import MIB, REPOSITORY, errno_of, noise, run, wait_until
 
 SIZE = 19 * MIB + 123
+UNCHECKED = ("--no-checksum",)
 
 
 def round_trips(directory):
@@ -42,13 +43,14 @@ def round_trips(directory):
 @pytest.mark.parametrize(
     "flags, words, setting, route, reason",
     [
-        ((), "", "auto", "host-copy", "no GPUDirect"),
-        ((), "exclusive nvidia-fs", "auto", "host-copy", "no context"),
-        ((), "full nvidia-fs", "", "host-copy", "no context"),
+        (UNCHECKED, "", "auto", "host-copy", "no GPUDirect"),
+        (UNCHECKED, "exclusive nvidia-fs", "auto", "host-copy", "no context"),
+        (UNCHECKED, "full nvidia-fs", "", "host-copy", "no context"),
         ((), "no-device", "auto", "host-copy", "CUDA is not available"),
-        (("--checksum",), "nvidia-fs", "auto", "host-copy", "checksums"),
+        ((), "nvidia-fs", "auto", "host-copy", "checksums"),
+        ((), "nvidia-fs", "daemon", "cufile", "SPILLFS_GPU_ROUTE"),
         ((), "nvidia-fs", " Client ", "host-copy", "SPILLFS_GPU_ROUTE"),
-        ((), "nvidia-fs", "auto", "cufile", "GPUDirect"),
+        (UNCHECKED, "nvidia-fs", "auto", "cufile", "GPUDirect"),
         (("--gpu-route", "bounce"), "", "daemon", "bounce", "SPILLFS_GPU_ROUTE"),
     ],
 )

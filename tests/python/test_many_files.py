@@ -3,13 +3,14 @@
 import errno
 import mmap
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 
 import spillfs
-from support.system import KIB, LIBC, MIB, noise
+from support.system import KIB, LIBC, MIB, noise, run
 
 SIZE = 16 * KIB
 
@@ -147,3 +148,26 @@ def test_memory_made_of_several_files_is_registered_whole(mount):
     list(map(os.close, files))
     assert mount.stats()["route_bytes"]["zero-copy"] == 3 * SIZE
     assert b"".join((mount / name).read_bytes() for name in "abc") == (mount / "across").read_bytes() == noise(3 * SIZE)
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "private"])
+def test_a_race_with_eviction_or_clearing_is_a_miss(mount, is_shared):
+    directory, deadline = mount / "kv", time.monotonic() + 4
+    spillfs.expendable(directory, "128K")
+    names, blocks = [f"{index % 3}/{index}" for index in range(24)], filled(24, is_shared)
+
+    def keep_moving(_):
+        back, hits = rows(24, is_shared), 0
+        while time.monotonic() < deadline:
+            spillfs.write_many(directory, zip(names, blocks, strict=True))
+            found = spillfs.read_many(directory, zip(names, back, strict=True))
+            assert (back[found] == blocks[found]).all()
+            hits += sum(found)
+        return hits
+
+    with ThreadPoolExecutor(3) as threads:
+        hits = threads.map(keep_moving, range(3))
+        while time.monotonic() < deadline:
+            run("find", directory, "-mindepth", "1", "-delete", check=False)
+            time.sleep(0.02)
+        assert sum(hits) > 0

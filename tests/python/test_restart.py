@@ -68,6 +68,20 @@ def test_a_transfer_that_was_sent_is_repeated(mount, as_future):
     assert buffer.data == noise(64 * MIB) and mount.stats()["transfers"]["read_bytes"] == 64 * MIB
 
 
+@pytest.mark.parametrize("direction", ["read", "write"])
+def test_a_transfer_on_an_expendable_file_is_repeated(volume, direction):
+    mount, handle = volume().start("--expendable", "kv"), aio.aio_handle(block_size=4096, queue_depth=1)
+    (mount / "kv/earlier").touch()
+    buffer, data = filled(1, 64 * MIB), noise(64 * MIB)
+    (mount / "kv/file").write_bytes(data)
+    mount.ctl("evict", "kv/file")
+    (handle.async_pread if direction == "read" else handle.async_pwrite)(buffer, mount / "kv/file")
+    mount.kill()
+    mount.start()
+    assert handle.wait() == 1
+    assert (mount / "kv/file").read_bytes() == buffer.data == (data if direction == "read" else noise(64 * MIB, 1))
+
+
 def test_the_wait_is_bounded_once_for_all(mount, monkeypatch):
     monkeypatch.setenv("SPILLFS_RESTART_TIMEOUT", "0.3s")
     spillfs.write(mount / "file", b"data")

@@ -97,3 +97,13 @@ class Mount:
         if self.is_mounted():
             run("fusermount3", "-uz", self.path, check=False)
         assert not has_died, f"the daemon died:\n{self.log()}"
+
+
+def flip_a_bit(mount, offset=500_000):
+    """In the largest backing file of the last store."""
+    area = mount.stores[-1] / ("data/files" if len(mount.stores) == 1 else "data/stripes")
+    with open(max(area.iterdir(), key=lambda file: file.stat().st_size), "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
