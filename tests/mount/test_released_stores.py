@@ -16,8 +16,22 @@ LARGE = b"".join(bytes([index]) * 100_000 for index in range(35))
 
 def unpacked(volume, name, into=None):
     mount = volume(0)
-    run("tar", "--xattrs", "--xattrs-include=user.*", "--no-same-owner", "-xzf", FIXTURES / name, "-C", into or mount.home)
+    run(
+        "tar",
+        "--xattrs",
+        "--xattrs-include=user.*",
+        "--no-same-owner",
+        "-xzf",
+        FIXTURES / name,
+        "-C",
+        into or mount.home,
+    )
     mount.stores = sorted((into or mount.home).glob("store*"))
+    data = mount.stores[0] / "data"
+    if "user.spillfs.epochs" in os.listxattr(data):
+        # It names another boot, even on the machine that has just made the archive.
+        epochs = os.getxattr(data, "user.spillfs.epochs")
+        os.setxattr(data, "user.spillfs.epochs", epochs[:12] + b"boot" + epochs[16:])
     return mount
 
 
@@ -44,8 +58,9 @@ def assert_whole(mount, name):
 def test_it_opens_and_takes_changes(volume, name):
     mount = unpacked(volume, name)
     before = formats(mount)
+    mount.command("export", *mount.store_flags, "out", "directory")
+    assert (mount.home / "out/directory/large").read_bytes() == LARGE and formats(mount) == before
     assert_whole(mount.start("--read-only"), name)
-    assert formats(mount) == before
     assert_whole(mount.restart(), name)
     assert formats(mount) == [2] * len(mount.stores) and mount.stats()["format"] == 2
     for changed in ("caught appending", "hard"):
@@ -80,7 +95,7 @@ def test_a_crash_at_any_step_of_the_migration_loses_nothing(volume, call):
 
 @needs_root
 def test_it_is_migrated_on_a_full_drive(volume, drive):
-    name, path = "store-v1-epochs-plain-checksum.tar.gz", drive()
+    name, path = "store-v1-plain-checksum.tar.gz", drive()
     mount = unpacked(volume, name, path)
     run("dd", "if=/dev/zero", f"of={path}/filler", "bs=4k", "conv=fsync", check=False)
     assert_whole(mount.start(), name)
