@@ -149,6 +149,11 @@ def route(directory: Path, device: int, size: int) -> dict[str, str]:
     gpu.store(bytes(size))
     figures["read"] = speed(size, lambda: spillfs.read(file, gpu), lambda: drop_from_cache(file))
     require(gpu.load() == data, "file to GPU")
+    gpu.store(bytes(size))
+    drop_from_cache(file)
+    # Unlike `read`, this asks for GPUDirect even on a volume with checksums.
+    require(handle.sync_pread(gpu, file) == 1 and gpu.load() == data, "file to GPU, as with use_gds")
+    figures["use_gds"] = str(handle.last_route)
     handle.unpin_device_tensor(gpu)
     small = min(size, 128 * MIB)
     pinned, pooled = DeviceBytes.allocate(small), DeviceBytes.allocate(small, from_pool=True)

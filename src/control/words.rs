@@ -9,9 +9,9 @@ use crate::base::size::parse_size;
 use crate::base::text::{escaped, unquote};
 
 /// Words that start with one of these and `=` are options. Anything else belongs to the operand.
-pub const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 15] = [
     "ticket", "buffer", "at", "offset", "length", "fd", "device", "handle", "kind", "priority", "version", "block",
-    "depth", "refill",
+    "depth", "refill", "prefer",
 ];
 /// An option of `expendable` alone. To other commands it stays part of a path.
 const LIMIT_KEY: &str = "limit";

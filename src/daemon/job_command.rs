@@ -15,7 +15,7 @@ use crate::base::process::own_subcommand;
 use crate::base::terminal::complain;
 use crate::base::text::quoted;
 
-/// Starts the [supervisor](super::supervisor), tells it of each signal, and gives the command's status.
+/// Starts the supervisor, tells it of each signal, and gives the command's status.
 /// The supervisor keeps `session` open too, so that the volume lasts even if this process is killed.
 pub fn run_command(
     signals: JobSignals,

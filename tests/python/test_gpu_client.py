@@ -93,7 +93,7 @@ def is_unobtrusive(mount):
 @pytest.mark.parametrize("words", ["", "nvidia-fs"])
 def test_transfers_neither_synchronise_nor_poll_nor_allocate(volume, double, words):
     double.fault(words)
-    assert double.run(is_unobtrusive, volume().start(env=double.environment())) == str(bool(words))
+    assert double.run(is_unobtrusive, volume().start(*UNCHECKED, env=double.environment())) == str(bool(words))
 
 
 def follows_its_stream(mount, is_pinned):
@@ -221,7 +221,7 @@ def falls_back(mount, words):
 )
 def test_when_the_daemons_route_fails_the_job_goes_on(volume, double, words, reason):
     double.fault("nvidia-fs")
-    mount = volume().start("--gpu-timeout", "2", env=double.environment())
+    mount = volume().start("--gpu-timeout", "2", *UNCHECKED, env=double.environment())
     assert reason in double.run(falls_back, mount, words)
     # The survey, and at most one for each chunk of the first transfer.
     assert mount.stats()["fallbacks"]["gpu-host-copy"] == 1 and mount.stats()["gpu"]["worker_starts"] <= 1 + 3
@@ -238,7 +238,7 @@ def keeps_its_route_after_a_fault_of_the_file(mount):
 
 def test_a_fault_of_the_file_is_no_reason_to_change_route(volume, double):
     double.fault("nvidia-fs")
-    mount = volume().start("--capacity", "1536K", env=double.environment())
+    mount = volume().start("--capacity", "1536K", *UNCHECKED, env=double.environment())
     assert double.run(keeps_its_route_after_a_fault_of_the_file, mount) == "cufile"
 
 
