@@ -42,7 +42,7 @@ def test_it_holds_data_and_goes_with_its_daemon(volume, stores, ending):
 
 
 def test_it_keeps_no_record_for_a_crash(volume):
-    mount = volume().start("--scratch")
+    mount = volume().start("--scratch", "--no-checksum")
     with open(mount / "file", "wb", buffering=0) as file:
         file.write(noise(MIB))
         (backing,) = mount.stores[0].glob("*/data/files/file")
