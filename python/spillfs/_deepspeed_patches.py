@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import aio
+from ._deepspeed_resume import resume_exactly
 from ._memory.pool import default_pool
 from ._memory.shared import shared_range_holding
 
@@ -28,6 +29,7 @@ def patch_for(module_name: str) -> Callable[[Any], None] | None:
     return {
         "deepspeed": _replace_builders,
         "deepspeed.io.fast_file_writer": _stage_in_the_pool,
+        "deepspeed.runtime.engine": resume_exactly,
         "deepspeed.runtime.zero.config": _expand_nvme_paths,
     }.get(module_name)
 

@@ -6,13 +6,14 @@ and raises `spillfs.TransferError` where they abort the process.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
 from ._base.errors import MissingFileError
-from ._base.operation import Operation, Result
+from ._base.operation import let_end
 from ._base.size import Size, parse_size
 from ._control.location import File
 from ._memory.pool import default_pool
@@ -21,7 +22,7 @@ from ._memory.shared import shared_range_holding
 from ._transfer.gpu import through_daemon
 from ._transfer.gpu.transfer import copy_to_host
 from ._transfer.request import Direction, Tuning
-from ._transfer.submit import submit
+from ._transfer.submit import Operations, submit
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,7 @@ class aio_handle:
         overlap_events: bool = False,
         intra_op_parallelism: int = 1,
     ) -> None:
-        self._pending: list[Operation[Result]] = []
+        self._pending: Operations = []
         self._process = os.getpid()
         #: The route of the last transfer to be waited for.
         self.last_route: str | None = None
@@ -84,35 +85,40 @@ class aio_handle:
     def get_alignment(self) -> int:
         return _SECTOR * self._parallelism
 
-    def _own_pending(self) -> list[Operation[Result]]:
+    def _own_pending(self) -> Operations:
         if self._process != os.getpid():
             self._process, self._pending = os.getpid(), []
         return self._pending
 
-    def _start(
-        self, direction: Direction, buffer: object, file: File, validate: bool, offset: Size
-    ) -> Operation[Result] | None:
-        try:
-            return submit(direction, file, buffer, offset, self._tuning, validate, _PRIVATE)
-        except MissingFileError:
-            return None
-
     def _run(self, direction: Direction, buffer: object, file: File, validate: bool, offset: Size) -> int:
-        operation = self._start(direction, buffer, file, validate, offset)
-        if operation is None:
-            return _MISSING
-        self.last_route = operation.wait().route
+        started: Operations = []
+        try:
+            if not self._start(direction, buffer, file, validate, offset, started):
+                return _MISSING
+            self.last_route = started[0].wait().route
+        except BaseException:
+            let_end(started)
+            raise
         return 0
+
+    def _start(
+        self, direction: Direction, buffer: object, file: File, validate: bool, offset: Size, started: Operations
+    ) -> bool:
+        """False if the file is missing."""
+        with contextlib.suppress(MissingFileError):
+            submit(
+                direction, file, buffer, offset, tuning=self._tuning, validate=validate, mode=_PRIVATE, started=started
+            )
+            return True
+        return False
 
     def _queue(
         self, direction: Direction, buffer: object, file: File, offset: Size, *, validate: bool = False, is_async: bool
     ) -> int:
         if is_async and direction is Direction.WRITE:
             buffer = self._as_it_is_now(buffer)
-        operation = self._start(direction, buffer, file, validate, offset)
-        if operation is None:
+        if not self._start(direction, buffer, file, validate, offset, self._own_pending()):
             return _MISSING
-        self._own_pending().append(operation)
         return 0 if is_async else self.wait()
 
     def _as_it_is_now(self, buffer: Any) -> object:

@@ -9,16 +9,14 @@ Call `install()` before `deepspeed.initialize` or `zero.Init`, or run a script w
 
 from __future__ import annotations
 
-import importlib.abc
-import importlib.machinery
 import multiprocessing.spawn
 import os
 import runpy
 import shutil
 import sys
-from types import ModuleType
 from typing import Any
 
+from spillfs._base.after_import import patch_after_import
 from spillfs._deepspeed_patches import patch_for
 
 __all__ = ["install"]
@@ -26,33 +24,10 @@ __all__ = ["install"]
 
 def install() -> None:
     """Does not import DeepSpeed, which reads its environment on import. Spawned processes are switched too."""
-    for name, module in list(sys.modules.items()):
-        if module is not None and (patch := patch_for(name)):
-            patch(module)
-    if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport())
+    patch_after_import(patch_for)
     spawn: Any = multiprocessing.spawn
     if not isinstance(spawn.get_preparation_data, _InSpawnedProcesses):
         spawn.get_preparation_data = _InSpawnedProcesses(spawn.get_preparation_data)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if (patch := patch_for(name)) is None:
-            return None
-        others = (finder.find_spec(name, path) for finder in sys.meta_path[:] if finder is not self)
-        spec = next(filter(None, others), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    patch(module)
-
-            loader.exec_module = execute_and_patch
-        return spec
 
 
 class _InSpawnedProcesses:

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 import spillfs
 from support.system import MIB, needs_root, noise, wait_until
 

@@ -184,9 +184,9 @@ def test_a_forked_child_gets_its_own_session_and_memory(mount):
 
     def child():
         filled(pool, b"child" * 1000)
-        return spillfs.write(mount / "child", inherited).route, spillfs.write(mount / "plain", DATA).route
+        return spillfs.write(mount / "child", inherited).route, spillfs.write(mount / "plain", filled(pool)).route
 
-    assert Child(child).result() == ("zero-copy", "file")
+    assert Child(child).result() == ("file", "zero-copy")
     assert pool.allocate(5000).data == bytes(5000)
     pending.result()
     assert (mount / "child").read_bytes() == (mount / "parent").read_bytes() == DATA

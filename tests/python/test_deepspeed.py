@@ -75,10 +75,10 @@ def test_the_client_trains_with_the_reference_losses_and_no_copy(volume, launche
 
 
 @pytest.mark.long
-def test_a_resumed_checkpoint_matches_the_same_run_on_a_plain_directory(volume, scratch):
+def test_an_engine_that_goes_back_to_a_checkpoint_repeats_its_step(volume):
     mount = volume().start("--flush", "lazy")
-    on_the_mount = losses(CLIENT, mount / "swap", "--ckpt", mount / "checkpoint")
-    assert on_the_mount == losses((), scratch / "swap", "--ckpt", scratch / "checkpoint") and len(on_the_mount) == 5
+    found = losses(CLIENT, mount / "swap", "--ckpt", mount / "checkpoint")
+    assert len(found) == 5 and found[3] == found[4] and found[:3] == losses((), "none")
     assert mount.stats()["learner"]["foreseen_accesses"] > 0
 
 
@@ -118,6 +118,27 @@ def test_older_releases_train_with_the_reference_losses_and_no_copy(jobs, versio
     common, variables = ("--steps=3", "--width=256", "--no-compile"), release(version)
     found = re.findall("LOSS.*", under_run(jobs, WORKLOAD, "${SPILLFS_DIR}/swap", *common, *options, env=variables))
     assert len(found) == 3 and found == re.findall("LOSS.*", python(WORKLOAD, "none", *common, env=variables))
+
+
+@pytest.mark.parametrize(
+    "version, launcher, options",
+    [
+        (None, (), ("--dtype=fp32",)),
+        pytest.param(None, TWO_RANKS, ("--pipeline",), marks=pytest.mark.long),
+        pytest.param("0.17.6", (), ("--no-compile",), marks=pytest.mark.long),
+        pytest.param("0.14.4", (), ("--no-compile", "--param=cpu"), marks=pytest.mark.long),
+    ],
+)
+def test_a_resumed_run_equals_the_uninterrupted_one(jobs, scratch, version, launcher, options):
+    """Its last sub-group is too small to be swapped."""
+    common = (*launcher, WORKLOAD, "${SPILLFS_DIR}", "--steps=3", "--width=256", "--sub-group=500000", *options)
+    # Older releases load objects that torch now refuses by default.
+    variables = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} | release(version) if version else {}
+    whole, resumed = (
+        re.findall("LOSS.*", under_run(jobs, *common, f"--{how}={scratch}/checkpoint", env=variables))
+        for how in ("save", "resume")
+    )
+    assert len(whole) == 6 and resumed == whole[3:]
 
 
 FAST_PERSIST = """

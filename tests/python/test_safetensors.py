@@ -55,7 +55,7 @@ def path(request, scratch):
 def test_files_are_interchangeable_both_ways(tensors, path):
     spillfs.save(tensors, path, {"step": "7"})
     assert contents(safetensors.torch.load_file(path)) == contents(tensors) == contents(spillfs.load(path))
-    assert list(spillfs.load(path)) == list(tensors)
+    assert list(spillfs.load(path)) == sorted(tensors)
     assert safetensors.safe_open(path, "pt").metadata() == {"format": "pt", "step": "7"}
     safetensors.torch.save_file(tensors, path)
     assert contents(spillfs.load(path)) == contents(tensors)
@@ -234,6 +234,22 @@ def test_after_a_fork_each_process_has_its_own_loaded_tensors(mount):
         os.close(descriptor)
 
 
+def test_loads_between_forks_take_memory_in_proportion(mount):
+    spillfs.save({"a": numpy.ones(5000, "f4")}, mount / "small")
+    kept, before = [], spillfs.default_pool().stats().reserved
+    for _ in range(30):
+        kept.append(spillfs.load(mount / "small"))
+        Child(int).result()
+    assert spillfs.default_pool().stats().reserved - before < 12 * MIB
+    assert all(loaded["a"].sum() == 5000 for loaded in kept)
+
+
+def test_loading_a_directory_waits_for_a_save_into_it(mount):
+    spillfs.save_async({"a": numpy.ones(16 * MIB, "u1")}, mount / "new/model.safetensors")
+    (mount / "new/model.safetensors.index.json").write_text('{"weight_map": {"a": "stale.safetensors"}}')
+    assert spillfs.load(mount / "new")["a"].all()
+
+
 def test_a_failed_save_that_nobody_asks_about_warns(mount):
     program = (
         "import spillfs, numpy, os, sys; os.replace = os.rmdir; spillfs.save_async({'a': numpy.ones(9)}, sys.argv[1])"
@@ -252,3 +268,43 @@ def test_a_file_keeps_its_mode_and_a_strict_refusal_makes_no_directory(mount, sc
     with pytest.raises(spillfs.TransferError, match="not on a spillfs mount"):
         spillfs.save({"a": numpy.ones(9)}, scratch / "new/file")
     assert not (scratch / "new").exists()
+
+
+def test_a_sharded_checkpoint_loads_by_its_directory_or_its_index(scratch):
+    tensors = {name: torch.full((3,), float(index)) for index, name in enumerate("abc")}
+    homes = {"a": "one.safetensors", "b": "two.safetensors", "c": "one.safetensors"}
+    with pytest.raises(spillfs.TransferError, match="holds no safetensors file"):
+        spillfs.load(scratch)
+    spillfs.save({"b": tensors["b"]}, scratch / "two.safetensors")
+    assert list(spillfs.load(scratch)) == ["b"]
+    spillfs.save({name: tensors[name] for name in "ac"}, scratch / "one.safetensors")
+    with pytest.raises(ValueError, match="name the file to load"):
+        spillfs.load(scratch)
+    (index := scratch / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for path in (scratch, index):
+        torch.testing.assert_close(spillfs.load(path), tensors)
+    (scratch / "two.safetensors").unlink()
+    assert list(spillfs.load(scratch, ["c", "a"])) == ["c", "a"]
+    with pytest.raises(FileNotFoundError, match="two.safetensors"):
+        spillfs.load(scratch)
+    with pytest.raises(KeyError, match="has no tensor 'd'"):
+        spillfs.load(scratch, "d")
+    for text, fault in {"{": "not JSON", "[]": "no weight_map", '{"weight_map": {"a": 1}}': "no weight_map"}.items():
+        index.write_text(text)
+        with pytest.raises(ValueError, match=f"is not the index of a checkpoint: .*{fault}"):
+            spillfs.load(scratch)
+
+
+def test_a_type_that_torch_lacks_stops_only_its_own_tensor(scratch):
+    entries = {"a": entry("F6_E2M3", (4,), (0, 3)), "b": entry("F99", (1,), (3, 4)), "c": entry("U8", (4,), (4, 8))}
+    (scratch / "file").write_bytes(file_with(entries))
+    assert spillfs.load(scratch / "file", "c")["c"].tolist() == [4, 5, 6, 7]
+    with pytest.raises(TypeError, match="'a' has the dtype F6_E2M3, which torch lacks"):
+        spillfs.load(scratch / "file", "a")
+
+
+def test_the_order_of_the_dicts_does_not_change_the_file(scratch):
+    tensors, metadata = {"b": torch.ones(2), "a": torch.zeros(3), "c": torch.ones(1).half()}, {"y": "1", "x": "2"}
+    spillfs.save(tensors, scratch / "one", metadata)
+    spillfs.save(dict(reversed(tensors.items())), scratch / "other", dict(reversed(metadata.items())))
+    assert (scratch / "one").read_bytes() == (scratch / "other").read_bytes()

@@ -1,15 +1,21 @@
-"""Work under way, and the threads that carry it out."""
+"""Work under way."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from .interrupts import RunningFuture
+from .workers import run_on, try_to_run_on
+
 T = TypeVar("T")
+
+#: Long enough for any transfer on a healthy drive, and short enough for someone who has pressed Ctrl-C.
+_SECONDS_AFTER_INTERRUPT = 1.0
 
 
 class Result(NamedTuple):
@@ -24,6 +30,10 @@ class Operation(Generic[T]):
     def __init__(self) -> None:
         self.outcome: tuple[T] | BaseException | None = None
         self.process = os.getpid()
+
+    def start(self) -> None:
+        """A second call does nothing that the first has done."""
+        raise NotImplementedError
 
     def drive(self) -> None:
         """Blocks until `outcome` is set."""
@@ -43,14 +53,36 @@ class Operation(Generic[T]):
         raise NotImplementedError
 
 
-class InThread(Operation[T]):
-    def __init__(self, work: Callable[[], T], purpose: str = "operations") -> None:
-        super().__init__()
-        self._future: Future[T] = running_future()
-        self._work: Callable[[], T] | None = work
-        run_on(purpose, self._run)
+def let_end(operations: Iterable[Operation[Any]]) -> None:
+    """For those whose caller was interrupted, and may go on to use their memory for something else."""
+    with contextlib.suppress(concurrent.futures.TimeoutError):
+        for operation in operations:
+            if operation.outcome is None:
+                operation.future().exception(_SECONDS_AFTER_INTERRUPT)
 
-    def _run(self) -> None:
+
+class InThread(Operation[T]):
+    def __init__(self, work: Callable[[], T], purpose: str) -> None:
+        super().__init__()
+        self._future: RunningFuture[T] = RunningFuture()
+        self._work: Callable[[], T] | None = work
+        self._purpose = purpose
+        #: Its one value is that of whoever came first: a thread that runs it, or None if it was called off.
+        self._claim: dict[None, object] = {}
+
+    def start(self) -> None:
+        run_on(self._purpose, self.run)
+
+    def call_off(self) -> bool:
+        """False if a thread has begun it."""
+        if self._claim.setdefault(None, None) is not None:
+            return False
+        self._work = None
+        return True
+
+    def run(self) -> None:
+        if self._claim.setdefault(None, mine := object()) is not mine:
+            return
         try:
             assert self._work is not None
             self.outcome = (self._work(),)
@@ -58,7 +90,7 @@ class InThread(Operation[T]):
             self.outcome = error
         # Whatever memory it used is free by the time anyone hears of its end.
         self._work = None
-        settle(self._future, self.outcome)
+        self._future.settle(self.outcome)
 
     def drive(self) -> None:
         self._future.exception()
@@ -67,19 +99,17 @@ class InThread(Operation[T]):
         return self._future
 
 
-def running_future() -> Future[Any]:
-    """A transfer cannot be called back, so its future cannot be cancelled."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+def in_thread(work: Callable[[], T], purpose: str = "operations") -> InThread[T]:
+    operation = InThread(work, purpose)
+    operation.start()
+    return operation
 
 
-class WatchedFuture(Future[T]):
+class WatchedFuture(RunningFuture[T]):
     """For work whose caller may never ask how it went."""
 
     def __init__(self, source: Future[T]) -> None:
         super().__init__()
-        self.set_running_or_notify_cancel()
         #: Its failure, until someone has asked for it.
         self.unseen: list[BaseException] = []
         source.add_done_callback(self._follow)
@@ -87,11 +117,7 @@ class WatchedFuture(Future[T]):
     def _follow(self, source: Future[T]) -> None:
         if error := source.exception():
             self.unseen.append(error)
-        settle(self, error or (source.result(),))
-
-    def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return super().result()
+        self.settle(error or (source.result(),))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -99,53 +125,23 @@ class WatchedFuture(Future[T]):
         return error
 
 
-def settle(future: Future[T], outcome: tuple[T] | BaseException) -> None:
-    if isinstance(outcome, BaseException):
-        future.set_exception(outcome)
-    else:
-        future.set_result(outcome[0])
-
-
-_executors: dict[str, ThreadPoolExecutor] = {}
-os.register_at_fork(after_in_child=_executors.clear)
-
-
-def workers(purpose: str) -> ThreadPoolExecutor:
-    """Work waits only for work that began earlier, or for a later purpose, so no pool can jam."""
-    if purpose not in _executors:
-        _executors.setdefault(purpose, ThreadPoolExecutor(16, f"spillfs-{purpose}"))
-    return _executors[purpose]
-
-
-def run_on(purpose: str, work: Callable[[], object]) -> None:
-    try:
-        workers(purpose).submit(work)
-    except RuntimeError:
-        # The main thread has returned, and pools take no more work.
-        work()
-
-
 def in_parallel(work: Callable[[], None], threads: int, purpose: str) -> None:
-    """Runs it here and on other threads, and returns once all have ended."""
-    helpers = []
-    # Once the interpreter is shutting down no thread can be had, and the caller does it all.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(threads - 1):
-            helpers.append(workers(purpose).submit(work))
+    """Runs it here and on other threads, which share its tasks out, and returns once all have ended."""
+    helpers = [InThread(work, purpose) for _ in range(threads - 1)]
+
+    def await_helpers() -> None:
+        for helper in helpers:
+            if not helper.call_off():
+                helper.drive()
+
     try:
+        for helper in helpers:
+            try_to_run_on(purpose, helper.run)
         work()
-    finally:
-        wait(helpers)
+        await_helpers()
+    except BaseException:
+        await_helpers()
+        raise
     for helper in helpers:
-        helper.result()
-
-
-class ForkSafeLock:
-    """A lock that a child process finds open, whichever thread held it at the fork."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self.lock = threading.RLock()
+        if helper.outcome is not None:
+            helper.wait()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
+import _thread
 import contextlib
 import errno
-import functools
 import itertools
 import os
 import queue
@@ -16,7 +15,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._base.errors import TransferError, about, failure
-from .._base.operation import Operation, run_on, running_future, settle, workers
+from .._base.interrupts import RunningFuture, Wakeup, to_the_end
+from .._base.operation import InThread, Operation
+from .._base.workers import try_to_run_on, workers
 from .location import open_special_file
 from .mount_table import MountId
 from .quoting import unescape
@@ -27,6 +28,10 @@ Fields = dict[bytes, bytes]
 Retry = Callable[[TransferError], Callable[[], T] | None]
 
 _MOST_PENDING = 2048
+#: Each line of a batch takes a ticket, and half of the session's are kept for other commands.
+_MOST_BATCHES = 8
+#: In seconds. A second Ctrl-C can stop the reader from waking the others.
+_LONGEST_SLEEP = 0.5
 _FIELD = re.compile(rb'([^ =]+)=("(?:[^"\\]|\\.)*"|[^ ]*)')
 _WAKE, _STOP = True, False
 
@@ -39,16 +44,26 @@ class Ticket(Operation[T]):
     def __init__(
         self,
         connection: Connection,
+        command: bytes,
         name: str,
         parse_reply: Callable[[Fields], T],
-        keep: object,
-        retry: Retry[T] | None,
+        keep: object = None,
+        retry: Retry[T] | None = None,
+        body: bytes = b"",
     ) -> None:
+        """`keep` stays alive until the command is over. `body` has the further lines of a batch."""
         super().__init__()
+        self.number = next(connection.ticket_numbers)
+        self.text = b"%b ticket=%d\n%b" % (command, self.number, body)
+        #: What `write` gave, once the daemon has taken the command.
+        self.written: list[int] = []
         self._connection, self._name, self._parse_reply = connection, name, parse_reply
         self._keep, self._retry = keep, retry
-        self._second_attempt: Future[None] | None = None
-        self.futures: list[Future[T]] = []
+        self._second_attempt: InThread[None] | None = None
+        self._futures: list[RunningFuture[T]] = []
+
+    def start(self) -> None:
+        self._connection.deliver(self)
 
     def is_answered(self) -> bool:
         return self.outcome is not None or self._second_attempt is not None
@@ -56,19 +71,21 @@ class Ticket(Operation[T]):
     def drive(self) -> None:
         self._connection.read_until(self.is_answered)
         if self._second_attempt is not None:
-            self._second_attempt.result()
+            # Whoever read the reply may have been interrupted before starting it.
+            self._second_attempt.start()
+            self._second_attempt.wait()
 
     def future(self) -> Future[T]:
-        future: Future[T] = running_future()
-        self.futures.append(future)
-        self._connection.watch(self)
+        future: RunningFuture[T] = RunningFuture()
+        self._futures.append(future)
+        to_the_end(lambda: self._connection.watch(self))
         return future
 
     def answer(self, is_ok: bool, fields: bytes) -> None:
         if is_ok:
             try:
                 self.end((self._parse_reply(dict(_FIELD.findall(fields))),))
-            except Exception as error:
+            except (TransferError, LookupError, ValueError) as error:
                 self.end(error)
         else:
             number, _, message = fields.partition(b" message=")
@@ -78,18 +95,19 @@ class Ticket(Operation[T]):
         self.end(about(self._name, error))
 
     def end(self, outcome: tuple[T] | BaseException) -> None:
-        retry, self._retry = self._retry, None
-        if retry and isinstance(outcome, TransferError) and (work := retry(outcome)):
-            # No thread can be had once the interpreter is shutting down.
-            with contextlib.suppress(RuntimeError):
-                self._second_attempt = workers("retries").submit(self._attempt_again, [work])
+        """Safe to interrupt and run again."""
+        if self._retry and not self.is_answered() and isinstance(outcome, TransferError):
+            work = [self._retry(outcome)]
+            self._second_attempt = InThread(lambda: self._attempt_again(work), "retries") if work[0] else None
+        self._retry = None
+        if self._second_attempt and not try_to_run_on("retries", self._second_attempt.run):
+            self._second_attempt = None if self._second_attempt.call_off() else self._second_attempt
         if not self.is_answered():
             self._keep = None
             self.outcome = outcome
-        if self.futures:
-            self._connection.note_end(self)
+        self.report()
 
-    def _attempt_again(self, work: list[Callable[[], T]]) -> None:
+    def _attempt_again(self, work: list[Any]) -> None:
         outcome: tuple[T] | BaseException
         try:
             outcome = (work.pop()(),)
@@ -97,8 +115,20 @@ class Ticket(Operation[T]):
             outcome = error
         self._keep = None
         self.outcome = outcome
-        self._connection.note_end(self)
-        self._connection.report()
+        self.report()
+
+    def report(self) -> None:
+        """Futures end on other threads, since their callbacks may wait for more replies."""
+        if self._futures and self.outcome is not None:
+            workers("callbacks").put(self._settle_futures)
+        self._connection.watched.discard(self)
+
+    def _settle_futures(self) -> None:
+        assert self.outcome is not None
+        # Another thread may take the last.
+        with contextlib.suppress(IndexError):
+            while True:
+                self._futures.pop().settle(self.outcome)
 
 
 class Connection:
@@ -115,88 +145,98 @@ class Connection:
         self.is_seen = True
         #: False once it has refused a path for want of this process's groups or capabilities.
         self.takes_paths = True
-        #: An earlier release's daemon does not.
-        self.takes_batches = False
-        #: Each line of a batch takes a ticket, and half of the session's are kept for other commands.
-        self.batch_turns = threading.Semaphore(8)
         #: By the serial of each shared range: the daemon's number for it, or why it has none.
         self.buffers: dict[int, int | TransferError] = {}
         #: Bytes of `spillfs.aio` transfers that were not aligned, less those that were.
         self.unaligned_excess = 0
         self.reported_fallbacks: set[str] = set()
-        self._numbers = itertools.count(1)
+        self.ticket_numbers = itertools.count(1)
+        #: The unanswered tickets that futures wait for.
+        self.watched: set[Ticket[Any]] = set()
+        self._batch_turns = [threading.Lock() for _ in range(_MOST_BATCHES)]
         self._pending: dict[int, Ticket[Any]] = {}
         self._received: list[bytes] = []
-        self._reading = threading.RLock()
-        self._has_reader = False
-        self._progress = threading.Condition()
+        #: Its one value is the id of the thread that reads replies. `setdefault` takes that role in one step.
+        self._reader: dict[None, int] = {}
+        self._progress = Wakeup()
         self._user = os.geteuid()
-        self._watched: set[Ticket[Any]] = set()
-        self._unreported: collections.deque[Ticket[Any]] = collections.deque()
         self._watcher: queue.SimpleQueue[bool] | None = None
+        self._watcher_guard = threading.RLock()
+
+    def batch_turn(self) -> threading.Lock:
+        """To be held while a batch is under way."""
+        free = (turn for turn in self._batch_turns if not turn.locked())
+        return next(free, None) or self._batch_turns[next(self.ticket_numbers) % _MOST_BATCHES]
 
     def await_room(self) -> None:
         if len(self._pending) >= _MOST_PENDING:
             self.read_until(lambda: len(self._pending) < _MOST_PENDING)
 
     def send(
-        self,
-        command: bytes,
-        name: str,
-        parse_reply: Callable[[Fields], T],
-        keep: object = None,
-        retry: Retry[T] | None = None,
-        body: bytes = b"",
+        self, command: bytes, name: str, parse_reply: Callable[[Fields], T], retry: Retry[T] | None = None
     ) -> Ticket[T]:
-        """`keep` stays alive until the command is over. `body` has the further lines of a batch."""
         self.await_room()
-        number, ticket = next(self._numbers), Ticket(self, name, parse_reply, keep, retry)
-        self._pending[number] = ticket
-        try:
-            if self.broken is None:
-                os.write(self.descriptor, b"%b ticket=%d\n%b" % (command, number, body))
-        except OSError as error:
-            # Any other refusal is answered like a failure, with its reason.
-            if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
-                self._fail_all(error)
-            elif error.errno == errno.EOVERFLOW:
-                # Too many replies are unread, and the command was not taken.
-                del self._pending[number]
-                fewer = len(self._pending) // 2
-                self.read_until(lambda: len(self._pending) <= fewer)
-                return self.send(command, name, parse_reply, keep, retry, body)
-            elif error.errno == errno.EPERM and os.geteuid() != self._user:
-                self._pending.pop(number).fail(error)
-        except BaseException:
-            # Ctrl-C: the command may or may not have gone, so its memory is never reused.
-            self._pending.pop(number, None)
-            _never_reused.append(keep)
-            raise
+        ticket = Ticket(self, command, name, parse_reply, retry=retry)
+        to_the_end(ticket.start)
+        return ticket
+
+    def deliver(self, ticket: Ticket[Any]) -> None:
+        """Safe to interrupt and run again."""
+        while not (ticket.written or ticket.is_answered()):
+            self._pending[ticket.number] = ticket
+            if self.broken is not None:
+                break
+            try:
+                # One call into C, so that Ctrl-C cannot come between sending the command and noting that.
+                ticket.written.extend(map(os.write, (self.descriptor,), (ticket.text,)))
+            except OSError as error:
+                if error.errno is None:
+                    raise
+                self._note_refusal(ticket, error)
         if self.broken is not None:
             self._fail_all(self.broken)
-        return ticket
+
+    def _note_refusal(self, ticket: Ticket[Any], error: OSError) -> None:
+        if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
+            self._fail_all(error)
+        elif error.errno == errno.EOVERFLOW:
+            # Too many replies are unread, and the command was not taken.
+            del self._pending[ticket.number]
+            fewer = len(self._pending) // 2
+            self.read_until(lambda: len(self._pending) <= fewer)
+        elif error.errno == errno.EPERM and os.geteuid() != self._user:
+            self._pending.pop(ticket.number).fail(error)
+        else:
+            # Any other refusal is answered like a failure, with its reason.
+            ticket.written.append(0)
 
     def call(self, command: bytes, name: str | None = None) -> Fields:
         return self.send(command, name or self.name, lambda fields: fields).wait()
 
     def read_until(self, is_over: Callable[[], bool]) -> None:
-        while not is_over():
-            if self._reading.acquire(blocking=False):
-                try:
-                    self._has_reader = True
+        me = threading.get_ident()
+        # As when a signal's handler saves a checkpoint.
+        is_nested = self._reader.get(None) == me
+        try:
+            while not is_over():
+                if self._reader.setdefault(None, me) == me:
                     self._take_replies()
                     if not is_over():
                         self._receive()
-                finally:
-                    self._has_reader = False
-                    self._reading.release()
-                    with self._progress:
-                        self._progress.notify_all()
-                self.report()
-            else:
-                with self._progress:
-                    if not is_over():
-                        self._progress.wait(0.5 if self._has_reader else 0.001)
+                    self._stop_reading(me, is_nested)
+                else:
+                    self._progress.wait(lambda: is_over() or not self._reader, _LONGEST_SLEEP)
+        except BaseException:
+            self._stop_reading(me, is_nested)
+            raise
+        if is_nested:
+            # The interrupted call goes back into `read`, though its reply may have been taken here.
+            Ticket(self, b"hello", self.name, dict).start()
+
+    def _stop_reading(self, me: int, is_nested: bool) -> None:
+        if self._reader.get(None) == me and not is_nested:
+            self._reader.clear()
+        self._progress.notify_all()
 
     def _receive(self) -> None:
         try:
@@ -225,40 +265,26 @@ class Connection:
             self._pending.pop(number, None)
 
     def watch(self, ticket: Ticket[Any]) -> None:
-        """Has a thread read replies for as long as futures wait for them."""
-        with self._progress:
-            self._watched.add(ticket)
-            if ticket.is_answered():
-                self.note_end(ticket)
+        """Has a thread read replies for as long as futures wait for them. Safe to interrupt and run again."""
+        with self._watcher_guard:
             if self._watcher is None:
-                self._watcher = queue.SimpleQueue()
-                threading.Thread(target=self._watch, args=(self._watcher,), name="spillfs-replies", daemon=True).start()
-            self._watcher.put(_WAKE)
-        self.report()
-
-    def note_end(self, ticket: Ticket[Any]) -> None:
-        self._unreported.append(ticket)
-        self._watched.discard(ticket)
+                workers("callbacks")
+                calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+                _thread.start_new_thread(self._watch, (calls,))
+                self._watcher = calls
+        self.watched.add(ticket)
+        if ticket.is_answered():
+            ticket.report()
+        self._watcher.put(_WAKE)
 
     def _watch(self, calls: queue.SimpleQueue[bool]) -> None:
         while calls.get() is _WAKE:
-            self.read_until(lambda: not self._watched)
-            self.report()
-
-    def report(self) -> None:
-        """Futures end on other threads, since their callbacks may wait for more replies."""
-        while self._unreported:
-            # Another thread may take the last of either.
-            with contextlib.suppress(IndexError):
-                ticket = self._unreported.popleft()
-                while ticket.outcome is not None and ticket.futures:
-                    run_on("callbacks", functools.partial(settle, ticket.futures.pop(), ticket.outcome))
+            self.read_until(lambda: not self.watched)
 
     def close(self) -> None:
         """Lets what is under way finish first."""
         self.read_until(lambda: not self._pending)
         self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
-        self.report()
         if self._watcher is not None:
             self._watcher.put(_STOP)
         self.abandon()
@@ -268,6 +294,3 @@ class Connection:
         descriptor, self.descriptor = self.descriptor, -1
         with contextlib.suppress(OSError):
             os.close(descriptor)
-
-
-_never_reused: list[object] = []

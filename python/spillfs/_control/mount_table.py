@@ -9,7 +9,7 @@ import select
 from typing import NamedTuple
 
 from .._base.errors import mount_is_gone
-from .._base.operation import ForkSafeLock
+from .._base.interrupts import ForkSafeLock
 
 #: Major and minor number.
 Device = tuple[int, int]
@@ -48,12 +48,12 @@ class _MountTable:
             self._changes = select.poll()
             self._changes.register(self._descriptor, select.POLLPRI)
             self._process, self._is_current = os.getpid(), False
-        if self._changes.poll(0) or not self._is_current:
-            # The kernel tells of a change once, so a read that fails must be made again.
-            self._is_current = False
+        # The kernel tells of a change once, so a read that fails or is interrupted must be made again.
+        was_current, self._is_current = self._is_current, False
+        if self._changes.poll(0) or not was_current:
             self._read()
-            self._is_current = True
             self.generation += 1
+        self._is_current = True
 
     def _read(self) -> None:
         with open("/proc/self/mountinfo", "rb") as table:

@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._base.operation import ForkSafeLock, Operation, Result
+from .._base.interrupts import ForkSafeLock
+from .._base.operation import Operation, Result
 from .location import Location
 
 

@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import errno
 import os
+from collections.abc import Callable
 
 from .._base.errors import TransferError
-from .._base.operation import ForkSafeLock
+from .._base.interrupts import ForkSafeLock
 from . import order
 from .connection import Connection
 from .location import Path
@@ -27,6 +28,8 @@ class Volume:
 _connections: dict[MountId, Connection] = {}
 #: By mountpoint. A forked child inherits them.
 volumes: dict[bytes, Volume] = {}
+#: Each lets go of whatever else keeps mounts busy: the one that holds a path, which ends in a slash, or all for None.
+on_disconnect: list[Callable[[bytes | None], None]] = []
 _guard = ForkSafeLock()
 
 
@@ -54,14 +57,13 @@ def _connect(mount: MountId) -> Connection:
         connection.mounts_seen = mount_table.generation
         greeting = connection.call(b"hello")
         connection.alignment = int(greeting[b"alignment"])
-        connection.takes_batches = b"max-batch" in greeting
-        # An earlier release's daemon does not say.
-        if b"volume" in greeting:
-            volume = volumes.setdefault(mount.point, Volume(greeting[b"volume"], greeting[b"scratch"] == b"1"))
-            volume.deadline = None
-            if volume.id != greeting[b"volume"]:
-                cause = f"another volume is mounted at {connection.name} now, without this process's data"
-                raise OSError(errno.ESTALE, f"{cause}; call spillfs.disconnect() to use it all the same")
+        if b"volume" not in greeting:
+            raise OSError(errno.EPROTO, f"the daemon of {connection.name} is older than this package; mount it again")
+        volume = volumes.setdefault(mount.point, Volume(greeting[b"volume"], greeting[b"scratch"] == b"1"))
+        volume.deadline = None
+        if volume.id != greeting[b"volume"]:
+            cause = f"another volume is mounted at {connection.name} now, without this process's data"
+            raise OSError(errno.ESTALE, f"{cause}; call spillfs.disconnect() to use it all the same")
     except BaseException:
         connection.abandon()
         raise
@@ -91,6 +93,8 @@ def disconnect(path: Path | None = None) -> None:
             del volumes[used]
     for connection in closing:
         connection.close()
+    for release in on_disconnect:
+        release(point)
 
 
 def _forget_parents_connections() -> None:

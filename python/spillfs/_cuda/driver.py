@@ -124,6 +124,22 @@ def page_lock(address: int, size: int) -> None:
     call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), portable | mapped)
 
 
+def is_page_locked(host_address: int) -> bool:
+    if _library() is None or (context := context_in_use()) is None:
+        return False
+    with using(context):
+        return address_on_device(host_address) is not None
+
+
+def await_all_devices() -> None:
+    """Returns once every stream of this process has done what it has been given until now."""
+    count = ctypes.c_int()
+    call("cuDeviceGetCount", ctypes.byref(count))
+    for ordinal in filter(_has_primary_context, range(count.value)):
+        with using(primary_context(ordinal)):
+            call("cuCtxSynchronize")
+
+
 def address_on_device(host_address: int) -> int | None:
     """None unless the memory is page-locked."""
     address = ctypes.c_uint64()

@@ -14,13 +14,14 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._base.operation import ForkSafeLock
+from .._base.interrupts import ForkSafeLock
 from .._base.size import Size, parse_size
 from .._cuda import driver
 from .._cuda.streams import CudaEvent, handle_of
 from .buffer import Buffer
+from .free_space import FreeSpace
 from .region import address_of
-from .segment import HUGE_PAGE, OnFork, Segment
+from .segment import HUGE_PAGE, Segment, Use
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _SMALLEST_SEGMENT, _LARGEST_SPARE = 8 << 20, 1 << 30
 _STREAM_PATIENCE = 10.0
 _guard = ForkSafeLock()
+_pools: weakref.WeakSet[BufferPool] = weakref.WeakSet()
 _orphans: collections.deque[BufferPool] = collections.deque()
 
 
@@ -49,7 +51,7 @@ class PoolStats:
 @dataclasses.dataclass(eq=False)
 class _Block:
     segment: Segment
-    offset: int
+    address: int
     length: int
     #: The (context, stream) pairs that may use it.
     streams: set[tuple[int, int]] = dataclasses.field(default_factory=set)
@@ -62,10 +64,12 @@ class BufferPool:
     def __init__(self, limit: Size | None = None) -> None:
         self.limit = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if limit is None else parse_size(limit, "limit")
         self._start_empty()
+        with _guard.lock:
+            _pools.add(self)
 
     def _start_empty(self) -> None:
-        self._process = os.getpid()
         self._segments: list[Segment] = []
+        self._free = {use: FreeSpace() for use in Use}
         self._blocks: dict[int, _Block] = {}
         # The collector may add to this in the middle of anything, so it needs no lock.
         self._dropped: collections.deque[_Block] = collections.deque()
@@ -78,21 +82,21 @@ class BufferPool:
 
     def allocate(self, nbytes: Size) -> Buffer:
         """Its contents are whatever was there. Raises MemoryError at the limit."""
-        return self._allocate(parse_size(nbytes, "nbytes"), OnFork.SHARE)
+        return self._allocate_for(Use.BUFFER, parse_size(nbytes, "nbytes"))
 
-    def _allocate(self, nbytes: int, on_fork: OnFork) -> Buffer:
+    def _allocate_for(self, use: Use, nbytes: int) -> Buffer:
         length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
-        block = self._try_allocate(length, on_fork) or self._allocate_patiently(length, on_fork)
-        memory = (ctypes.c_ubyte * length).from_address(block.segment.address + block.offset)
+        block = self._try_allocate(length, use) or self._allocate_patiently(length, use)
+        memory = (ctypes.c_ubyte * length).from_address(block.address)
         # Each view keeps the pool alive too, and with it the mapping.
         weakref.finalize(memory, _drop, self._dropped, block, self).atexit = False
         return Buffer(memory, nbytes)
 
-    def _allocate_patiently(self, length: int, on_fork: OnFork) -> _Block:
+    def _allocate_patiently(self, length: int, use: Use) -> _Block:
         if length <= self.limit:
             gc.collect()
         deadline = time.monotonic() + _STREAM_PATIENCE
-        while (block := self._try_allocate(length, on_fork)) is None:
+        while (block := self._try_allocate(length, use)) is None:
             if length > self.limit or not self._awaiting_streams or time.monotonic() > deadline:
                 raise MemoryError(
                     f"cannot allocate {length} bytes: {self._allocated} of the pool's limit of {self.limit} are in use"
@@ -100,55 +104,49 @@ class BufferPool:
             time.sleep(0.001)
         return block
 
-    def _try_allocate(self, length: int, on_fork: OnFork) -> _Block | None:
+    def _try_allocate(self, length: int, use: Use) -> _Block | None:
         with _guard.lock:
             self._collect()
-            fits = [
-                (available, segment.serial, index, segment)
-                for segment in self._segments
-                if segment.on_fork is on_fork
-                for index, (_, available) in enumerate(segment.free)
-                if available >= length
-            ]
-            index, segment = min(fits)[2:] if fits else (0, self._grow(length, on_fork))
-            if segment is None:
+            found = self._free[use].take(length) or (self._free[use].take(length) if self._grow(length, use) else None)
+            if found is None:
                 return None
-            # Its user takes it for ordinary memory, which may be dropped right after a `non_blocking` copy.
-            if on_fork is not OnFork.COPY:
-                segment.lock_for_cuda()
-            block = _Block(segment, segment.take(index, length), length)
-            self._blocks[segment.address + block.offset] = block
+            block = self._blocks[found[1]] = _Block(*found, length)
+            if use is Use.BUFFER:
+                block.segment.lock_for_cuda()
             self._allocated += length
             self._peak_allocated = max(self._peak_allocated, self._allocated)
             return block
 
-    def _grow(self, length: int, on_fork: OnFork) -> Segment | None:
+    def _grow(self, length: int, use: Use) -> bool:
         # The unused segments are all too small, or of another kind. Keeping them is how a pool grows without end.
         self.empty()
         reserved = self._reserved
-        wanted = max(length, _SMALLEST_SEGMENT, min(reserved // 8, _LARGEST_SPARE))
-        size = min(-(-wanted // HUGE_PAGE) * HUGE_PAGE, (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
+        shared = sum(segment.size for segment in self._segments if segment.use is use and not segment.is_private)
+        # A fork wastes the free part of an ordinary segment, so a process that forks starts again from small ones.
+        has_forked = use is Use.ORDINARY and any(segment.is_private for segment in self._segments)
+        smallest = min(shared, _SMALLEST_SEGMENT) if has_forked else _SMALLEST_SEGMENT
+        wanted = max(length, smallest, min(shared // 8, _LARGEST_SPARE))
+        unit = HUGE_PAGE if wanted >= HUGE_PAGE else mmap.PAGESIZE
+        size = min(-(-wanted // unit) * unit, (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
         if size < length:
-            return None
-        self._segments.append(Segment(size, on_fork))
+            return False
+        self._segments.append(segment := Segment(size, use))
+        self._free[use].add(segment, segment.address, size)
         self._peak_reserved = max(self._peak_reserved, reserved + size)
-        return self._segments[-1]
+        return True
 
     def _collect(self) -> None:
-        if self._process != os.getpid():
-            # What was allocated before a fork is shared with the parent, which goes on managing it.
-            self._start_empty()
         while _orphans:
             _orphans.popleft().empty()
         while self._dropped:
             block = self._dropped.popleft()
-            del self._blocks[block.segment.address + block.offset]
+            del self._blocks[block.address]
             block.events = [CudaEvent(context, stream) for context, stream in block.streams]
             self._awaiting_streams.append(block)
         waiting, self._awaiting_streams = self._awaiting_streams, []
         for block in waiting:
             if all(event.has_passed() for event in block.events):
-                block.segment.give_back(block.offset, block.length)
+                self._free[block.segment.use].add(block.segment, block.address, block.length)
                 self._allocated -= block.length
             else:
                 self._awaiting_streams.append(block)
@@ -204,18 +202,27 @@ class BufferPool:
         """Gives the system back every segment that has no buffer in use."""
         with _guard.lock:
             self._collect()
-            for segment in [segment for segment in self._segments if segment.is_unused]:
+            for segment in list(filter(self._is_unused, self._segments)):
+                self._free[segment.use].forget(segment)
                 self._segments.remove(segment)
                 segment.close()
 
-    def _prepare_for_fork(self) -> None:
-        # Without the lock in the usual case, where there is nothing to do.
-        if any(segment.on_fork is OnFork.COPY for segment in self._segments):
-            with _guard.lock:
-                self._collect()
-                for segment in self._segments:
-                    if segment.on_fork is OnFork.COPY and not segment.is_unused:
-                        segment.make_private()
+    def _is_unused(self, segment: Segment) -> bool:
+        return self._free[segment.use].holds_all_of(segment)
+
+    def _stop_sharing_ordinary_memory(self) -> None:
+        if any(segment.use is Use.ORDINARY and not segment.is_private for segment in self._segments):
+            self._collect()
+            for segment in self._segments:
+                if segment.use is Use.ORDINARY and not self._is_unused(segment):
+                    segment.make_private()
+            self._free[Use.ORDINARY].withhold_private()
+
+    def _leave_to_parent(self) -> None:
+        """What was allocated before a fork stays readable, but the parent goes on managing it."""
+        for segment in self._segments:
+            segment.make_private()
+        self._start_empty()
 
     def __del__(self, orphans: collections.deque[BufferPool] = _orphans) -> None:
         # The collector can run inside any lock, so the next pool to be used gives the memory back.
@@ -226,8 +233,8 @@ class BufferPool:
 class GrowingPool(BufferPool):
     """It never gives memory back, which synchronises the GPUs. Sizes that double bound what it wastes."""
 
-    def _grow(self, length: int, on_fork: OnFork) -> Segment | None:
-        return super()._grow(1 << (length - 1).bit_length(), on_fork) or super()._grow(length, on_fork)
+    def _grow(self, length: int, use: Use) -> bool:
+        return super()._grow(1 << (length - 1).bit_length(), use) or super()._grow(length, use)
 
     def empty(self) -> None:
         pass
@@ -237,8 +244,22 @@ def _drop(dropped: collections.deque[_Block], block: _Block, _pool: BufferPool) 
     dropped.append(block)
 
 
+def _before_fork() -> None:
+    """Holds the lock until the fork is over, so that the child finds no segment half made."""
+    _guard.lock.acquire()
+    for pool in list(_pools):
+        pool._stop_sharing_ordinary_memory()
+
+
+def _after_fork_in_child() -> None:
+    for pool in [*_pools, *_orphans]:
+        pool._leave_to_parent()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _guard.lock.release(), after_in_child=_after_fork_in_child
+)
 _default = BufferPool()
-os.register_at_fork(before=_default._prepare_for_fork)
 
 
 def default_pool() -> BufferPool:

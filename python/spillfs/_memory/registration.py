@@ -7,7 +7,8 @@ import os
 from typing import Any, NamedTuple
 
 from .region import memory_of
-from .shared import SharedRange
+from .segment import Segment
+from .shared import SharedRange, shared_range_holding
 
 
 class _Backing(NamedTuple):
@@ -122,6 +123,9 @@ def register(memory: object) -> Registration:
     The memory may be several such mappings side by side. A transfer must then lie within one.
     """
     region = memory_of(memory, writable=False)
+    # The daemon can reach pool memory anyway, and only the pool knows when that ends.
+    if region.stream is None and isinstance(shared_range_holding(region.address, region.nbytes), Segment):
+        return Registration(contextlib.ExitStack())
     mappings = _mappings_of(region.address, region.nbytes) if region.stream is None else []
     if not mappings:
         raise ValueError(

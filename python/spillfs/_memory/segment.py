@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import ctypes
 import enum
@@ -36,21 +35,20 @@ def _range(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     return ctypes.c_void_p(address), ctypes.c_size_t(size)
 
 
-class OnFork(enum.Enum):
-    """What a child process gets of memory that is in use."""
+class Use(enum.Enum):
+    """What the program takes the memory for. Either way, nothing that a forked child does reaches its parent."""
 
-    SHARE = enum.auto()
-    COPY = enum.auto()
+    #: Page-locked for CUDA. The parent keeps it shared with the daemon at a fork, so the child sees it change.
+    BUFFER = enum.auto()
+    #: Like any tensor's: it may be dropped right after a `non_blocking` copy, and a fork gives each process its own.
+    ORDINARY = enum.auto()
 
 
 class Segment(SharedRange):
-    def __init__(self, size: int, on_fork: OnFork) -> None:
-        #: None once it is private, and so of no use for new buffers.
-        self.on_fork: OnFork | None = on_fork
+    def __init__(self, size: int, use: Use) -> None:
+        self.use, self.is_private = use, False
         self._reservation = _map(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         super().__init__(-(-self._reservation // HUGE_PAGE) * HUGE_PAGE, size, descriptor=-1)
-        #: Sorted (offset, length) of what is not allocated.
-        self.free = [(0, size)]
         self.cuda_context: int | None = None
         self._was_refused_by_cuda = False
         try:
@@ -93,40 +91,23 @@ class Segment(SharedRange):
             cause = f"pool memory is not page-locked ({error.strerror}), so its copies to and from a GPU block"
             warn_of_slow_route("pageable", f"{cause}; raise `ulimit -l`, or free host memory")
 
-    @property
-    def is_unused(self) -> bool:
-        return self.free == [(0, self.size)]
-
-    def take(self, index: int, length: int) -> int:
-        offset, available = self.free[index]
-        self.free[index : index + 1] = [(offset + length, available - length)] if available > length else []
-        return offset
-
-    def give_back(self, offset: int, length: int) -> None:
-        index = bisect.bisect(self.free, (offset, 0))
-        if index < len(self.free) and self.free[index][0] == offset + length:
-            length += self.free.pop(index)[1]
-        if index > 0 and sum(self.free[index - 1]) == offset:
-            index -= 1
-            offset, before = self.free.pop(index)
-            length += before
-        self.free.insert(index, (offset, length))
-
     def make_private(self) -> None:
-        """From now on a write changes only this process's copy of the page."""
-        self.on_fork, self.is_locked = None, False
-        self._stop_sharing()
-        _map(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, self.descriptor)
+        """From now on a write changes only this process's copy of the page.
 
-    def _stop_sharing(self) -> None:
+        The daemon keeps its mapping, so that a transfer that is under way ends well: what it reads shows through.
+        """
+        if not self.is_private:
+            self.is_private, self.is_locked = True, False
+            self.hide()
+            protection = mmap.PROT_READ | mmap.PROT_WRITE
+            _map(self.address, self.size, protection, mmap.MAP_PRIVATE | _MAP_FIXED, self.descriptor)
+
+    def close(self) -> None:
         self.withdraw()
         context, self.cuda_context = self.cuda_context, None
         if context is not None:
             with contextlib.suppress(driver.CudaError), driver.using(context):
                 driver.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
-
-    def close(self) -> None:
-        self._stop_sharing()
         _libc.munmap(*_range(self._reservation, self.size + HUGE_PAGE))
         if self.descriptor >= 0:
             os.close(self.descriptor)

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable
 
-from .._base.operation import ForkSafeLock
+from .._base.interrupts import ForkSafeLock
 
 _serials = itertools.count()
 
@@ -28,10 +28,14 @@ class SharedRange:
         with _guard.lock:
             _live = sorted([*_live, self], key=_address)
 
-    def withdraw(self) -> None:
+    def hide(self) -> None:
+        """From transfers that are yet to start."""
         global _live
         with _guard.lock:
             _live = [other for other in _live if other is not self]
+
+    def withdraw(self) -> None:
+        self.hide()
         while self.on_close:
             self.on_close.pop()(self)
 

@@ -37,6 +37,8 @@ DATA_TYPES = {
     "F8_E8M0": DataType("float8_e8m0fnu", 8),
     "F4": DataType("float4_e2m1fn_x2", 4),
 }
+#: The format has these too.
+FOREIGN_TYPES = ("F6_E2M3", "F6_E3M2")
 
 
 class Entry(NamedTuple):
@@ -57,8 +59,8 @@ class Header(NamedTuple):
 
 def encode(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
     """Padded to whole pages, so that tensors of whole pages can move with no copy."""
-    document: dict[str, object] = {METADATA: dict(metadata)}
-    for name, entry in entries.items():
+    document: dict[str, object] = {METADATA: dict(sorted(metadata.items()))}
+    for name, entry in sorted(entries.items()):
         document[name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": (entry.start, entry.end)}
     text = json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_SIZE + len(text)) % mmap.PAGESIZE)
@@ -90,6 +92,12 @@ def read(descriptor: int) -> Header:
     return Header(entries, metadata, size, file_size)
 
 
+def check_known(entries: Mapping[str, Entry]) -> None:
+    for name, entry in entries.items():
+        if entry.code not in DATA_TYPES and entry.code not in FOREIGN_TYPES:
+            raise ValueError(f"tensor {name!r:.200} has the unknown dtype {entry.code!r:.40}")
+
+
 def is_text(metadata: object) -> bool:
     return isinstance(metadata, Mapping) and all(isinstance(part, str) for pair in metadata.items() for part in pair)
 
@@ -111,13 +119,15 @@ def _are_counts(values: object, allowed_lengths: Iterable[int]) -> bool:
 def _entry(name: str, fields: Any) -> Entry:
     about = f"tensor {name!r:.200}"
     code, shape, offsets = map((fields if isinstance(fields, dict) else {}).get, ("dtype", "shape", "data_offsets"))
-    if not isinstance(code, str) or code not in DATA_TYPES:
+    if not isinstance(code, str):
         raise ValueError(f"{about} has the unknown dtype {code!r:.40}")
     if not _are_counts(shape, range(_MOST_DIMENSIONS + 1)) or not _are_counts(offsets, [2]):
         raise ValueError(f"{about} needs a shape and two data_offsets, of whole numbers")
     assert shape is not None and offsets is not None
     entry = Entry(code, tuple(shape), *offsets)
-    if math.prod(shape) * DATA_TYPES[code].bits != 8 * (entry.end - entry.start):
+    # A type that is not known here stops only its own tensor from being read.
+    bits = math.prod(shape) * DATA_TYPES[code].bits if code in DATA_TYPES else 8 * abs(entry.end - entry.start)
+    if bits != 8 * (entry.end - entry.start):
         raise ValueError(f"{about} has {entry.end - entry.start} bytes, which does not fit {code} of shape {shape}")
     return entry
 

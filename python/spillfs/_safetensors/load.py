@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import importlib
 import importlib.util
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Literal
 
 from .._base.errors import about
-from .._base.operation import Operation, Result
+from .._base.operation import Operation, Result, let_end
 from .._control.location import Path, open_handle
 from .._memory.pool import default_pool
-from .._memory.segment import OnFork
+from .._memory.segment import Use
 from .._transfer.request import Direction
 from .._transfer.submit import submit
-from . import header
+from . import header, shards
 from .save import await_saves
 
 #: Neighbours share a read, and so a buffer, up to this size.
 _LARGEST_RUN = 4 << 20
+#: In flight at once. Each may hold a descriptor.
+_MOST_READS = 64
 _FRAMEWORKS = {"pt": "torch", "torch": "torch", "np": "numpy", "numpy": "numpy"}
 
 
@@ -32,7 +34,47 @@ def load(
     device: object = None,
     framework: Literal["torch", "numpy"] | None = None,
 ) -> dict[str, Any]:
-    """The tensors of a safetensors file, or those named. What was saved from numpy comes back as numpy arrays."""
+    """The tensors of a safetensors file, or those named. What was saved from numpy comes back as numpy arrays.
+
+    A checkpoint in shards is given by its directory, or by its `*.index.json`.
+    """
+    chosen = None if names is None else [names] if isinstance(names, str) else list(names)
+    file = os.fsdecode(path)
+    try:
+        await_saves(file)
+        if os.path.isdir(file):
+            file = shards.main_file(file)
+        if not shards.is_index(file) or _has_header(file):
+            return _load_file(file, chosen, device, framework)
+        homes = shards.read_index(file)
+    except OSError as error:
+        raise about(file, error) from None
+    _check_names(file, chosen or [], homes)
+    by_shard = collections.defaultdict(list)
+    for name in homes if chosen is None else chosen:
+        by_shard[homes[name]].append(name)
+    loaded: dict[str, Any] = {}
+    for shard, some in by_shard.items():
+        loaded |= _load_file(shard, some, device, framework)
+    return {name: loaded[name] for name in (homes if chosen is None else chosen)}
+
+
+def _has_header(path: str) -> bool:
+    """Any name will do for a safetensors file. Its first eight bytes, a length, always have a zero, and JSON none."""
+    handle, _ = open_handle(path)
+    try:
+        with open(f"/proc/self/fd/{handle}", "rb") as file:
+            return 0 in file.read(8)
+    finally:
+        os.close(handle)
+
+
+def _check_names(path: str, chosen: list[str], known: Container[str]) -> None:
+    if missing := [name for name in chosen if name not in known]:
+        raise KeyError(f"{path!r} has no tensor {missing[0]!r}")
+
+
+def _load_file(path: str, names: list[str] | None, device: object, framework: str | None) -> dict[str, Any]:
     await_saves(path)
     try:
         handle, _ = open_handle(path)
@@ -41,24 +83,21 @@ def load(
         finally:
             os.close(handle)
         try:
-            return _load(descriptor, os.fsdecode(path), names, device, framework)
+            return _load(descriptor, path, names, device, framework)
         finally:
             os.close(descriptor)
     except OSError as error:
-        raise about(os.fsdecode(path), error) from None
+        raise about(path, error) from None
 
 
-def _load(
-    descriptor: int, path: str, names: str | Iterable[str] | None, device: object, framework: str | None
-) -> dict[str, Any]:
+def _load(descriptor: int, path: str, names: list[str] | None, device: object, framework: str | None) -> dict[str, Any]:
     try:
         found = header.read(descriptor)
+        _check_names(path, names or [], found.entries)
+        entries = found.entries if names is None else {name: found.entries[name] for name in names}
+        header.check_known(entries)
     except ValueError as error:
         raise ValueError(f"{path!r} is not a whole safetensors file: {error}") from None
-    chosen = list(found.entries if names is None else [names] if isinstance(names, str) else names)
-    if missing := [name for name in chosen if name not in found.entries]:
-        raise KeyError(f"{path!r} has no tensor {missing[0]!r}")
-    entries = {name: found.entries[name] for name in chosen}
     library = _Library(framework, found.metadata.get("format"), device)
     dtypes = {name: library.dtype(name, entry) for name, entry in entries.items()}
 
@@ -71,14 +110,15 @@ def _load(
                 # Whole pages need no copy.
                 start, end = start - start % mmap.PAGESIZE, min(end + -end % mmap.PAGESIZE, found.file_size)
             memory = library.allocate(end - start)
-            reads.append(submit(Direction.READ, descriptor, memory, start))
+            if len(reads) >= _MOST_READS:
+                reads[-_MOST_READS].wait()
+            submit(Direction.READ, descriptor, memory, start, started=reads)
             places.update({name: (memory, found.size + entries[name].start - start) for name in run})
-    finally:
         for read in reads:
-            with contextlib.suppress(OSError):
-                read.wait()
-    for read in reads:
-        read.wait()
+            read.wait()
+    except BaseException:
+        let_end(reads)
+        raise
     return {name: library.tensor(entry, dtypes[name], *places.get(name, (None, 0))) for name, entry in entries.items()}
 
 
@@ -111,7 +151,7 @@ class _Library:
         self.is_on_gpu = self._device is not None and self._device.type == "cuda"
 
     def dtype(self, name: str, entry: header.Entry) -> Any:
-        type_name = header.DATA_TYPES[entry.code].name
+        type_name = entry.code if entry.code in header.FOREIGN_TYPES else header.DATA_TYPES[entry.code].name
         try:
             return getattr(self._module, type_name) if self._device else self._module.dtype(type_name)
         except (AttributeError, TypeError):
@@ -120,7 +160,7 @@ class _Library:
     def allocate(self, nbytes: int) -> Any:
         if self.is_on_gpu:
             return self._module.empty(nbytes, dtype=self._module.uint8, device=self._device)
-        return default_pool()._allocate(nbytes, OnFork.COPY).data
+        return default_pool()._allocate_for(Use.ORDINARY, nbytes).data
 
     def tensor(self, entry: header.Entry, dtype: Any, memory: Any, offset: int) -> Any:
         module, shape = self._module, entry.shape

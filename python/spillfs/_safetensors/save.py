@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import contextlib
 import ctypes
 import errno
@@ -11,7 +10,6 @@ import functools
 import mmap
 import os
 import pathlib
-import secrets
 import stat
 import sys
 import warnings
@@ -21,14 +19,16 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._base.errors import about
-from .._base.operation import ForkSafeLock, InThread, Operation, Result, WatchedFuture
+from .._base.interrupts import ForkSafeLock, to_the_end
+from .._base.operation import InThread, Operation, Result, WatchedFuture, let_end
 from .._control import fallbacks
-from .._control.location import Path, locate, open_making_parents
+from .._control.location import Path, locate
 from .._memory.buffer import Buffer
 from .._memory.pool import default_pool
 from .._memory.region import Memory, memory_of
 from .._memory.shared import shared_range_holding
 from .._transfer import route
+from .._transfer.draft import Draft
 from .._transfer.request import Direction
 from .._transfer.submit import submit
 from . import header
@@ -57,7 +57,9 @@ def save_async(
     draft = _write_draft(tensors, path, metadata, may_wait=False)
     with _guard.lock:
         publish = functools.partial(draft.publish, _pending.get(draft.path), sync=sync)
-        future = _pending[draft.path] = InThread(publish, "saves").future()
+        publishing = InThread(publish, "saves")
+        future = publishing.future()
+        to_the_end(lambda: (publishing.start(), _pending.update({draft.path: future})))
     future.add_done_callback(functools.partial(_forget, draft.path))
     watched = WatchedFuture(future)
     weakref.finalize(watched, _warn_of_unseen, watched.unseen)
@@ -76,8 +78,10 @@ def _forget(path: str, future: Future[None]) -> None:
 
 
 def await_saves(path: Path) -> None:
-    if _pending and (future := _pending.get(_resolved(path))):
-        concurrent.futures.wait([future])
+    """Of that file, or of any in that directory."""
+    for saved, future in _pending.copy().items():
+        if saved == _resolved(path) or os.path.dirname(saved) == os.path.realpath(os.fsdecode(path)):
+            future.exception()
 
 
 def _resolved(path: Path) -> str:
@@ -112,28 +116,28 @@ def _describe(name: object, tensor: Any) -> tuple[str, tuple[int, ...]]:
 
 
 def _lay_out(tensors: Mapping[str, Any]) -> dict[str, header.Entry]:
-    """The format allows no gaps, so the widest elements go first, and each is aligned."""
+    """The format allows no gaps, so the widest elements go first, and each is aligned. Names settle the rest."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
     described = {name: _describe(name, tensor) for name, tensor in tensors.items()}
     entries, end = {}, 0
-    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
+    for name in sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name)):
         entries[name] = header.Entry(*described[name], end, end + tensors[name].nbytes)
         end = entries[name].end
-    return {name: entries[name] for name in tensors}
+    return entries
 
 
-def _write_draft(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool) -> _Draft:
+def _write_draft(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool) -> _Writer:
     entries = _lay_out(tensors)
     if metadata is not None and not header.is_text(metadata):
         raise TypeError("metadata must map strings to strings")
     framework = "pt" if any(map(_is_torch, tensors.values())) else "np"
     prefix = header.encode(entries, {"format": framework, **(metadata or {})})
-    draft = _Draft(path, may_wait)
+    draft = _Writer(path, may_wait)
     with draft.removed_on_failure():
         draft.create(len(prefix) + sum(tensor.nbytes for tensor in tensors.values()))
         draft.append(memory_of(bytearray(prefix), writable=False))
-        for name in sorted(entries, key=lambda name: entries[name].start):
+        for name in entries:
             tensor = tensors[name]
             if not _is_torch(tensor):
                 tensor = tensor.astype(tensor.dtype.newbyteorder("<"), copy=False)
@@ -142,12 +146,11 @@ def _write_draft(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, 
     return draft
 
 
-class _Draft:
+class _Writer:
     def __init__(self, path: Path, may_wait: bool) -> None:
         """Unless it may wait for writes, it takes as much memory as they need."""
         self._given, self.path, self._may_wait = os.fsdecode(path), _resolved(path), may_wait
-        self._name = f".draft-{secrets.token_hex(8)}"
-        self._directory = self._file = -1
+        self._draft = Draft()
         self._writes: collections.deque[tuple[Operation[Result], Buffer | None]] = collections.deque()
         self._buffer: Buffer | None = None
         self._written = self._filled = self._size = 0
@@ -157,22 +160,11 @@ class _Draft:
         try:
             yield
         except BaseException as error:
-            if self._file >= 0:
-                with contextlib.suppress(OSError):
-                    os.unlink(self._name, dir_fd=self._directory)
-            for write, _ in self._writes:
-                with contextlib.suppress(OSError):
-                    write.wait()
-            self._close()
+            let_end(write for write, _ in self._writes)
+            self._draft.close()
             if isinstance(error, OSError):
                 raise about(self._given, error) from None
             raise
-
-    def _close(self) -> None:
-        for descriptor in (self._file, self._directory):
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-        self._file = self._directory = -1
 
     def create(self, size: int) -> None:
         if os.path.isdir(self._given) or not os.path.basename(self._given):
@@ -181,14 +173,13 @@ class _Draft:
             # What is refused must leave no directory.
             nearest = next(parent for parent in pathlib.Path(self.path).parents if parent.exists())
             route.refuse_if_unmounted(locate(nearest), self._given)
-        self._directory, _ = open_making_parents(os.path.dirname(self._given) or ".")
-        self._file = os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._directory)
+        self._draft.create(os.path.dirname(self._given) or ".")
         with contextlib.suppress(OSError):
-            if stat.S_ISREG(mode := os.lstat(os.path.basename(self.path), dir_fd=self._directory).st_mode):
+            if stat.S_ISREG(mode := os.lstat(os.path.basename(self.path), dir_fd=self._draft.directory).st_mode):
                 # The owner must be able to open the draft again.
-                os.fchmod(self._file, mode & 0o777 | stat.S_IWUSR)
+                os.fchmod(self._draft.file, mode & 0o777 | stat.S_IWUSR)
         # Writes that extend a file cannot run side by side.
-        os.ftruncate(self._file, size)
+        os.ftruncate(self._draft.file, size)
         self._size = size
 
     def append(self, memory: Memory) -> None:
@@ -225,7 +216,7 @@ class _Draft:
             self._buffer, self._filled = None, 0
 
     def _start_write(self, data: Any, buffer: Buffer | None) -> None:
-        write = submit(Direction.WRITE, self._file, data, self._written)
+        write = submit(Direction.WRITE, self._draft.file, data, self._written)
         self._writes.append((write, buffer))
         self._written += data.nbytes
         if not self._may_wait:
@@ -234,29 +225,25 @@ class _Draft:
 
     def publish(self, earlier: Future[None] | None, *, sync: bool) -> None:
         with self.removed_on_failure():
-            while self._writes:
-                self._writes.popleft()[0].wait()
+            try:
+                while self._writes:
+                    self._writes.popleft()[0].wait()
+                if sync:
+                    os.fsync(self._draft.file)
+                self._draft.finish_writing()
+            finally:
+                # Even after a failure, since a later save waits for this one alone.
+                if earlier is not None:
+                    earlier.exception()
+            self._draft.replace(os.path.basename(self.path))
             if sync:
-                os.fsync(self._file)
-            # This is where a lost write is reported.
-            os.close(os.dup(self._file))
-            concurrent.futures.wait([earlier] if earlier else [])
-            name = os.path.basename(self.path)
-            os.replace(self._name, name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
-            if sync:
-                _sync_directory(self._directory)
-        self._close()
+                self._draft.sync_directory()
+        self._draft.close()
 
 
 def _bytes_of(memory: Memory) -> Any:
     """A flat view that keeps the memory alive."""
-    byte = sys.modules["torch"].uint8 if _is_torch(memory.owner) else "uint8"
-    return memory.owner.reshape(-1).view(byte)
-
-
-def _sync_directory(handle: int) -> None:
-    descriptor = os.open(".", os.O_RDONLY, dir_fd=handle)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    if _is_torch(memory.owner):
+        # A dimension of one element may have any stride, which `view` refuses.
+        return memory.owner.as_strided([memory.owner.numel()], [1]).view(sys.modules["torch"].uint8)
+    return memory.owner.reshape(-1).view("uint8")

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._base.errors import about, failure
-from .._base.operation import in_parallel
+from .._base.interrupts import to_the_end
+from .._base.operation import in_parallel, let_end
 from .._control import fallbacks, order
-from .._control.connection import Connection, text_of
+from .._control.connection import Connection, Ticket, text_of
 from .._control.location import Location, Path, locate, open_making_parents, outlasting_deletions
 from .._control.quoting import quote
 from .._control.restart import DAEMON_IS_GONE, outlasting_restarts
 from .._control.sessions import connection_if_available
 from .._memory.region import Memory, memory_of
 from . import route
+from .draft import Draft
 from .request import Direction
 from .submit import read, write
 
@@ -88,7 +89,7 @@ def _attempt(direction: Direction, directory: Path, items: Sequence[Item], outco
     route.refuse_if_unmounted(location, os.fsdecode(directory))
     order.wait_below(location.path)
     connection = connection_if_available(location.mount) if location.mount else None
-    if connection is not None and connection.takes_batches and connection.takes_paths:
+    if connection is not None and connection.takes_paths:
         wanted = {index: item for index, item in enumerate(items) if index not in outcomes}
         for batch in _batches(_lines(direction, connection, location, wanted)):
             outcomes.update(_run_batch(direction, connection, location, items, batch))
@@ -145,8 +146,15 @@ def _run_batch(
 ) -> Iterator[tuple[int, Outcome]]:
     """Leaves out the items that are to be tried again through the kernel."""
     body, usual = b"%bend\n" % b"".join(batch.values()), errno.EEXIST if direction is Direction.WRITE else errno.ENOENT
-    with connection.batch_turns:
-        reply = connection.send(b"batch", os.fsdecode(location.path), dict, keep=items, body=body).wait()
+    ticket = Ticket(connection, b"batch", os.fsdecode(location.path), dict, keep=items, body=body)
+    with connection.batch_turn():
+        connection.await_room()
+        try:
+            to_the_end(ticket.start)
+            reply = ticket.wait()
+        except BaseException:
+            let_end([ticket] if ticket.written else [])
+            raise
     message = text_of(reply.get(b"message", b""))
     for index, number in zip(batch, map(int, reply[b"errnos"].split(b",")), strict=True):
         if number in (0, usual):
@@ -188,27 +196,10 @@ def _publish(path: bytes, memory: Memory) -> bool:
     if os.path.lexists(path):
         return False
     directory, name = os.path.split(os.fsdecode(path))
-    draft = f".{secrets.token_hex(8)}.draft"
-    with contextlib.ExitStack() as stack:
-        parent, _ = open_making_parents(directory)
-        stack.callback(os.close, parent)
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
-        stack.callback(_remove_if_there, draft, parent)
-        try:
-            # An open file is not evicted.
-            stack.callback(os.close, os.open(draft, os.O_RDONLY, dir_fd=parent))
-            # One that can never fit is refused before it evicts others.
-            os.ftruncate(descriptor, memory.nbytes)
-            write(descriptor, memory)
-        finally:
-            os.close(descriptor)
-        try:
-            os.link(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
-        except FileExistsError:
-            return False
-    return True
-
-
-def _remove_if_there(name: str, directory: int) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=directory)
+    with contextlib.closing(Draft()) as draft:
+        draft.create(directory)
+        # One that can never fit is refused before it evicts others.
+        os.ftruncate(draft.file, memory.nbytes)
+        write(draft.file, memory)
+        draft.finish_writing()
+        return draft.name_unless_taken(name)

@@ -19,11 +19,11 @@ _AUTO_SHARE = 0.5
 _AUTO_STEADINESS = 0.1
 
 
-def _device_memory() -> tuple[int, int]:
-    """The total and what is free: of the current GPU once the process uses one, and otherwise of the host."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        free, total = torch.cuda.mem_get_info()
-        return total, free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+def _device_memory(device: torch.device | None) -> tuple[int, int]:
+    """The total and what is free. By default that is of the current GPU once the process uses one, else of the host."""
+    if torch.cuda.is_initialized() if device is None else device.type == "cuda":  # type: ignore[no-untyped-call]
+        free, total = torch.cuda.mem_get_info(device)
+        return total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     total, free = host_memory()
     return total, free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
@@ -41,12 +41,12 @@ class BudgetRule:
         elif not self._is_auto:
             self._bytes = parse_size(budget, "budget", others='a fraction such as 0.25 or "25%", "auto", ')  # type: ignore[arg-type]
 
-    def evaluate(self, held: int = 0) -> int:
+    def evaluate(self, held: int = 0, device: torch.device | None = None) -> int:
         """`held` is what is in memory on this budget's account."""
         if self._share:
-            return int(self._share * _device_memory()[0])
+            return int(self._share * _device_memory(device)[0])
         if self._is_auto:
-            wanted = int(_AUTO_SHARE * (_device_memory()[1] + held))
+            wanted = int(_AUTO_SHARE * (_device_memory(device)[1] + held))
             if abs(wanted - self._bytes) > _AUTO_STEADINESS * self._bytes:
                 self._bytes = wanted
         return self._bytes

@@ -8,30 +8,45 @@ import errno
 import itertools
 import os
 import shutil
-import tempfile
 import weakref
 
 from .._base.errors import about
-from .._control import commands
-from .._control.location import open_making_parents
+from .._control import commands, leftovers, sessions
+from .._control.location import Location, open_making_parents
+
+_PREFIXES = ("activations", "optimizers")
+#: By path: the descriptor that holds the directory's lock, and where its parent is.
+_locks: dict[str, tuple[int, Location]] = {}
 
 
 class SwapDirectory:
     def __init__(self, parent: str | os.PathLike[str], kind: str, reuse_files: bool = True) -> None:
+        self.reuse_files, self._kind = reuse_files, kind
+        self._make(os.fspath(parent))
+
+    def _make(self, parent: str) -> None:
         try:
-            self.path, self.is_on_mount = _make_private_directory(os.fspath(parent), f"{kind}s")
+            self.path, self.is_on_mount = _make_private_directory(parent, f"{self._kind}s")
         except OSError as error:
             if error.errno != errno.ENOTCONN:
                 raise
-            raise about(os.fspath(parent), error) from None
+            raise about(parent, error) from None
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
-        self.reuse_files = reuse_files
         self._owner = os.getpid()
         self._numbers = itertools.count()
         self._spare: dict[int, list[str]] = collections.defaultdict(list)
         self._unused: set[str] = set()
         with contextlib.suppress(OSError):
-            commands.label(self.path, kind=kind)
+            commands.label(self.path, kind=self._kind)
+
+    @property
+    def is_inherited(self) -> bool:
+        """This is a forked child, and its parent goes on changing the files."""
+        return self._owner != os.getpid()
+
+    def start_anew(self) -> None:
+        """For a forked child that needs none of the files."""
+        self._make(os.path.dirname(self.path))
 
     def take(self, nbytes: int) -> str:
         """Overwriting a file of the same size saves making it and allocating its blocks."""
@@ -48,7 +63,7 @@ class SwapDirectory:
             self.delete(path)
 
     def delete(self, path: str) -> None:
-        if os.getpid() == self._owner:
+        if not self.is_inherited:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
@@ -73,16 +88,45 @@ class SwapDirectory:
 def _make_private_directory(parent: str, prefix: str) -> tuple[str, bool]:
     """Gives its path, and whether it is on a mount."""
     handle, location = open_making_parents(parent)
+    name = leftovers.new_name(prefix)
+    path = os.path.join(os.path.abspath(parent), name)
     try:
-        made = tempfile.mkdtemp(prefix=f"{prefix}-{os.getpid()}-", dir=f"/proc/self/fd/{handle}")
+        leftovers.remove_abandoned(handle, location, _PREFIXES)
+        os.mkdir(name, 0o700, dir_fd=handle)
+        _locks[path] = os.open(name, os.O_RDONLY, dir_fd=handle), location
+        leftovers.lock(*_locks[path])
     except OSError as error:
         raise OSError(error.errno, error.strerror, parent) from None
     finally:
         os.close(handle)
-    return os.path.join(os.path.abspath(parent), os.path.basename(made)), location.mount is not None
+    return path, location.mount is not None
+
+
+def _unlock(path: str) -> None:
+    if held := _locks.pop(path, None):
+        leftovers.disown_lock(held[0])
+        with contextlib.suppress(OSError):
+            os.close(held[0])
+
+
+def _let_go_of_mounts(inside: bytes | None) -> None:
+    for path, (_, location) in list(_locks.items()):
+        if location.mount and (inside is None or inside.startswith(location.mount.point + b"/")):
+            _unlock(path)
+
+
+def _close_inherited_locks() -> None:
+    while _locks:
+        with contextlib.suppress(OSError):
+            os.close(_locks.popitem()[1][0])
 
 
 def _remove(path: str, owner: int) -> None:
     # A forked data loader must not take its parent's files with it.
     if os.getpid() == owner:
         shutil.rmtree(path, ignore_errors=True)
+        _unlock(path)
+
+
+sessions.on_disconnect.append(_let_go_of_mounts)
+os.register_at_fork(after_in_child=_close_inherited_locks)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 import time
 import weakref
@@ -55,7 +54,6 @@ class SavedTensorHooks:
         self.is_closed = False
         self._casts = CastCache()
         self._uncounted: collections.Counter[str] = collections.Counter()
-        self._process = os.getpid()
         # Backward has a thread for each device.
         self._lock = threading.RLock()
         self._is_busy = False
@@ -66,6 +64,7 @@ class SavedTensorHooks:
         with self._lock:
             self._is_busy, started, step = True, time.perf_counter(), self.step
             try:
+                self.swapper.adopt_after_fork()
                 self._collect()
                 yield
                 self._collect()
@@ -77,7 +76,7 @@ class SavedTensorHooks:
     def drop(self, record: SavedStorage) -> None:
         """The collector can call this in the middle of anything, in which case the record waits its turn."""
         self._dropped.append(record)
-        if self._process == os.getpid() and self._lock.acquire(blocking=False):
+        if not self.swapper.directory.is_inherited and self._lock.acquire(blocking=False):
             try:
                 if not self._is_busy:
                     with self.exclusively():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -13,10 +15,12 @@ from typing import Any, Literal
 import torch
 
 from .._base.errors import about
-from .._base.operation import Result, workers
+from .._base.operation import Result, in_thread
+from .._cuda import driver
 from .._cuda.streams import handle_of
 from .._memory.pool import BufferPool, default_pool
 from .._memory.region import memory_of
+from .._memory.segment import Use
 from .._memory.shared import shared_range_holding
 from .._transfer.submit import read, write
 from ._bandwidth import BandwidthMeter
@@ -71,7 +75,7 @@ def _start(move: Callable[[str, Any], Result], record: SavedStorage, data: torch
     except OSError as error:
         raise about(path, error) from None
     # Popped, so that the thread has let go of the storage by the time the future is done.
-    return workers("activations").submit(lambda: move(path, handover.pop()))
+    return in_thread(lambda: move(path, handover.pop()), "activations").future()
 
 
 def _allocate(record: SavedStorage) -> torch.Tensor:
@@ -94,6 +98,12 @@ def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
     return result._replace(nbytes=data.nbytes)
 
 
+def _once_filled(move: Callable[[str, torch.Tensor], Result], path: str, pinned: torch.Tensor) -> Result:
+    """A `non_blocking` copy on any stream may still be filling it."""
+    driver.await_all_devices()
+    return move(path, pinned)
+
+
 class Swapper:
     def __init__(self, directory: SwapDirectory, pool: BufferPool, budget: int, heap: HeapTrimmer | None) -> None:
         self.directory, self.pool, self.budget = directory, pool, budget
@@ -113,6 +123,19 @@ class Swapper:
         swap = begin_swap(direction, "activation", record.module, record.nbytes, cause, self.resident_bytes)
         self.report.swaps.append(swap)
         return swap
+
+    def adopt_after_fork(self) -> None:
+        """A child gets a directory of its own. What its parent had swapped out stays the parent's."""
+        if self.directory.is_inherited:
+            for record in (*self.reading, *self.writing):
+                self._release(record)
+            self.reading, self.writing = {}, {}
+            self.directory.start_anew()
+
+    def _has_file(self, record: SavedStorage) -> bool:
+        if record.file is not None and os.path.dirname(record.file) != self.directory.path:
+            record.file = None
+        return record.file is not None
 
     def has_room(self, nbytes: int) -> bool:
         return self.resident_bytes + nbytes <= self.budget
@@ -143,7 +166,7 @@ class Swapper:
     def outdate_file(self, record: SavedStorage) -> None:
         if record in self.writing:
             record.is_stale = True
-        elif record.file is not None:
+        elif self._has_file(record) and record.file:
             self.directory.give_back(record.file, record.nbytes)
             record.file = None
 
@@ -154,28 +177,33 @@ class Swapper:
             self.outdate_file(record)
 
     def _pool_bytes(self, record: SavedStorage) -> torch.Tensor | None:
+        """Not page-locked, since backward may queue a `non_blocking` copy of it, and then drop it."""
         if record.device.type == "cpu":
             with contextlib.suppress(MemoryError, OSError):
-                return torch.frombuffer(self.pool.allocate(record.nbytes).data, dtype=torch.uint8)
+                return torch.frombuffer(self.pool._allocate_for(Use.ORDINARY, record.nbytes).data, dtype=torch.uint8)
         return None
 
     def swap_out(self, record: SavedStorage, cause: Cause) -> None:
         """Only for a record that `can_swap_out`."""
         assert record.storage is not None
         swap = self._log("out", record, cause)
-        if record.file is not None:
+        if self._has_file(record):
             self._release(record)
             return
         data = as_bytes(record.storage)
         move: Callable[[str, torch.Tensor], Result] = write
+        is_pinned = data.is_cpu and driver.is_page_locked(data.data_ptr())
+        may_copy = cause == "ahead" and not is_pinned and self.has_room(record.nbytes)
         # One copy into the pool costs less than passing through the kernel and the daemon's cache.
-        if cause == "ahead" and self.has_room(record.nbytes) and (copy := self._pool_bytes(record)) is not None:
+        if may_copy and (copy := self._pool_bytes(record)) is not None:
             self.report.peak_bytes = max(self.report.peak_bytes, self.resident_bytes + record.nbytes)
             data = copy.copy_(data)
             self._release(record)
             self.hold(record, data.untyped_storage())
         elif data.is_cpu and self.directory.is_on_mount and not shared_range_holding(data.data_ptr(), data.nbytes):
             move = _write_in_pieces
+        if is_pinned:
+            move = functools.partial(_once_filled, move)
         record.file, record.is_wanted, record.is_stale = self.directory.take(record.nbytes), False, False
         started = time.perf_counter()
         try:
@@ -196,7 +224,9 @@ class Swapper:
             warnings.warn(f"activations stay in memory, since a write failed: {error}", RuntimeWarning, stacklevel=1)
 
     def swap_in(self, record: SavedStorage, cause: Cause) -> None:
-        assert record.file is not None and record.storage is None
+        assert record.storage is None
+        if not self._has_file(record):
+            raise RuntimeError("backward needs a tensor that was swapped out before a fork, and belongs to the parent")
         if (data := self._pool_bytes(record)) is None:
             data = _allocate(record)
         swap = self._log("in", record, cause)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ..._base.operation import InThread, Operation, Result, WatchedFuture
+from ..._base.interrupts import RunningFuture
+from ..._base.operation import Operation, Result, WatchedFuture, in_thread
 from ..._control import order
 from ..._control.location import Location
 from ..._cuda import driver
@@ -57,14 +57,15 @@ def read_for_stream(
     with driver.using(stream.context):
         at = mmap.PAGESIZE + offset % mmap.PAGESIZE
         staging = _pool.allocate(at + memory.nbytes)
-        flag, has_ended = ctypes.c_uint32.from_address(staging.address), threading.Event()
+        flag = ctypes.c_uint32.from_address(staging.address)
+        released: RunningFuture[None] = RunningFuture()
         flag.value = 0
 
         def release_stream(reading: Future[Result]) -> None:
             if reading.exception():
                 ctypes.memset(staging.address + at, _FAILED_BYTE, memory.nbytes)
             flag.value = 1
-            has_ended.set()
+            released.set_result(None)
 
         reading = start_read(staging.data[at:]).future()
         reading.add_done_callback(release_stream)
@@ -72,7 +73,7 @@ def read_for_stream(
             if memory.stream != handle:
                 stream.wait_for(Stream(stream.context, memory.stream or 0).event())
             if not _queue_wait(stream, staging.address):
-                has_ended.wait()
+                released.result()
             copied = stream.copy("HtoD", memory.address, staging.address + at, memory.nbytes)
         except BaseException:
             # The stream may yet use it.
@@ -80,12 +81,12 @@ def read_for_stream(
             raise
 
     def finish() -> Result:
-        has_ended.wait()
+        released.result()
         copied.wait()
         staging.release()
         return reading.result()._replace(nbytes=memory.nbytes, route=HOST_COPY)
 
-    future = WatchedFuture(InThread(finish, "stream-reads").future())
+    future = WatchedFuture(in_thread(finish, "stream-reads").future())
     _unchecked[future] = None
     return future
 

@@ -9,7 +9,7 @@ import threading
 import weakref
 
 from ..._base.errors import TransferError
-from ..._base.operation import ForkSafeLock
+from ..._base.interrupts import ForkSafeLock
 from ..._control.connection import Connection
 from ..._cuda import driver
 from ..._cuda.streams import CudaEvent, Stream

@@ -8,7 +8,7 @@ import mmap
 import os
 from collections.abc import Iterator
 
-from ..._base.operation import InThread
+from ..._base.operation import in_thread
 from ..._control import fallbacks
 from ..._control.connection import Connection
 from ..._cuda import driver
@@ -54,7 +54,7 @@ class HostStages:
                 return request.start_on(self._connection, self._descriptor, *place)
             note_unregistered(self._connection, request, place)
         move = functools.partial(files.move, request, self._descriptor, memory, try_direct=not self._is_on_mount)
-        return InThread(move, "gpu-files").wait
+        return in_thread(move, "gpu-files").wait
 
     def become_writer(self, request: Request, address: int) -> None:
         """Writes the first page through the descriptor, which keeps the daemon from committing until that is closed.

@@ -127,7 +127,9 @@ class _OperatorRecorder(TorchDispatchMode):
     def leave_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._position.optimizers_running -= 1
         state = (
-            optimizer._stream.memory() if isinstance(optimizer, OffloadedOptimizer) else list(optimizer.state.values())
+            [optimizer._stream.memory(), optimizer._store.loans]
+            if isinstance(optimizer, OffloadedOptimizer)
+            else list(optimizer.state.values())
         )
         with self._lock, _disable_current_modes():
             self._storages.mark(tree_leaves(state), "optimizer")

@@ -1,0 +1,44 @@
+"""Changes other packages' modules, without importing them."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+#: Gives the change to make in the module of that name, if there is any. Each change may be made twice.
+PatchFor = Callable[[str], Callable[[Any], None] | None]
+
+
+def patch_after_import(patch_for: PatchFor) -> None:
+    """At once for the modules that have been imported, and for the others when they are."""
+    for name, module in list(sys.modules.items()):
+        if module is not None and (patch := patch_for(name)):
+            patch(module)
+    if not any(isinstance(finder, _AfterImport) and finder.patch_for is patch_for for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AfterImport(patch_for))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, patch_for: PatchFor) -> None:
+        self.patch_for = patch_for
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if (patch := self.patch_for(name)) is None:
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path[:] if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    patch(module)
+
+            loader.exec_module = execute_and_patch
+        return spec

@@ -1,0 +1,122 @@
+"""Locks, waits and futures that Ctrl-C cannot leave broken.
+
+`KeyboardInterrupt` can be raised between any two steps of the main thread. The standard library's conditions, events,
+semaphores, futures and thread pools take their locks in Python code, so it can leave one held for good. What is here
+takes a lock only in a `with` on a type that is written in C, and waits on a queue that is used once.
+"""
+
+from __future__ import annotations
+
+import _thread
+import concurrent.futures
+import contextlib
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def to_the_end(steps: Callable[[], object]) -> None:
+    """If Ctrl-C cuts `steps` short, runs them once more before it is passed on. Repeating them must do no harm."""
+    try:
+        steps()
+    except BaseException:
+        steps()
+        raise
+
+
+class Wakeup:
+    """Lets threads sleep until something may have changed."""
+
+    def __init__(self) -> None:
+        self._sleepers: set[queue.SimpleQueue[None]] = set()
+
+    def wait(self, unless: Callable[[], bool], timeout: float | None = None) -> None:
+        inbox: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._sleepers.add(inbox)
+        try:
+            if not unless():
+                with contextlib.suppress(queue.Empty):
+                    inbox.get(timeout=timeout)
+        finally:
+            self._sleepers.discard(inbox)
+
+    def notify_all(self) -> None:
+        for inbox in list(self._sleepers):
+            inbox.put(None)
+
+
+class _FutureLock(_thread.RLock):  # type: ignore[misc]
+    """All that `Future` needs of a condition, once it does not wait on it."""
+
+    def __init__(self) -> None:
+        self.wakeup = Wakeup()
+        self.notify_all = self.wakeup.notify_all
+
+
+class RunningFuture(concurrent.futures.Future[T]):
+    """A transfer cannot be called back, so its future cannot be cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        lock = vars(self)["_condition"] = _FutureLock()
+        self._end = lock.wakeup
+        self.set_running_or_notify_cancel()
+
+    def settle(self, outcome: tuple[T] | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            self.set_exception(outcome)
+        else:
+            self.set_result(outcome[0])
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            self._end.wait(self.done, None if timeout is None else max(timeout, 0))
+        if not self.done():
+            raise concurrent.futures.TimeoutError()
+        return super().exception()
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        try:
+            return super().result()
+        finally:
+            # A traceback must not hold the future that holds it.
+            del self
+
+
+class ForkSafeLock:
+    """A lock that a child process finds open, whichever thread held it at the fork."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """The first Ctrl-C takes effect at the end. A second one does at once, in case the work is stuck."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    deferred: list[FrameType | None] = []
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        handler(number, deferred.pop()) if deferred else deferred.append(frame)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if deferred:
+            handler(signal.SIGINT, deferred.pop())
