@@ -32,3 +32,20 @@ def model():
     from support.training import layers
 
     return layers()
+
+
+@pytest.fixture
+def wrap(mount):
+    """Offloads optimizers."""
+    from spillfs.torch import offload_optimizer
+    from support.optimizers import BUDGET
+
+    made = []
+
+    def make(optimizer, budget=BUDGET, directory=mount, **options):
+        made.append(offload_optimizer(optimizer, directory, budget, **options))
+        return made[-1]
+
+    yield make
+    for optimizer in made:
+        optimizer.close()

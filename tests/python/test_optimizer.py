@@ -16,10 +16,10 @@ torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
 from torch import optim  # noqa: E402
 
 from spillfs.torch import offload_optimizer  # noqa: E402
+from support.optimizers import BUDGET, Model, WithMasters, train, trained, unwrapped, weights_of  # noqa: E402
 from support.training import run_on_two_ranks, run_python  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
-BUDGET = 768 * KIB
 OPTIMIZERS = {
     "AdamW": optim.AdamW,
     "AdamW fused": functools.partial(optim.AdamW, fused=True),
@@ -33,62 +33,6 @@ OPTIMIZERS = {
     "RMSprop": functools.partial(optim.RMSprop, momentum=0.5, centered=True),
     "SGD": optim.SGD,
 }
-
-
-class Model(torch.nn.Module):
-    """With parameters that are large and of odd size, small, shared, permuted, empty, frozen and seldom used."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embedding = torch.nn.Embedding(1031, 67)
-        self.convolution = torch.nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last)
-        self.layers = torch.nn.ModuleList(torch.nn.Linear(67, 67) for _ in range(24))
-        self.scale, self.empty = torch.nn.Parameter(torch.tensor(1.0)), torch.nn.Parameter(torch.ones(0))
-        self.layers[3].requires_grad_(False)
-
-    def forward(self, step):
-        tokens = torch.randint(1031, (4, 16), generator=torch.Generator().manual_seed(step))
-        hidden = self.convolution(self.embedding(tokens)[None])[0] * self.scale + self.empty.sum()
-        for layer in self.layers[: 24 if step % 3 == 1 else 20]:
-            hidden = hidden + layer(hidden).tanh() / 4
-        return torch.nn.functional.cross_entropy(
-            (hidden @ self.embedding.weight.T).flatten(0, 1).float(), tokens.flatten()
-        )
-
-
-@pytest.fixture
-def wrap(mount):
-    made = []
-
-    def make(optimizer, budget=BUDGET, directory=mount, **options):
-        made.append(offload_optimizer(optimizer, directory, budget, **options))
-        return made[-1]
-
-    yield make
-    for optimizer in made:
-        optimizer.close()
-
-
-def unwrapped(optimizer):
-    return optimizer
-
-
-def train(model, optimizer, steps=range(5)):
-    for step in steps:
-        model(step).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return weights_of(model)
-
-
-def weights_of(model):
-    return [weight.detach().flatten().view(torch.uint8).numpy().tobytes() for weight in model.parameters()]
-
-
-def trained(make=optim.AdamW, wrap=unwrapped, dtype=torch.float32, loop=train):
-    model = Model().to(dtype)
-    return loop(model, wrap(make(model.parameters())))
 
 
 @pytest.mark.parametrize("in_backward", [False, True], ids=["in step", "in backward"])
@@ -193,26 +137,6 @@ def test_an_optimizer_that_is_not_torchs(wrap):
         assert trained(Unusual, wrap) == trained(Unusual)
 
 
-class WithMasters:
-    """The usual way, in memory."""
-
-    def __init__(self, make, parameters):
-        self.weights = list(parameters)
-        self.masters = [weight.detach().float() for weight in self.weights]
-        self.optimizer = make(self.masters)
-
-    def step(self):
-        for weight, master in zip(self.weights, self.masters, strict=True):
-            master.grad = None if weight.grad is None else weight.grad.float()
-        self.optimizer.step()
-        for weight, master in zip(self.weights, self.masters, strict=True):
-            weight.detach().copy_(master)
-
-    def zero_grad(self):
-        for weight in self.weights:
-            weight.grad = None
-
-
 @pytest.mark.parametrize("in_backward", [False, True], ids=["in step", "in backward"])
 @pytest.mark.parametrize("name", ["AdamW", "AdamW fused", "SGD", "Adafactor", "Adagrad"])
 def test_master_weights(wrap, name, in_backward):
@@ -226,7 +150,7 @@ def test_masters_follow_weights_that_the_program_sets(wrap):
     model = Model().bfloat16()
     optimizer = wrap(optim.SGD(model.parameters(), lr=1e-3), master_weights=True)
     train(model, optimizer, [0])
-    before = optimizer.state[model.embedding.weight]["master_weight"]
+    before = optimizer.state[model.embedding.weight]["master_weight"].clone()
     model.embedding.weight.detach()[500] = 7
     optimizer.param_groups[0]["lr"] = 0
     train(model, optimizer, [0])
@@ -285,7 +209,7 @@ def test_an_optimizer_may_be_wrapped_late_and_then_refuses_direct_steps(wrap):
     plain = optim.AdamW(model.parameters())
     schedule = optim.lr_scheduler.ConstantLR(plain, 1)
     train(model, plain, range(2))
-    assert train(model, wrap(plain), range(2, 5)) == trained() and not plain.state
+    assert train(model, wrap(plain), range(2, 5)) == trained()
     schedule.step()
     with pytest.raises(RuntimeError, match="use the one that offload_optimizer gave"):
         plain.step()
@@ -295,7 +219,7 @@ def test_the_process_stays_within_the_budget_through_steps_saving_and_loading(mo
     output = run_python(REPOSITORY / "tests/workloads/optimizer_memory.py", mount.path, scratch / "checkpoint")
     growth = {name: int(nbytes) for name, nbytes in map(str.split, output.splitlines())}
     # The state has 512 MiB, and the budget is 64.
-    assert list(growth) == ["steps", "saving", "loading"] and max(growth.values()) < 128 * MIB, growth
+    assert list(growth) == ["steps", "editing", "saving", "loading", "dcp"] and max(growth.values()) < 128 * MIB, growth
 
 
 def test_backward_frees_each_gradient_and_spreads_the_writes(wrap):
@@ -414,7 +338,7 @@ def test_misuse_is_named(wrap):
 @pytest.mark.timeout(600)
 def test_ddp_and_fsdp2_on_two_ranks(mount):
     output = run_on_two_ranks(REPOSITORY / "tests/workloads/distributed_optimizer.py", mount.path)
-    assert output.count("all 9 runs agree") == 2
+    assert output.count("all 11 runs agree") == 2
 
 
 @pytest.mark.timeout(600)
@@ -477,7 +401,7 @@ def test_a_rate_that_is_set_after_backward_is_kept(wrap):
     assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.5]
 
 
-def test_the_wrapped_optimizer_and_the_state_view_cannot_change_the_state(wrap):
+def test_the_wrapped_optimizer_cannot_be_saved_or_loaded_by_itself(wrap):
     model = Model()
     inner = optim.AdamW(model.parameters())
     optimizer = wrap(inner)
@@ -485,8 +409,6 @@ def test_the_wrapped_optimizer_and_the_state_view_cannot_change_the_state(wrap):
     for use in (inner.state_dict, functools.partial(inner.load_state_dict, optimizer.state_dict())):
         with pytest.raises(RuntimeError, match="use the one that offload_optimizer gave"):
             use()
-    optimizer.state[model.embedding.weight]["step"].zero_()
-    assert optimizer.state[model.embedding.weight]["step"] == 1
 
 
 def test_a_budget_of_one_point_zero_is_all_the_memory(wrap):

@@ -2,10 +2,12 @@
 
 import functools
 import sys
+import unittest.mock
 
 import torch
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from spillfs.torch import offload_optimizer
@@ -58,6 +60,26 @@ runs.append(train(*made(sharded, adam, budget="256K", in_backward=True)) == trai
 runs.append(resumed(sharded, adam, budget="256K") == train(*made(sharded, adam)))
 whole, cut = (train(*made(sharded, adam, torch.bfloat16, budget=size, master_weights=True)) for size in ("1G", "256K"))
 runs += [whole == cut, whole != train(*made(sharded, adam, torch.bfloat16))]
+
+
+def with_a_reset(model, optimizer):
+    train(model, optimizer, range(2))
+    for weight in model.parameters():
+        optimizer.state[weight]["exp_avg"].zero_()
+    held = optimizer.state[next(model.parameters())]["exp_avg_sq"]
+    return train(model, optimizer, range(2, 4)), held.full_tensor().tolist()
+
+
+runs.append(with_a_reset(*made(sharded, adam, budget="256K")) == with_a_reset(*made(sharded, adam)))
+
+# As under CPUOffloadPolicy. This torch has no CUDA, so any move to the mesh's device would raise.
+model, optimizer = made(sharded, adam, budget="256K")
+for weight in model.parameters():
+    weight.grad = torch.ones_like(weight)
+optimizer.step()
+with unittest.mock.patch.object(DeviceMesh, "device_type", "cuda", create=True):
+    optimizer.step()
+    runs.append(optimizer.state_dict()["state"][0]["exp_avg"].to_local().is_cpu)
 
 model, optimizer = made(replicated, adam, budget="256K", in_backward=True)
 before = train(model, optimizer, [])

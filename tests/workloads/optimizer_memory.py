@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.distributed import checkpoint as dcp
 
 from spillfs.torch import offload_optimizer
 
@@ -33,9 +34,26 @@ weights, optimizer = made([48 << 20, *[1 << 18] * 64])
 before = memory("VmRSS")
 optimizer.step(), optimizer.step(), optimizer.step()
 report("steps")
+for weight in weights:
+    optimizer.state[weight]["exp_avg"].zero_()
+optimizer.step()
+report("editing")
 torch.save(optimizer.state_dict(), checkpoint)
 report("saving")
 optimizer.load_state_dict(torch.load(checkpoint, mmap=True))
 optimizer.step()
 report("loading")
-assert optimizer.state[weights[-1]]["step"] == 4
+assert optimizer.state[weights[-1]]["step"] == 5
+
+# It reads each tensor whole by itself, so these are small.
+del weights, optimizer
+weights, optimizer = made([1 << 20] * 48)
+optimizer.step()
+dcp.save(optimizer.state_dict(), checkpoint_id=f"{checkpoint}.dcp")
+optimizer.step()
+before = memory("VmRSS")
+Path("/proc/self/clear_refs").write_text("5")
+dcp.load(state := optimizer.state_dict(), checkpoint_id=f"{checkpoint}.dcp")
+optimizer.load_state_dict(state)
+report("dcp")
+assert optimizer.state[weights[-1]]["exp_avg"].unique().tolist() == torch.tensor([0.1]).tolist()

@@ -1,7 +1,12 @@
-"""Trainer with and without an offloaded optimizer, and resumed. usage: trainer_optimizer.py DIRECTORY"""
+"""Other packages' trainers with and without an offloaded optimizer. usage: trainer_optimizer.py DIRECTORY"""
 
+import re
 import sys
+from pathlib import Path
 
+import accelerate
+import pytorch_lightning as lightning
+import schedulefree
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -33,4 +38,71 @@ def trained(output, is_offloaded, resume=None):
 assert trained("plain", False) == trained("offloaded", True)
 assert trained("a", False, "offloaded/checkpoint-3") == trained("b", True, "plain/checkpoint-3")
 assert trained("c", True, "offloaded/checkpoint-3") == trained("d", False, "plain/checkpoint-3")
+
+
+class Wide(torch.nn.Module):
+    """Its optimizer has 192 MiB of state."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.zeros(1 << 20) for _ in range(24))
+
+    def forward(self, labels):
+        return {"loss": sum(weight.sum() for weight in self.weights)}
+
+
+def memory(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+
+class Measured(Trainer):
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = memory("VmRSS")
+        super()._load_optimizer_and_scheduler(checkpoint)
+        assert memory("VmHWM") - before < 48, f"loading took {memory('VmHWM') - before} MiB"
+
+
+for steps, resume in (1, None), (2, "wide/checkpoint-1"):
+    model, arguments = Wide(), TrainingArguments("wide", max_steps=steps, use_cpu=True, report_to="none")
+    optimizer = offload_optimizer(torch.optim.AdamW(model.parameters()), sys.argv[1], "16M")
+    Measured(model, arguments, train_dataset=[{"labels": 0}] * 8, optimizers=(optimizer, None)).train(resume)
+assert optimizer.state[model.weights[0]]["step"] == 2
+
+
+def fitted(is_offloaded):
+    class Fitted(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().sum()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters())
+            return offload_optimizer(optimizer, sys.argv[1], "256K") if is_offloaded else optimizer
+
+    torch.manual_seed(0)
+    model, batches = Fitted(), torch.utils.data.DataLoader(torch.ones(4, 1))
+    lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_progress_bar=False).fit(model, batches)
+    return [weight.tolist() for weight in model.parameters()]
+
+
+def averaged(is_offloaded):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.Linear(200, 200))
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters())
+    optimizer = offload_optimizer(optimizer, sys.argv[1], "2M") if is_offloaded else optimizer
+    model, optimizer = accelerate.Accelerator(cpu=True).prepare(model, optimizer)
+    optimizer.train()
+    for _ in range(6):
+        model(torch.randn(4, 200)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.eval()
+    return [weight.tolist() for weight in model.parameters()]
+
+
+assert fitted(True) == fitted(False) and averaged(True) == averaged(False)
 print("the weights are identical")

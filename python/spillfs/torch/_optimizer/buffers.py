@@ -39,3 +39,8 @@ class Buffers:
             self.nbytes -= self.spare[-1].nbytes
             if pool := self._pools.pop(self.spare.pop().data_ptr(), None):
                 pool.empty()
+
+    def start_anew(self) -> None:
+        pools, self._pools, self.spare, self.nbytes = self._pools, {}, [], 0
+        for pool in pools.values():
+            pool.empty()

@@ -83,6 +83,9 @@ class Chunk:
     #: In whole pages. Zero until the optimizer has made some state.
     nbytes: int = 0
 
+    def __post_init__(self) -> None:
+        self.piece_of = {piece.parameter: piece for piece in self.pieces}
+
     def states_in(self, buffer: torch.Tensor) -> list[State]:
         return [
             {key: value.tensor_in(buffer) if isinstance(value, Slot) else value for key, value in piece.state.items()}

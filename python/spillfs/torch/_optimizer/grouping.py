@@ -9,15 +9,13 @@ import torch
 from .chunk import Piece
 from .shards import local_part, share_of_elements
 
-#: Each element's update depends on that element alone. A subclass may differ, so it is not cut.
-_ELEMENTWISE = {
-    getattr(torch.optim, name)
-    for name in "SGD Adam AdamW Adamax Adadelta Adagrad ASGD NAdam RAdam RMSprop Rprop".split()  # noqa: SIM905
-}
-#: The most that any of those keeps for an element. The true size is known only after a step.
+#: The most that an elementwise optimizer keeps for an element. The true size is known only after a step.
 _STATE_TENSORS = 3
 #: Cuts at multiples of this leave vectorised kernels no remainder, which they may round in another way.
 _CUT_STEP = 1024
+
+
+MASTER = "master_weight"
 
 
 def needs_master(parameter: torch.Tensor) -> bool:
@@ -25,7 +23,7 @@ def needs_master(parameter: torch.Tensor) -> bool:
 
 
 def group(
-    parameters: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer, chunk_size: int, *, has_masters: bool
+    parameters: Iterable[torch.Tensor], chunk_size: int, *, may_cut: bool, has_masters: bool
 ) -> Iterator[list[Piece]]:
     pieces: list[Piece] = []
     filled = 0
@@ -36,7 +34,7 @@ def group(
         if pieces and (filled + size > chunk_size or pieces[0].parameter.device != parameter.device):
             yield pieces
             pieces, filled = [], 0
-        if size > chunk_size and type(optimizer) in _ELEMENTWISE and local.is_contiguous() and local.numel():
+        if size > chunk_size and may_cut and local.is_contiguous() and local.numel():
             count = -(-local.numel() * element_size // chunk_size)
             length = -(-local.numel() // (count * _CUT_STEP)) * _CUT_STEP
             yield from ([Piece(parameter, slice(start, start + length))] for start in range(0, local.numel(), length))

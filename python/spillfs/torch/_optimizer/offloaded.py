@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import itertools
+import functools
+import inspect
 import os
 import pathlib
-import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -18,19 +19,26 @@ from .._budget import Budget, BudgetRule
 from .._directory import SwapDirectory
 from .._tensors import outside_compilation
 from .backward import BackwardUpdates
-from .chunk import Chunk
-from .grouping import group
-from .loading import load_into, take_over
+from .chunk import Chunk, Piece
+from .known import is_elementwise, updates_each_parameter_alone, without_hooks
+from .lent_pieces import LentPieces
+from .loading import hides_tensors, load_into
+from .references import is_shared
+from .refusals import check_can_offload, check_can_step
 from .shards import local_part
-from .snapshot import read_state, take_snapshot
+from .snapshot_watch import SnapshotWatch
+from .state import StateStore
+from .state_mapping import StateMapping, dict_behind
 from .stream import StateStream
-from .update import Updater
+from .trainers import patch_trainers
+from .update import Updater, with_attributes
+from .whole_step import run_on_masters
 
-#: A chunk is this share of the budget, but no more than the size at which a drive is as fast as it gets.
-_CHUNKS_A_BUDGET, _LARGEST_CHUNK = 8, 32 << 20
 #: GradScaler sets these on an optimizer that unscales for itself.
 _SCALING = ("grad_scale", "found_inf")
 _NOTABLE_ELEMENTS = 1024
+#: An attribute of the wrapped optimizer, while its wrapper uses it.
+_IS_IN_USE = "_is_used_by_spillfs"
 
 
 def offload_optimizer(
@@ -42,41 +50,72 @@ def offload_optimizer(
     in_backward: bool = False,
 ) -> OffloadedOptimizer:
     """Keeps an optimizer's state in files, with at most `budget` bytes in memory. Use the result in its place."""
-    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, OffloadedOptimizer):
-        raise TypeError(f"expected a torch optimizer that is not offloaded yet, not {type(optimizer).__name__}")
-    if isinstance(optimizer, torch.optim.LBFGS) or optimizer.defaults.get("differentiable"):
-        raise ValueError("only an optimizer that updates each parameter by itself, and in place, can be offloaded")
-    limit = BudgetRule(budget).evaluate()
-    stream = StateStream(SwapDirectory(directory, "optimizer"), limit)
-    return OffloadedOptimizer(optimizer, stream, master_weights=master_weights, in_backward=in_backward)
+    check_can_offload(optimizer, in_backward=in_backward)
+    rule = BudgetRule(budget)
+    patch_trainers()
+    return OffloadedOptimizer(
+        optimizer, SwapDirectory(directory, "optimizer"), rule, master_weights=master_weights, in_backward=in_backward
+    )
 
 
 class OffloadedOptimizer(torch.optim.Optimizer):
-    """Made by `offload_optimizer`."""
+    """Made by `offload_optimizer`. Attributes and methods that it lacks are those of the wrapped optimizer."""
+
+    _keeps_state_in_files = True
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, stream: StateStream, *, master_weights: bool, in_backward: bool
+        self,
+        optimizer: torch.optim.Optimizer,
+        directory: SwapDirectory,
+        rule: BudgetRule,
+        *,
+        master_weights: bool,
+        in_backward: bool,
     ) -> None:
-        self._wrapped, self._stream = optimizer, stream
-        self._updater = Updater(optimizer, has_masters=master_weights)
+        self._wrapped, self._rule = optimizer, rule
+        self._steps_by_chunk = updates_each_parameter_alone(optimizer)
+        self._device = self._home_device()
+        self._stream = StateStream(directory, rule.evaluate(device=self._device))
+        self._store = StateStore(
+            self._stream,
+            may_cut=is_elementwise(optimizer),
+            has_masters=master_weights,
+            steps_on_loans=not self._steps_by_chunk,
+        )
+        self._updater, self._lent_pieces = Updater(optimizer, has_masters=master_weights), LentPieces()
         self._backward = BackwardUpdates(self._chunks_for_backward, self._update_in_backward) if in_backward else None
-        self._numbers = itertools.count()
-        #: In the order in which they are expected.
-        self._chunks: list[Chunk] = []
-        self._chunks_of: dict[torch.Tensor, list[Chunk]] = {}
         self._updated: dict[Chunk, None] = {}
-        self._failure: str | None = None
-        self._is_closed = False
+        self._snapshots = SnapshotWatch()
         # The base class's constructor would make groups and state of its own.
         vars(self).update({name: hooks for name, hooks in vars(optimizer).items() if name.endswith("_hooks")})
         self._patch_step_function()
-        self._step_supports_amp_scaling = getattr(optimizer, "_step_supports_amp_scaling", False)
-        refuse = _refuse_direct_use(weakref.ref(self._updater))
-        optimizer.register_step_pre_hook(refuse)
-        optimizer.register_state_dict_pre_hook(refuse)
-        optimizer.register_load_state_dict_pre_hook(refuse)
+        optimizer.register_step_pre_hook(_refuse_direct_use)
+        optimizer.register_state_dict_pre_hook(_refuse_direct_use)
+        optimizer.register_load_state_dict_pre_hook(_refuse_direct_use)
+        self._state = self._new_mapping()
+        for name, inner in vars(optimizer).copy().items():
+            if isinstance(inner, torch.optim.Optimizer) and inner.state is not optimizer.state:
+                message = f"the state of the optimizer's {name} stays in memory; offload that one instead"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._watch_gradients()
-        self._take_over_state()
+        self._open_store().take_back()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped" or name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._wrapped, name)
+        if not (inspect.ismethod(value) and self._updater.has_masters and not self._steps_by_chunk):
+            return value
+
+        @functools.wraps(value)
+        def on_masters(*given: Any, **named: Any) -> Any:
+            return run_on_masters(self._open_store(), self._parameters(), functools.partial(value, *given, **named))
+
+        return on_masters
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_ours = name.startswith("_") or hasattr(type(self), name) or not hasattr(self._wrapped, name)
+        super().__setattr__(name, value) if is_ours else setattr(self._wrapped, name, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -87,17 +126,30 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         self._wrapped.param_groups = groups
 
     @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+    def defaults(self) -> dict[str, Any]:
         return self._wrapped.defaults
 
-    @property
-    def state(self) -> Mapping[torch.Tensor, Mapping[Any, Any]]:  # type: ignore[override]
-        """Looking a parameter up reads a copy of its state."""
-        return _StateView(self)
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        self._wrapped.defaults = defaults
+
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Any, Any]:
+        if vars(self._wrapped)["state"] is not self._state:
+            self._open_store()
+        return self._state
+
+    @state.setter
+    def state(self, states: Mapping[Any, Any]) -> None:
+        if states is not self.state:
+            self._open_store()
+            vars(self._wrapped)["state"] = dict_behind(states)
+            self._open_store()
 
     @property
     def budget(self) -> int:
-        return self._stream.budget
+        self._follow_device()
+        return self._store.budget
 
     @property
     def peak_bytes(self) -> int:
@@ -111,6 +163,17 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     def _parameters(self) -> dict[torch.Tensor, int]:
         return {parameter: number for number, each in enumerate(self.param_groups) for parameter in each["params"]}
 
+    def _home_device(self) -> torch.device | None:
+        """That whose memory the budget is a share of."""
+        devices = [local_part(parameter).device for parameter in self._parameters()]
+        return max(devices, key=lambda device: device.type == "cuda", default=None)
+
+    def _follow_device(self) -> None:
+        """A model is often moved after its optimizer is made."""
+        if self._store.is_empty and (device := self._home_device()) != self._device:
+            self._device = device
+            self._store.regroup(self._rule.evaluate(device=device))
+
     def _watch_gradients(self) -> None:
         for parameter in self._parameters() if self._backward else ():
             assert self._backward is not None
@@ -118,36 +181,40 @@ class OffloadedOptimizer(torch.optim.Optimizer):
 
     def _group_parameters(self) -> None:
         """Only once they are needed, since a model is often moved or sharded after its optimizer is made."""
+        self._follow_device()
         parameters = self._updater.group_numbers = self._parameters()
-        new = [parameter for parameter in parameters if parameter not in self._chunks_of]
-        size = max(min(self.budget // _CHUNKS_A_BUDGET, _LARGEST_CHUNK), 1)
         # Backward reaches the last layers first.
-        for pieces in group(
-            new[::-1] if self._backward else new, self._wrapped, size, has_masters=self._updater.has_masters
-        ):
-            chunk = Chunk(next(self._numbers), local_part(pieces[0].parameter).device, pieces)
-            self._chunks.append(chunk)
-            for piece in pieces:
-                self._chunks_of.setdefault(piece.parameter, []).append(chunk)
+        self._store.add_chunks_for(reversed(parameters) if self._backward else parameters)
 
-    def _check_usable(self) -> None:
-        if self._is_closed:
-            raise RuntimeError("the optimizer has been closed")
-        if self._failure is not None:
-            raise RuntimeError(
-                f"the optimizer stopped halfway ({self._failure}), so its weights and state no longer agree; "
-                "load both from a checkpoint"
-            )
+    def _open_store(self) -> StateStore:
+        """Before each use of the state from outside a step."""
+        self._store.check_usable()
+        if self._updated:
+            raise RuntimeError("backward has updated some weights; call step() before using the state")
+        # The wrapped optimizer's own methods may have given it a new one.
+        if (given := vars(self._wrapped)["state"]) is not self._state:
+            self._detach_mapping()
+            self._store.replace_all(dict_behind(given))
+            self._attach_mapping(in_place_of=given)
+        if self._store.loans and not self._store.chunks:
+            self._group_parameters()
+        return self._store
 
-    @contextlib.contextmanager
-    def _changing_state(self) -> Iterator[None]:
-        self._check_usable()
-        try:
-            with torch.no_grad():
-                yield
-        except BaseException as error:
-            self._failure = f"{type(error).__name__}: {error}"
-            raise
+    def _new_mapping(self) -> StateMapping:
+        # Weakly, so that the files go with this object even if a scheduler still has the wrapped one.
+        return StateMapping(_weakly(self._open_store), _weakly(self._parameters))
+
+    def _detach_mapping(self) -> None:
+        """The state is about to be replaced. As in torch, whoever has kept `optimizer.state` keeps the old one."""
+        if is_shared(vars(self), "_state", known=vars(self._wrapped)["state"] is self._state):
+            self._state.detach(self._store)
+
+    def _attach_mapping(self, in_place_of: object) -> None:
+        self._state = self._new_mapping()
+        # An optimizer that wraps another may share its state with it.
+        inner = [it for it in vars(self._wrapped).values() if isinstance(it, torch.optim.Optimizer)]
+        for sharing in [*(it for it in inner if it.state is in_place_of), self._wrapped]:
+            vars(sharing)["state"] = self._state
 
     def _gradient_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
         if self._backward and parameter in self._backward.gradients:
@@ -168,75 +235,119 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             )
 
     def _update(self, chunk: Chunk) -> None:
-        states = chunk.states_in(self._stream.acquire(chunk))
+        store, states = self._store, chunk.states_in(self._stream.acquire(chunk))
+        for piece in chunk.pieces if store.is_all_lent else ():
+            if self._gradient_of(piece.parameter) is not None:
+                store.loans.setdefault(piece.parameter, {})
+        lent = {index: piece for index, piece in enumerate(chunk.pieces) if piece.parameter in store.loans}
+
+        def is_last(piece: Piece) -> bool:
+            return all(other is chunk or other in self._updated for other in store.chunks_of[piece.parameter])
+
+        for index, piece in lent.items():
+            states[index] = self._lent_pieces.state_of(piece, store.loans[piece.parameter], is_last=is_last(piece))
         self._updater.update(chunk, states, self._gradient_of)
+        for index, piece in lent.items():
+            self._lent_pieces.put_back(piece, store.loans[piece.parameter], states[index], is_last=is_last(piece))
+            states[index] = {}
         is_first = not any(piece.state for piece in chunk.pieces)
         self._stream.store(chunk, states)
         self._updated[chunk] = None
         if is_first:
             _warn_of_unstreamed(chunk)
 
+    def _begin_step(self) -> None:
+        store = self._open_store()
+        check_can_step(self._wrapped)
+        self._snapshots.check()
+        self._group_parameters()
+        store.take_back()
+        store.drop_all_but(self._updater.group_numbers)
+        if store.is_all_lent:
+            message = "the optimizer's budget does not hold while the program keeps the dict that it gave as its state"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
     def _chunks_for_backward(self, parameter: torch.Tensor) -> list[Chunk]:
-        self._check_usable()
+        self._store.check_usable()
         assert self._backward is not None
         if not self._backward.gradients:
-            self._group_parameters()
-        return self._chunks_of[parameter] if parameter in self._updater.group_numbers else []
+            self._begin_step()
+        return self._store.chunks_of[parameter] if parameter in self._updater.group_numbers else []
 
     @outside_compilation
     def _update_in_backward(self, chunk: Chunk) -> None:
-        with self._changing_state():
+        with self._store.changing():
             self._check_pieces(chunk)
             self._update(chunk)
             # Fused kernels do not, and backward must notice if it still needs the old weight.
             torch.autograd.graph.increment_version([piece.parameter for piece in chunk.pieces])
 
     @outside_compilation
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self._check_usable()
+    def step(self, closure: Callable[[], Any] | None = None, *given: Any, **named: Any) -> Any:
+        self._store.check_usable()
+        scaling = {name: vars(self)[name] for name in _SCALING if name in vars(self)}
+        if not self._steps_by_chunk:
+            work = functools.partial(self._step_whole, closure, *given, **named)
+        elif given or named:
+            raise TypeError(f"{type(self._wrapped).__name__}.step() takes only a closure")
+        else:
+            work = functools.partial(self._step_by_chunk, closure)
+        loss = with_attributes(self._wrapped, work, **scaling)
+        # A scheduler that was made before the wrapping looks for this.
+        vars(self._wrapped)["_opt_called"] = True
+        return loss
+
+    def _step_by_chunk(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._group_parameters()
+        self._group_parameters() if self._updated else self._begin_step()
+        store = self._store
         due = [
             chunk
-            for chunk in self._chunks
+            for chunk in store.chunks
             if chunk not in self._updated
             and any(self._gradient_of(piece.parameter) is not None for piece in chunk.pieces)
         ]
         for chunk in due:
             self._check_pieces(chunk)
-        with self._changing_state(), self._passing_on_scaling():
+        with store.changing():
             self._stream.directory.mark("optimizer")
             self._stream.expect(due)
             for chunk in due:
                 self._update(chunk)
-            self._end_step()
+            self._updater.end_step()
+            used, self._updated = self._updated, {}
+            if self._backward:
+                self._backward.end_step()
+                self._watch_gradients()
+                store.chunks = [*used, *(chunk for chunk in store.chunks if chunk not in used)]
+            store.end_step(list(used))
         return loss
 
-    @contextlib.contextmanager
-    def _passing_on_scaling(self) -> Iterator[None]:
-        scaling = {name: vars(self)[name] for name in _SCALING if name in vars(self)}
-        vars(self._wrapped).update(scaling)
+    def _step_whole(self, closure: Callable[[], Any] | None, *given: Any, **named: Any) -> Any:
+        store, loss = self._store, None
+        if closure is not None and self._updater.has_masters:
+            # The model cannot run while its weights are their masters.
+            with torch.enable_grad():
+                loss, closure = closure(), None
+        self._begin_step()
+        self._stream.directory.mark("optimizer")
+        arguments = () if closure is None and not given else (closure, *given)
+        step = functools.partial(without_hooks(type(self._wrapped).step), self._wrapped, *arguments, **named)
+        if self._updater.has_masters:
+            step = functools.partial(run_on_masters, store, self._parameters(), step)
         try:
-            yield
-        finally:
-            for name in scaling:
-                del vars(self._wrapped)[name]
-
-    def _end_step(self) -> None:
-        self._updater.end_step()
-        used, self._updated = self._updated, {}
-        if self._backward:
-            self._backward.end_step()
-            self._watch_gradients()
-            self._chunks = [*used, *(chunk for chunk in self._chunks if chunk not in used)]
-        # A scheduler that was made before the wrapping looks for this.
-        vars(self._wrapped)["_opt_called"] = True
-        self._stream.finish_writes()
-        self._stream.arrange(self._chunks)
-        self._stream.finish_writes()
-        # Forward hides these reads.
-        self._stream.expect(used)
+            result = with_attributes(self._wrapped, step, **{_IS_IN_USE: True})
+        except OSError as error:
+            store.failure = f"{type(error).__name__}: {error}"
+            raise
+        is_first = store.is_empty
+        self._open_store().take_back()
+        with store.changing():
+            store.end_step(store.chunks)
+        for chunk in store.chunks if is_first else ():
+            _warn_of_unstreamed(chunk)
+        return result if loss is None else loss
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -251,94 +362,86 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             self._backward.is_paused = before
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._wrapped.zero_grad(set_to_none)
+        # Some optimizers' own take no argument.
+        self._wrapped.zero_grad() if set_to_none else self._wrapped.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._wrapped.add_param_group(param_group)
         self._watch_gradients()
-        self._take_over_state()
-
-    def _check_between_steps(self) -> None:
-        self._check_usable()
-        if self._updated:
-            raise RuntimeError("backward has updated some weights; call step() before using the state")
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot in the wrapped optimizer's format. Its large tensors map a file that has no name."""
-        self._check_between_steps()
         parameters = self._parameters()
-        states = {key: state for key, state in take_snapshot(self._stream, self._chunks).items() if key in parameters}
-        self._wrapped.state.update({parameter: states[parameter] for parameter in parameters if parameter in states})
-        try:
-            with self._updater.using_optimizer():
-                return self._wrapped.state_dict()
-        finally:
-            for parameter in states:
-                del self._wrapped.state[parameter]
+        states = self._open_store().snapshot(parameters)
+        states |= {each: self._snapshots.watched(states[each]) for each in parameters if each in states}
+        # torch fails on the state of a parameter that is in no group.
+        kept = {key: it for key, it in states.items() if key in parameters or not isinstance(key, torch.Tensor)}
+        state = collections.defaultdict(dict, kept)
+        return with_attributes(self._wrapped, self._wrapped.state_dict, state=state, **{_IS_IN_USE: True})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also makes an optimizer that has failed usable again."""
-        if self._is_closed:
-            self._check_usable()
-        with self._updater.using_optimizer():
+        self._store.check_usable(may_have_failed=True)
+        if not hides_tensors(self._wrapped, has_masters=self._updater.has_masters):
+            self._load(state_dict)
+            return
+        # Hooks must see real tensors, so they run here.
+        state_dict = state_dict.copy()
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        self._load(state_dict, _optimizer_load_state_dict_pre_hooks={}, _optimizer_load_state_dict_post_hooks={})
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _load(self, state_dict: dict[str, Any], **attributes: object) -> None:
+        def load() -> dict[Any, Any]:
             load_into(self._wrapped, state_dict, has_masters=self._updater.has_masters)
+            return self._wrapped.state
+
+        attributes |= {"state": collections.defaultdict(dict), _IS_IN_USE: True}
+        loaded = with_attributes(self._wrapped, load, **attributes)
+        if self._store.failure is None and not self._updated:
+            self._detach_mapping()
         self._forget()
-        self._failure = None
-        self._take_over_state()
+        self._store.failure = "it was interrupted while loading"
+        self._attach_mapping(in_place_of=loaded)
+        self._store.replace_all(dict(loaded))
+        if loaded:
+            self._group_parameters()
+        self._store.take_in_loaded()
 
     def _forget(self) -> None:
-        self._stream.forget()
-        self._updater.forget()
-        self._chunks, self._chunks_of, self._updated = [], {}, {}
+        self._store.forget()
+        self._updater.end_step()
+        self._updated, self._lent_pieces, self._snapshots = {}, LentPieces(), SnapshotWatch()
         if self._backward:
             self._backward.end_step()
-
-    def _take_over_state(self) -> None:
-        held = {each: state for each in self._parameters() if (state := self._wrapped.state.pop(each, None))}
-        if held:
-            self._group_parameters()
-            with self._changing_state():
-                take_over(self._stream, self._chunks, held, has_masters=self._updater.has_masters)
 
     def close(self) -> None:
         """Deletes the state. This also happens when the optimizer is collected, and at exit."""
         self._forget()
-        self._is_closed = True
+        self._store.close()
         if self._backward:
             self._backward.close()
-        self._stream.directory.remove()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("an offloaded optimizer cannot be copied or pickled; use its state_dict()")
 
 
-class _StateView(Mapping[torch.Tensor, Mapping[Any, Any]]):
-    def __init__(self, optimizer: OffloadedOptimizer) -> None:
-        self._optimizer = optimizer
+def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
+    reference = weakref.WeakMethod(method)
 
-    def __contains__(self, parameter: object) -> bool:
-        chunks = self._optimizer._chunks_of.get(parameter, ()) if isinstance(parameter, torch.Tensor) else ()
-        return any(piece.state for chunk in chunks for piece in chunk.pieces if piece.parameter is parameter)
+    def call() -> Any:
+        if (alive := reference()) is None:
+            raise RuntimeError("this optimizer's state has gone with the one that offload_optimizer gave")
+        return alive()
 
-    def __getitem__(self, parameter: torch.Tensor) -> Mapping[Any, Any]:
-        optimizer = self._optimizer
-        optimizer._check_between_steps()
-        return types.MappingProxyType(read_state(optimizer._stream, optimizer._chunks_of.get(parameter, []), parameter))
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return filter(self.__contains__, self._optimizer._parameters())
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    return call
 
 
-def _refuse_direct_use(reference: weakref.ref[Updater]) -> Callable[..., None]:
-    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        updater = reference()
-        if not isinstance(optimizer, OffloadedOptimizer) and not (updater and updater.is_running):
-            raise RuntimeError("this optimizer's state has been offloaded; use the one that offload_optimizer gave")
-
-    return check
+def _refuse_direct_use(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not isinstance(optimizer, OffloadedOptimizer) and _IS_IN_USE not in vars(optimizer):
+        raise RuntimeError("this optimizer's state has been offloaded; use the one that offload_optimizer gave")
 
 
 def _warn_of_unstreamed(chunk: Chunk) -> None:

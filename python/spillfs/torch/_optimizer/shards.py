@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import sys
 from typing import Any
@@ -25,7 +26,11 @@ def distributed(local: torch.Tensor, spec: Any) -> torch.Tensor:
         return local
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+    # `from_local` would move it to the mesh's device.
+    typed = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    construct: Any = DTensor
+    made: torch.Tensor = construct(local, typed, requires_grad=False)
+    return made
 
 
 def share_of_elements(tensor: torch.Tensor) -> int:

@@ -1,17 +1,18 @@
-"""The whole state as tensors that map a file, so that saving it needs no memory for all of it."""
+"""Copies of the state as whole tensors: in memory, or mapping a file so that they need none."""
 
 from __future__ import annotations
 
-import ctypes
 import mmap
-import os
+from collections.abc import Callable, Iterable
 
 import torch
 
 from .chunk import Chunk, Piece, Slot, State
-from .paging import keep_paging_out
-from .shards import distributed, spec_of
+from .mapped import MappedFile
+from .shards import distributed, local_part, spec_of
 from .stream import StateStream
+
+States = dict[torch.Tensor, State]
 
 
 def _whole_slot(piece: Piece, slot: Slot, offset: int) -> Slot:
@@ -23,75 +24,69 @@ def _whole_slot(piece: Piece, slot: Slot, offset: int) -> Slot:
     return Slot(offset, nbytes, slot.dtype, local.shape, local.stride(), spec_of(piece.parameter))
 
 
-def _bytes_before(piece: Piece, slot: Slot) -> int:
-    return 0 if piece.span is None else int(piece.span.start) * slot.dtype.itemsize
+class Layout:
+    """Where the whole tensors of some parameters would lie, one after the other."""
 
+    def __init__(self, chunks: Iterable[Chunk], is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        self.states: States = {}
+        #: Of all the tensors; and with each on pages of its own.
+        self.nbytes = self.paged_bytes = 0
+        self._pieces: dict[Chunk, list[Piece]] = {}
+        for chunk in chunks:
+            for piece in (piece for piece in chunk.pieces if piece.state and is_wanted(piece.parameter)):
+                self._pieces.setdefault(chunk, []).append(piece)
+                if piece.parameter not in self.states:
+                    self.states[piece.parameter] = {key: self._place(piece, it) for key, it in piece.state.items()}
 
-def take_snapshot(stream: StateStream, chunks: list[Chunk]) -> dict[torch.Tensor, State]:
-    states: dict[torch.Tensor, State] = {}
-    size = 0
-    for piece in (piece for chunk in chunks for piece in chunk.pieces):
-        if piece.state and piece.parameter not in states:
-            state = states[piece.parameter] = dict(piece.state)
-            for key, value in state.items():
-                if isinstance(value, Slot):
-                    state[key] = _whole_slot(piece, value, size)
-                    size += state[key].nbytes + -state[key].nbytes % mmap.PAGESIZE
-    mapping = _write_and_map(stream, chunks, states, size) if size else None
-    return {
-        parameter: {key: _exported(value, mapping) for key, value in state.items()}
-        for parameter, state in states.items()
-    }
+    def _place(self, piece: Piece, value: object) -> object:
+        if not isinstance(value, Slot):
+            return value
+        slot = _whole_slot(piece, value, self.paged_bytes)
+        self.nbytes += slot.nbytes
+        self.paged_bytes += slot.nbytes + -slot.nbytes % mmap.PAGESIZE
+        return slot
 
+    def _read(self, stream: StateStream, take: Callable[[Slot, int, torch.Tensor], object]) -> None:
+        """`take` gets the slot of a whole tensor, an offset in that, and the bytes that belong there."""
+        for chunk, pieces in self._pieces.items():
+            buffer = stream.acquire(chunk)
+            for piece in pieces:
+                for key, slot in piece.state.items():
+                    if isinstance(slot, Slot) and slot.nbytes:
+                        start = 0 if piece.span is None else int(piece.span.start) * slot.dtype.itemsize
+                        take(self.states[piece.parameter][key], start, slot.bytes_in(buffer))
+            stream.release(chunk)
 
-def _write_and_map(stream: StateStream, chunks: list[Chunk], states: dict[torch.Tensor, State], size: int) -> mmap.mmap:
-    path = os.path.join(stream.directory.path, "snapshot")
-    try:
-        with open(path, "wb") as file:
-            file.truncate(size)
-            stream.expect(chunks)
-            for chunk in chunks:
-                buffer = stream.acquire(chunk)
-                try:
-                    for piece in chunk.pieces:
-                        for key, slot in piece.state.items():
-                            if isinstance(slot, Slot):
-                                file.seek(states[piece.parameter][key].offset + _bytes_before(piece, slot))
-                                data = slot.bytes_in(buffer).cpu()
-                                file.write((ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr()))
-                finally:
-                    stream.release(chunk)
-        with open(path, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
-    finally:
-        stream.directory.delete(path)
-    keep_paging_out(mapping, slack=max(stream.budget - stream.held_bytes, 0) // 2)
-    return mapping
+    def _export(self, bytes_of: Callable[[Slot], torch.Tensor], device: torch.device | None) -> States:
+        def exported(parameter: torch.Tensor, value: object) -> object:
+            if not isinstance(value, Slot):
+                return value.clone() if isinstance(value, torch.Tensor) else value
+            if not value.nbytes:
+                where = device or local_part(parameter).device
+                return distributed(torch.empty(value.shape, dtype=value.dtype, device=where), value.spec)
+            # No view, so that it alone refers to its storage, which is also what `torch.save` writes.
+            data = bytes_of(value)
+            local = torch.empty(0, dtype=value.dtype, device=data.device)
+            return distributed(local.set_(data.untyped_storage(), 0, value.shape, value.stride), value.spec)
 
+        return {each: {key: exported(each, it) for key, it in state.items()} for each, state in self.states.items()}
 
-def _exported(value: object, mapping: mmap.mmap | None) -> object:
-    if not isinstance(value, Slot):
-        return value.clone() if isinstance(value, torch.Tensor) else value
-    if mapping is None or not value.nbytes:
-        return distributed(torch.empty(value.shape, dtype=value.dtype, device="cpu"), value.spec)
-    # A storage each, since `torch.save` writes whole storages.
-    flat = torch.frombuffer(mapping, dtype=value.dtype, count=value.nbytes // value.dtype.itemsize, offset=value.offset)
-    return distributed(flat.as_strided(value.shape, value.stride), value.spec)
+    def copy_to_memory(self, stream: StateStream) -> States:
+        copies: dict[int, torch.Tensor] = {}
 
+        def take(whole: Slot, start: int, data: torch.Tensor) -> None:
+            if whole.offset not in copies:
+                copies[whole.offset] = data.new_empty(whole.nbytes)
+            copies[whole.offset][start : start + data.nbytes].copy_(data)
 
-def read_state(stream: StateStream, chunks: list[Chunk], parameter: torch.Tensor) -> State:
-    """A copy of one parameter's state, in memory."""
-    state: State = {}
-    copies: dict[object, tuple[Slot, torch.Tensor]] = {}
-    for chunk in chunks:
-        (piece,) = (piece for piece in chunk.pieces if piece.parameter is parameter)
-        buffer, state = stream.acquire(chunk), piece.state
-        for key, slot in piece.state.items():
-            if isinstance(slot, Slot):
-                if key not in copies:
-                    whole = _whole_slot(piece, slot, 0)
-                    copies[key] = whole, buffer.new_empty(whole.nbytes)
-                copies[key][1][_bytes_before(piece, slot) :][: slot.nbytes].copy_(slot.bytes_in(buffer))
-        stream.release(chunk)
-    state = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
-    return state | {key: whole.tensor_in(data) for key, (whole, data) in copies.items()}
+        self._read(stream, take)
+        return self._export(lambda slot: copies[slot.offset], None)
+
+    def copy_to_file(self, stream: StateStream, file: MappedFile) -> States:
+        base = file.reserve(self.paged_bytes)
+        self._read(stream, lambda whole, start, data: file.write(base + whole.offset + start, data))
+        region = file.map(base, self.paged_bytes) if self.paged_bytes else memoryview(b"")
+        return self._export(
+            lambda slot: torch.frombuffer(region, dtype=torch.uint8, count=slot.nbytes, offset=slot.offset),
+            torch.device("cpu"),
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import os
 import warnings
@@ -36,9 +35,11 @@ class StateStream:
 
     def __init__(self, directory: SwapDirectory, budget: int) -> None:
         self.directory, self.budget = directory, budget
+        #: With the part that the owner keeps for state that it lends.
+        self.whole_budget = budget
         self.peak_bytes = 0
         self._buffers = Buffers()
-        self._heap = HeapTrimmer(slack=max(budget // _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK))
+        self.heap = HeapTrimmer(slack=max(budget // _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK))
         #: Those that are resident, or will be once they have been read.
         self._chosen: set[Chunk] = set()
         self._resident: dict[Chunk, torch.Tensor] = {}
@@ -79,6 +80,16 @@ class StateStream:
         self._read_ahead()
         return self._resident.get(chunk, self._in_use.get(chunk, _NOTHING))
 
+    def acquire_to_overwrite(self, chunk: Chunk) -> None:
+        """The same, for a caller that will `store` all of its state anew."""
+        self._upcoming.pop(chunk, None)
+        if chunk.nbytes and chunk not in self._resident:
+            if chunk in self._writes:
+                self._end_write(chunk)
+            if chunk in self._reads:
+                self._cancel_read(chunk)
+            self._in_use[chunk] = self._await_buffer(chunk)
+
     def release(self, chunk: Chunk) -> None:
         if chunk in self._in_use:
             self._buffers.spare.append(self._in_use.pop(chunk))
@@ -96,17 +107,17 @@ class StateStream:
         if chunk.nbytes != size_before:
             del buffer
             buffer = self._buffer_of_new_size(chunk)
-        self._note_peak(extra=sum(slot.nbytes for slot, _ in placed))
+        self.note_peak(extra=sum(slot.nbytes for slot, _ in placed))
         while placed:
             placed[-1][0].local_in(buffer).copy_(placed.pop()[1])
         if chunk.device.type == "cpu":
-            self._heap.trim_if_grown()
+            self.heap.trim_if_grown()
         if chunk not in self._in_use:
             return
         if chunk in self._chosen:
             self._resident[chunk] = buffer[: chunk.nbytes].clone()
             self._resident_bytes += chunk.nbytes
-            self._note_peak()
+            self.note_peak()
             self.release(chunk)
             self.directory.delete(self._path(chunk))
         else:
@@ -120,8 +131,8 @@ class StateStream:
         if not chunk.nbytes:
             return _NOTHING
         if chunk.nbytes > self._buffers.size:
-            if 2 * self._buffers.size <= self.budget < 2 * chunk.nbytes:
-                message = f"the optimizer's budget of {self.budget} is exceeded: {chunk.nbytes} bytes of state"
+            if 2 * self._buffers.size <= self.whole_budget < 2 * chunk.nbytes:
+                message = f"the optimizer's budget of {self.whole_budget} is exceeded: {chunk.nbytes} bytes of state"
                 warnings.warn(f"{message} cannot be cut, and need twice that", RuntimeWarning, stacklevel=1)
             self._buffers.size = chunk.nbytes
             self._choose(list(self._chosen), buffers=_BUFFERS)
@@ -150,15 +161,17 @@ class StateStream:
         while self._writes:
             self._end_write(next(iter(self._writes)))
 
+    def drop_buffers(self) -> None:
+        """After an interruption, which may have lost count of them. No write may still be needed."""
+        for transfer in (*self._reads.values(), *self._writes.values()):
+            transfer.future.exception()
+        self._reads, self._writes, self._in_use, self._upcoming = {}, {}, {}, {}
+        self._buffers.start_anew()
+
     def forget(self) -> None:
         """Drops all state, whatever has failed."""
-        concurrent.futures.wait([transfer.future for transfer in (*self._reads.values(), *self._writes.values())])
-        self._resident.clear()
-        self._buffers.spare = self.memory()
-        for holder in (self._reads, self._writes, self._in_use, self._upcoming, self._chosen):
-            holder.clear()
-        self._buffers.drop_spares(down_to=0)
-        self._buffers, self._resident_bytes = Buffers(), 0
+        self.drop_buffers()
+        self._resident, self._chosen, self._resident_bytes, self._buffers = {}, set(), 0, Buffers()
         with contextlib.suppress(OSError):
             for name in os.listdir(self.directory.path):
                 self.directory.delete(os.path.join(self.directory.path, name))
@@ -166,11 +179,11 @@ class StateStream:
     def _path(self, chunk: Chunk) -> str:
         return os.path.join(self.directory.path, str(chunk.number))
 
-    def _note_peak(self, extra: int = 0) -> None:
+    def note_peak(self, extra: int = 0) -> None:
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + extra)
 
     def _start_read(self, chunk: Chunk, buffer: torch.Tensor, cause: Cause) -> None:
-        self._note_peak()
+        self.note_peak()
         swap = begin_swap("in", "optimizer", str(chunk.number), chunk.nbytes, cause, self.held_bytes)
         try:
             self._reads[chunk] = _Transfer(buffer, read_async(self._path(chunk), buffer[: chunk.nbytes]))

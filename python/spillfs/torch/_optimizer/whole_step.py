@@ -1,0 +1,42 @@
+"""Steps an optimizer of which nothing is known: once, on all its parameters, which borrow their state in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+
+from .grouping import MASTER, needs_master
+from .masters import Scratch, follow_weight
+from .shards import spec_of
+from .state import StateStore
+
+T = TypeVar("T")
+
+
+def run_on_masters(store: StateStore, parameters: Iterable[torch.Tensor], method: Callable[[], T]) -> T:
+    """Each 16-bit parameter is its master meanwhile, with its gradient widened."""
+    narrow = [each for each in parameters if needs_master(each) and (each.grad is not None or each in store)]
+    if any(spec_of(parameter) is not None for parameter in narrow):
+        raise ValueError("sharded weights can have masters only under one of torch's own optimizers")
+    swapped: dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor | None]] = {}
+    try:
+        for parameter in narrow:
+            weight, master = parameter.detach(), store.lend(parameter).pop(MASTER, None)
+            if master is not None:
+                follow_weight(master, weight, Scratch())
+            master = store.spilled(weight.float() if master is None else master)
+            gradient = None if parameter.grad is None else store.spilled(parameter.grad.float())
+            swapped[parameter], parameter.grad = (weight, parameter.grad), None
+            parameter.data = master
+            parameter.grad = gradient
+        return method()
+    finally:
+        masters = {parameter: parameter.detach() for parameter in swapped}
+        for parameter, (weight, gradient_before) in swapped.items():
+            parameter.grad = None
+            parameter.data = weight.copy_(masters[parameter])
+            parameter.grad = gradient_before
+        for parameter in swapped:
+            store.put_master(parameter, masters.pop(parameter))
