@@ -23,6 +23,8 @@ from gpu_checks import WANTED_ROUTE, Skipped
 import spillfs
 
 TOTAL_SECONDS, CHECK_SECONDS = 450, 120
+#: The exit status if no check failed, but some did not run. 2 is for bad arguments.
+SOME_SKIPPED = 3
 
 
 class Check(NamedTuple):
@@ -127,7 +129,11 @@ def run_check(check: Check, arguments: argparse.Namespace, seconds: float) -> Ou
         except OSError as error:
             if check.may_do_without_mount:
                 outcome = run_apart(check, directory, arguments, seconds)
-                return outcome._replace(summary=f"{outcome.summary}, on a plain directory")
+                status = "skipped" if outcome.status == "passed" else outcome.status
+                return outcome._replace(
+                    status=status,
+                    summary=f"nothing can be mounted; on a plain directory, {outcome.status}: {outcome.summary}",
+                )
             return Outcome("skipped", f"nothing can be mounted: {error}")
         with mount:
             outcome, stats = run_apart(check, directory, arguments, seconds), mount.stats()
@@ -186,7 +192,7 @@ def main() -> int:
         total = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
         report.write(f"\n{total}\n")
     print(f"{total}; the report is {arguments.report}")
-    return 1 if counts["failed"] or not counts["passed"] else 0
+    return 1 if counts["failed"] or not counts["passed"] else SOME_SKIPPED if counts["skipped"] else 0
 
 
 if __name__ == "__main__":

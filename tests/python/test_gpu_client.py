@@ -1,15 +1,20 @@
 """The Python client's GPU transfers against the CUDA double. Nothing here is a hardware result."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import errno
+import itertools
 import os
+import resource
 import subprocess
 import sys
 import types
 import warnings
 import weakref
+from unittest import mock
 
+import numpy
 import pytest
 
 import spillfs
@@ -164,7 +169,7 @@ def stream_waits(mount):
 
     def held_back(*arguments):
         started.append(arguments)
-        return spillfs._base.operation.InThread(lambda: held.result() or submit(*arguments).wait())
+        return spillfs._base.operation.in_thread(lambda: held.result() or submit(*arguments).wait())
 
     spillfs._transfer.submit.submit = held_back
     reading = spillfs.read_async(mount / "file", target.part(0, SIZE), 3, stream=stream.handle)
@@ -391,10 +396,83 @@ def test_the_offloader_waits_for_every_stream_and_outlasts_a_full_gpu(volume, do
     double.run(swaps_activations, volume().start(env=double.environment()))
 
 
+def copies_saved_host_tensors_late(mount):
+    """The double does a queued copy only when someone waits for it, as a busy GPU would."""
+    import torch
+
+    from spillfs.torch import Offloader
+
+    stream, count = Stream(driver.primary_context(DEVICE), new_stream()), 24
+    sources = [on_gpu(bytes([index + 1]) * MIB) for index in range(count)]
+    targets, pinned = [on_gpu(bytes(MIB)) for _ in range(count)], spillfs.BufferPool()
+
+    def queue_copy(kind, to, source):
+        ends = ctypes.c_uint64(to), ctypes.c_uint64(source)
+        driver.call(f"cuMemcpy{kind}Async_v2", *ends, ctypes.c_size_t(MIB), ctypes.c_void_p(stream.handle))
+
+    class ThroughHost(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden, index):
+            on_host, context.index = pinned.tensor(MIB, torch.uint8).zero_(), index
+            queue_copy("DtoH", on_host.data_ptr(), sources[index].address)
+            pinned.record_stream(on_host, stream.handle)
+            context.save_for_backward(on_host)
+            return hidden + 1
+
+        @staticmethod
+        def backward(context, gradient):
+            (on_host,) = context.saved_tensors
+            queue_copy("HtoD", targets[context.index].address, on_host.data_ptr())
+            # As torch does for the page-locked memory that it has given out itself.
+            with contextlib.suppress(ValueError):
+                pinned.record_stream(on_host, stream.handle)
+            return gradient, None
+
+    offloader = Offloader(mount, budget=3 * MIB)
+    for _ in range(2):
+        hidden = torch.ones(1, requires_grad=True)
+        with offloader:
+            for index in range(count):
+                hidden = ThroughHost.apply(hidden, index)
+            hidden.backward()
+        stream.event().wait()
+        assert offloader.report.read_bytes > 12 * MIB
+        assert [set(target.load()) for target in targets] == [{index + 1} for index in range(count)]
+
+
+def test_the_offloader_heeds_copies_of_host_tensors_that_do_not_block(mount, double):
+    pytest.importorskip("torch", reason="spillfs.torch needs torch")
+    double.run(copies_saved_host_tensors_late, mount)
+
+
+def loads_many_tensors(mount):
+    """torch has no CUDA here, so the double's memory stands for that of each tensor."""
+    from spillfs._safetensors import load
+
+    spillfs.save({str(index): numpy.full(8, index, "u2") for index in range(3000)}, mount / "file")
+    memory, starts = on_gpu(bytes(3000 * 16)), itertools.count(0, 16)
+    library = mock.Mock(is_on_gpu=True, allocate=lambda nbytes: memory.part(next(starts), nbytes))
+    load._Library = lambda *_: library
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    spillfs.load(mount / "file", device="cuda")
+    assert sorted(numpy.frombuffer(memory.load(), "u2")[::8]) == list(range(3000))
+
+
+def test_loading_thousands_of_tensors_takes_few_descriptors(mount, double):
+    double.run(loads_many_tensors, mount)
+
+
+def test_the_bytes_of_a_strided_view_of_one_element_are_found():
+    torch = pytest.importorskip("torch", reason="the view is a torch tensor")
+    from spillfs._memory.region import memory_of
+    from spillfs._safetensors.save import _bytes_of
+
+    view = torch.arange(6, dtype=torch.int16).view(2, 3)[1:, 1]
+    assert _bytes_of(memory_of(view, writable=False)).tolist() == [4, 0]
+
+
 def test_a_copy_back_selects_the_device_before_the_stream():
     """torch's documented behaviour is not at hand without CUDA, so this holds the order of the calls."""
-    from unittest import mock
-
     from spillfs._memory.region import _copy_tensor
 
     torch, tensor = mock.MagicMock(), mock.Mock(is_cuda=True, device="cuda:1")
@@ -419,7 +497,7 @@ def validate(double, scratch, *arguments, **variables):
 def test_validate_gpu(double, scratch, binary):
     double.fault("nvidia-fs")
     done = validate(double, scratch)
-    assert done.returncode == 0 and "9 passed, 0 failed, 5 skipped" in done.stdout, done.stdout
+    assert done.returncode == 3 and "9 passed, 0 failed, 5 skipped" in done.stdout, done.stdout
     report = (scratch / "report").read_text()
     assert all(text in report for text in ("route cufile-direct, write", "GB/s", "this torch has no CUDA", '"notices"'))
     assert sorted(path.name for path in scratch.iterdir()) == ["cuda", "report"]
@@ -437,7 +515,7 @@ def test_validate_gpu_reports_faults_and_does_without_a_mount(double, scratch, b
     assert "route cufile and not cufile-direct" in validate(double, scratch, "--only", "direct on").stdout
     (scratch / "spillfs").symlink_to("/bin/false")
     done = validate(double, scratch, "--only", "client", PATH=f"{scratch}:{os.environ['PATH']}")
-    assert done.returncode == 0 and "nothing can be mounted" in done.stdout and "1 passed, 0 failed" in done.stdout
+    assert done.returncode == 3 and "nothing can be mounted" in done.stdout and "1 passed, 0 failed" in done.stdout
     done = validate(double, scratch, "--only", "plain", CUDA_DOUBLE_DIR="", LD_LIBRARY_PATH="", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "no usable GPU" in done.stdout
 
