@@ -49,8 +49,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mountpoint = mountpoint::served(&arguments.mountpoint)?;
     let is_given_as_such = mountpoint::resolved(&arguments.mountpoint)? == mountpoint;
     let mut client = ControlClient::open(&mountpoint)?;
-    // For absolute paths. An earlier release's daemon refuses it.
-    _ = client.call(format!("hello {}", quoted(&mountpoint)).as_bytes());
+    // For absolute paths.
+    client.call(format!("hello {}", quoted(&mountpoint)).as_bytes())?;
     let lines: Box<dyn Iterator<Item = std::io::Result<Vec<u8>>>> = match arguments.command.as_slice() {
         [] => Box::new(std::io::stdin().lock().split(b'\n')),
         [text] => Box::new(text.as_bytes().split(|&byte| byte == b'\n').map(|line| Ok(line.into()))),

@@ -20,7 +20,7 @@ use crate::base::range_lock::LockMode;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::text::quoted;
 use crate::store::Entry;
-use crate::volume::{Handle, Hint, OpenMode, READ, WRITE};
+use crate::volume::{AccessMode, Handle, Hint, OpenMode, READ, WRITE, permit, permit_hint};
 
 const MOST_ATTEMPTS: usize = 100;
 
@@ -43,12 +43,12 @@ impl Control {
             OpenTarget::Descriptor(number) => caller::open_file(&caller.caller, number, self.device())?,
             OpenTarget::Handle(name) => self.file_handles.find(name)?,
         };
-        let entry = self.volume.entry(file.id);
+        let entry = self.volume.nodes.entry(file.id);
         let entry = entry.map_err(|_| Error::invalid(format!("{open} is not an ordinary file")))?;
         if !file.is_verified {
             // As the kernel would judge reopening it through /proc.
-            file.reads &= self.volume.permit(caller, &entry, READ).is_ok();
-            file.writes &= self.volume.permit(caller, &entry, WRITE).is_ok();
+            file.reads &= permit(caller, &entry, READ).is_ok();
+            file.writes &= permit(caller, &entry, WRITE).is_ok();
         }
         if !suffices(&file) {
             return Err(Error::new(Errno::BADF, format!("{open} is not open for that kind of access")));
@@ -113,13 +113,15 @@ impl Session {
                 fields
             }
             Command::Label { path, label } => {
-                let canonical =
-                    self.locate(caller, &path).and_then(|inside| volume.canonical(caller, inside.rooted(), WRITE));
+                let canonical = self
+                    .locate(caller, &path)
+                    .and_then(|inside| volume.names.canonical(caller, inside.rooted(), WRITE));
                 volume.labels.set(self.uid, canonical.context(|| quoted(&path.path))?, label).map(|()| fields)?
             }
             Command::Plan(path) => {
-                let mode = OpenMode { reads: true, ..OpenMode::default() };
-                let opened = control.open(mode, || volume.find(caller, self.locate(caller, &path)?.rooted(), READ));
+                let mode = OpenMode::of(AccessMode::Read);
+                let opened =
+                    control.open(mode, || volume.names.find(caller, self.locate(caller, &path)?.rooted(), READ));
                 let handle = opened.and_then(plan::check_size).context(|| quoted(&path.path))?;
                 self.view.mounts(control, &caller.caller);
                 let loading = plan::load(self.clone(), caller.captured(), handle);
@@ -148,7 +150,7 @@ impl Session {
                 fields.with("remaining", remaining.ok_or_else(|| Error::invalid("this session has not joined"))?)
             }
             Command::Unplan => {
-                volume.clear_plans(Some(self.uid).filter(|_| !caller.is_capable(CapabilitySet::SYS_ADMIN)));
+                volume.prefetcher.clear_plans(Some(self.uid).filter(|_| !caller.is_capable(CapabilitySet::SYS_ADMIN)));
                 fields
             }
         };
@@ -163,8 +165,8 @@ impl Session {
                 control.file_behind(caller, *open, |file| file.reads || (file.writes && !hint.loads()))
             }
             Target::Path(path) => {
-                let entry = volume.find(caller, self.locate(caller, path)?.rooted(), 0)?;
-                volume.permit_hint(caller, &entry, hint).map(|()| entry)
+                let entry = volume.names.find(caller, self.locate(caller, path)?.rooted(), 0)?;
+                permit_hint(caller, &entry, hint).map(|()| entry)
             }
         };
         let handle = match control.open(OpenMode::default(), find) {
@@ -196,7 +198,7 @@ impl Session {
             return Err(Error::invalid("a directory takes no offset= or length="));
         }
         let control = self.control.clone();
-        control.volume.permit_hint(caller, &directory.0, hint)?;
+        permit_hint(caller, &directory.0, hint)?;
         let covering = control.volume.clone().hint_tree(caller.captured(), directory, hint);
         later(async move {
             let _permit = control.bulk_permits.acquire().await;

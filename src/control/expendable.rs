@@ -16,16 +16,17 @@ fn described(fields: Fields, directory: &DirectoryStats) -> Fields {
 impl Session {
     pub(super) fn make_expendable(&self, caller: &Credentials, path: &GivenPath, limit: Limit) -> Result<Started> {
         let (volume, name) = (self.control.volume.clone(), quoted(&path.path));
-        let made = self.locate(caller, path).and_then(|inside| volume.make_expendable(caller, inside.rooted(), limit));
+        let made =
+            self.locate(caller, path).and_then(|inside| volume.names.make_expendable(caller, inside.rooted(), limit));
         let directory = made.context(|| &name)?;
-        later(
-            async move { Ok(described(Fields::default(), &volume.until_settled(&directory).await.context(|| name)?)) },
-        )
+        later(async move {
+            Ok(described(Fields::default(), &volume.expendables.until_settled(&directory).await.context(|| name)?))
+        })
     }
 
     pub(super) fn lift_expendable(&self, caller: &Credentials, path: &GivenPath) -> Result<Fields> {
         let volume = &self.control.volume;
-        let lifted = self.locate(caller, path).and_then(|inside| volume.lift_expendable(caller, inside.rooted()));
+        let lifted = self.locate(caller, path).and_then(|inside| volume.names.lift_expendable(caller, inside.rooted()));
         lifted.map(|()| Fields::default()).context(|| quoted(&path.path))
     }
 

@@ -20,7 +20,7 @@ pub struct FileHandles(Mutex<HashMap<u64, ([u8; 8], OpenFile)>>);
 impl FileHandles {
     pub fn name(&self, number: u64, handle: &Handle) -> Result<Vec<u8>> {
         let (mode, id) = (handle.mode(), handle.entry().id);
-        let named = (random_bytes()?, OpenFile { id, reads: mode.reads, writes: mode.writes, is_verified: true });
+        let named = (random_bytes()?, OpenFile { id, reads: mode.reads(), writes: mode.writes(), is_verified: true });
         Ok([number.to_be_bytes(), self.0.lock().entry(number).or_insert(named).0].concat())
     }
 

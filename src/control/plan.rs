@@ -59,7 +59,8 @@ pub async fn load(session: Arc<Session>, caller: Credentials, handle: Arc<Handle
                 .context(|| format!("line {number}"))
                 .transpose()
         });
-        Ok(Fields::default().with("accesses", control.volume.load_plan(caller.caller.uid, &name, joined(accesses))?))
+        Ok(Fields::default()
+            .with("accesses", control.volume.prefetcher.load_plan(caller.caller.uid, &name, joined(accesses))?))
     })
     .await
 }
@@ -122,18 +123,20 @@ fn joined(mut requests: impl Iterator<Item = Result<PlannedAccess>>) -> impl Ite
 fn resolve(session: &Session, caller: &Credentials, line: &Line) -> Result<PlannedAccess> {
     let located = session.locate(caller, &line.path)?;
     let (volume, path) = (&session.control.volume, located.rooted());
-    if volume.find(caller, path, 0).is_ok_and(|entry| entry.kind == FileType::Directory) {
+    if volume.names.find(caller, path, 0).is_ok_and(|entry| entry.kind == FileType::Directory) {
         return Err(Errno::ISDIR.into());
     }
     let length = line.length.map_or_else(
         || {
-            let entry =
-                volume.find(caller, path, 0).context(|| "length= is needed for a file that does not exist yet")?;
-            Ok(volume.attributes(&entry)?.size.saturating_sub(line.offset))
+            let entry = volume
+                .names
+                .find(caller, path, 0)
+                .context(|| "length= is needed for a file that does not exist yet")?;
+            Ok(volume.nodes.attributes(&entry)?.size.saturating_sub(line.offset))
         },
         Ok::<_, Error>,
     );
-    let path = volume.canonical(caller, path, if line.is_write { WRITE } else { READ })?;
+    let path = volume.names.canonical(caller, path, if line.is_write { WRITE } else { READ })?;
     let span = line.offset..line.offset.saturating_add(length?);
     Ok(PlannedAccess { path, span, is_write: line.is_write })
 }

@@ -13,7 +13,7 @@ use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::ranges::length;
 use crate::gpu::{CopyDirection, GpuRoute, GpuTransfer};
-use crate::volume::{Draft, Handle, OpenMode, READ};
+use crate::volume::{AccessMode, Draft, Handle, OpenMode, READ};
 
 const ZERO_COPY: &str = "zero-copy";
 const CACHE: &str = "cache";
@@ -62,7 +62,11 @@ impl Session {
     fn open_target(&self, caller: &Credentials, checked: &CheckedTransfer) -> Result<(Arc<Handle>, Option<Draft>)> {
         let (control, transfer) = (&self.control, &checked.transfer);
         let (volume, is_write) = (&control.volume, transfer.direction.is_write());
-        let mode = OpenMode { writes: is_write, client: self.client, ..OpenMode::default() };
+        let mode = OpenMode {
+            access: if is_write { AccessMode::Write } else { AccessMode::None },
+            client: self.client,
+            ..OpenMode::default()
+        };
         let handle = match &transfer.target {
             Target::Path(path) if transfer.publishes => {
                 let draft = volume.draft(caller, self.locate(caller, path)?.rooted(), checked.len, self.client)?;
@@ -71,11 +75,17 @@ impl Session {
             Target::Open(open) => control.open(mode, || {
                 control.file_behind(caller, *open, |file| if is_write { file.writes } else { file.reads })
             }),
-            Target::Path(path) => control.open(OpenMode { reads: !is_write, ..mode }, || {
-                let located = self.locate(caller, path)?;
-                let inside = located.rooted();
-                if is_write { volume.find_or_create(caller, inside) } else { volume.find(caller, inside, READ) }
-            }),
+            Target::Path(path) => {
+                control.open(if is_write { mode } else { OpenMode { access: AccessMode::Read, ..mode } }, || {
+                    let located = self.locate(caller, path)?;
+                    let inside = located.rooted();
+                    if is_write {
+                        volume.names.find_or_create(caller, inside)
+                    } else {
+                        volume.names.find(caller, inside, READ)
+                    }
+                })
+            }
         }?;
         if is_write {
             volume.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;

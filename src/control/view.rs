@@ -61,7 +61,7 @@ impl View {
         };
         let path = PathInView { root: &self.root, path };
         let Some(typo) = &given.typo else { return Ok(path) };
-        match if_exists(control.volume.resolve(caller, path.rooted()))? {
+        match if_exists(control.volume.names.resolve(caller, path.rooted()))? {
             Some(Resolved::Found(_)) => Ok(path),
             _ => Err(Error::invalid(format!("there is no such file, and {typo} (or put the path in double quotes)"))),
         }

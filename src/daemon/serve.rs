@@ -126,7 +126,7 @@ fn recover(volume: &Arc<Volume>) -> Result<()> {
 fn make_expendable(options: &DaemonOptions, volume: &Arc<Volume>) -> Result<()> {
     let daemon = Credentials::own();
     options.expendable.iter().try_for_each(|(path, limit)| {
-        let made = volume.make_expendable(&daemon, RootedPath { root: &volume.root, path }, *limit);
+        let made = volume.names.make_expendable(&daemon, RootedPath { root: &volume.root, path }, *limit);
         made.map(drop).context(|| format!("--expendable {}", quoted(path)))
     })
 }
@@ -174,7 +174,7 @@ fn await_ending(control: &Control, endings: &mpsc::Receiver<Ending>) -> Result<(
     }
     let clients = if matches!(ending, Ending::Stopped) { Clients::Connected } else { Clients::Gone };
     let written = volume.shut_down(clients);
-    volume.stop_notifying_kernel();
+    volume.kernel.stop_notifying();
     written.context(|| "unmounted, but not everything was written")?;
     tracing::info!("unmounted{}", if volume.store.set.is_scratch() { "" } else { ", with everything written" });
     match ending {

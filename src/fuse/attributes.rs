@@ -23,7 +23,7 @@ impl Adapter {
     pub(super) fn send_attributes(&self, inode: INodeNo, reply: ReplyAttr) {
         let attributes = match Special::of(inode) {
             Some(special) => special.attributes(),
-            None => or_reply!(reply, self.entry(inode).and_then(|entry| self.volume.attributes(&entry))),
+            None => or_reply!(reply, self.entry(inode).and_then(|entry| self.volume.nodes.attributes(&entry))),
         };
         reply.attr(&TTL, &convert::attributes(&attributes));
     }
@@ -43,7 +43,7 @@ impl Adapter {
                 changes.size = None;
             }
             or_reply!(reply, volume.change(&entry, changes).await);
-            let attributes = or_reply!(reply, volume.attributes(&entry));
+            let attributes = or_reply!(reply, volume.nodes.attributes(&entry));
             reply.attr(&TTL, &convert::attributes(&attributes));
         };
         self.changing(|_| task::spawn(change));

@@ -19,42 +19,38 @@ use crate::base::process::Caller;
 use crate::base::ranges::Span;
 use crate::base::task;
 use crate::store::Entry;
-use crate::volume::{Destination, Handle, OpenMode, QueuedWrite, Source, WriteRequest};
+use crate::volume::{AccessMode, Destination, Handle, OpenMode, Opener, QueuedWrite, Source, WriteRequest};
 
 /// The kernel's `__FMODE_EXEC`, among the flags of an open for `execve`.
 const FOR_EXECUTION: i32 = 0x20;
 
 impl Adapter {
     fn open_mode(&self, caller: &Caller, flags: i32) -> (OpenMode, FopenFlags) {
-        let access = flags & libc::O_ACCMODE;
-        let client = self.opened.process_of(caller);
-        let (reads, writes, appends) =
-            (access != libc::O_WRONLY, access != libc::O_RDONLY, flags & libc::O_APPEND != 0);
-        let mode = OpenMode {
-            reads,
-            writes,
-            appends,
-            executes: flags & FOR_EXECUTION != 0,
-            is_direct: flags & libc::O_DIRECT != 0,
-            is_draft: false,
-            by_kernel: true,
-            client,
+        let access = match (flags & libc::O_ACCMODE, flags & libc::O_APPEND != 0) {
+            (libc::O_RDONLY, _) if flags & FOR_EXECUTION != 0 => AccessMode::Execute,
+            (libc::O_RDONLY, _) => AccessMode::Read,
+            (libc::O_WRONLY, false) => AccessMode::Write,
+            (libc::O_WRONLY, true) => AccessMode::Append,
+            (_, false) => AccessMode::ReadWrite,
+            (_, true) => AccessMode::ReadAppend,
         };
+        let opener = if flags & libc::O_DIRECT != 0 { Opener::KernelDirect } else { Opener::Kernel };
+        let mode = OpenMode { access, opener, client: self.opened.process_of(caller) };
         let mut reply = FopenFlags::empty();
         // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
-        let wants_cache = self.control.page_cache.load(Relaxed) && !mode.is_direct;
-        let may_cache = reads && (wants_cache || !self.maps_direct_handles);
+        let wants_cache = self.control.page_cache.load(Relaxed) && opener == Opener::Kernel;
+        let may_cache = mode.reads() && (wants_cache || !self.maps_direct_handles);
         reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
-        reply.set(FopenFlags::FOPEN_KEEP_CACHE, may_cache && self.volume.keeps_kernel_pages.load(Relaxed));
-        reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes);
+        reply.set(FopenFlags::FOPEN_KEEP_CACHE, may_cache && self.volume.kernel.keeps_pages());
+        reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
         (mode, reply)
     }
 
     pub(super) fn created(&self, caller: &Caller, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
         let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(caller, flags));
-        let attributes = convert::attributes(&or_reply!(reply, self.volume.add_lookup(&entry)));
+        let attributes = convert::attributes(&or_reply!(reply, self.volume.nodes.add_lookup(&entry)));
         let opened =
-            task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.forget(entry.id, 1)));
+            task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.nodes.forget(entry.id, 1)));
         let opened = or_reply!(reply, opened);
         if flags & (libc::O_EXCL | libc::O_TRUNC) != 0 {
             opened.become_author();
@@ -88,7 +84,7 @@ impl Adapter {
             let handle = table.add(Opened::File(or_reply!(reply, opened)));
             reply.opened(handle, open_flags);
         };
-        if mode.writes { self.changing(|_| task::spawn(opening)) } else { task::start(opening) }
+        if mode.writes() { self.changing(|_| task::spawn(opening)) } else { task::start(opening) }
     }
 
     /// Of pages that were changed through a mapping.
@@ -108,7 +104,7 @@ impl Adapter {
         lock_owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let source = if lock_owner.is_some() || !file.can_read() { Source::Client } else { Source::PageCache };
+        let source = if lock_owner.is_some() || !file.mode().reads() { Source::Client } else { Source::PageCache };
         // The kernel leaves O_SYNC to us when a file bypasses its cache.
         let request = WriteRequest { offset, source, syncs: flags.0 & libc::O_DSYNC != 0 };
         self.run_write(file.queue_write(request, data.len() as u64), data, reply);

@@ -22,7 +22,7 @@ impl Adapter {
     ) -> Result<()> {
         let mut add = |id, next, kind, name: &OsStr| !reply.add(INodeNo(id), next, convert::kind(kind), name);
         let Some(special) = Special::of(inode) else {
-            return self.volume.list(caller, &self.volume.entry(inode.0)?, listing, offset, add);
+            return self.volume.listings.list(caller, &self.volume.nodes.entry(inode.0)?, listing, offset, add);
         };
         let parent = self.specials.directory_of(special)?.id;
         let dots = [(inode.0, FileType::Directory, "."), (parent, FileType::Directory, "..")];

@@ -120,7 +120,7 @@ pub fn read_ahead_setting(device: (u32, u32)) -> String {
 /// Mounts. Requests queue up until the session runs.
 pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) -> Result<Session<Adapter>> {
     let volume = &control.volume;
-    volume.keeps_kernel_pages.store(options.page_cache, Relaxed);
+    volume.kernel.set_keeps_pages(options.page_cache);
     let mut config = Config::default();
     config.mount_options = vec![
         MountOption::FSName("spillfs".into()),
@@ -157,6 +157,6 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
         _ = control.mount.set(mount);
     }
     let (notifier, connection_number) = (session.notifier(), control.device().map_or(0, |device| device.1));
-    _ = volume.kernel.set(Box::new(kernel::Kernel { notifier, connection, connection_number, write_backs }));
+    volume.kernel.attach(kernel::Kernel { notifier, connection, connection_number, write_backs });
     Ok(session)
 }

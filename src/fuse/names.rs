@@ -22,7 +22,7 @@ fn is_special(parent: &Arc<Entry>, name: &OsStr) -> Result<bool> {
 impl Adapter {
     /// Nothing in `.spillfs` can be changed.
     pub(super) fn entry(&self, inode: INodeNo) -> Result<Arc<Entry>> {
-        if Special::of(inode).is_some() { Err(Errno::PERM.into()) } else { self.volume.entry(inode.0) }
+        if Special::of(inode).is_some() { Err(Errno::PERM.into()) } else { self.volume.nodes.entry(inode.0) }
     }
 
     pub(super) fn parent_of(&self, parent: INodeNo, name: &OsStr) -> Result<Arc<Entry>> {
@@ -37,12 +37,12 @@ impl Adapter {
         let parent = or_reply!(reply, self.entry(parent));
         match or_reply!(reply, is_special(&parent, name)) {
             true => self.specials.add_lookup(parent, Kind::Directory).answer_lookup(reply),
-            false => self.add_lookup(reply, self.volume.look_up(&parent, name)),
+            false => self.add_lookup(reply, self.volume.names.look_up(&parent, name)),
         }
     }
 
     pub(super) fn add_lookup(&self, reply: ReplyEntry, entry: Result<Arc<Entry>>) {
-        let attributes = or_reply!(reply, entry.and_then(|entry| self.volume.add_lookup(&entry)));
+        let attributes = or_reply!(reply, entry.and_then(|entry| self.volume.nodes.add_lookup(&entry)));
         reply.entry_with_ttls(&convert::FIRST_ATTRIBUTES_TTL, &TTL, &convert::attributes(&attributes), Generation(0));
     }
 
@@ -54,12 +54,12 @@ impl Adapter {
         owner: fuser::Owner,
         mode: u32,
     ) -> Result<Arc<Entry>> {
-        self.volume.make(&self.parent_of(parent, name)?, name, new_entry, convert::owner(owner, mode))
+        self.volume.names.make(&self.parent_of(parent, name)?, name, new_entry, convert::owner(owner, mode))
     }
 
     pub(super) fn remove(&self, parent: INodeNo, name: &OsStr, flags: AtFlags, reply: ReplyEmpty) {
         let (volume, parent, name) =
             (self.volume.clone(), or_reply!(reply, self.parent_of(parent, name)), name.to_owned());
-        self.change_and_finish(reply, async move { volume.remove(&parent, &name, flags).await });
+        self.change_and_finish(reply, async move { volume.names.remove(&parent, &name, flags).await });
     }
 }

@@ -47,7 +47,7 @@ impl Filesystem for Adapter {
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
         self.changing(move |this| match Special::of(inode) {
             Some(special) => this.specials.forget(special, lookups),
-            None => this.volume.forget(inode.0, lookups),
+            None => this.volume.nodes.forget(inode.0, lookups),
         });
     }
 
@@ -154,13 +154,18 @@ impl Filesystem for Adapter {
         let old = (or_reply!(reply, self.parent_of(parent, name)), name.to_owned());
         let new = (or_reply!(reply, self.parent_of(new_parent, new_name)), new_name.to_owned());
         let (volume, flags) = (self.volume.clone(), RenameFlags::from_bits_retain(flags.bits()));
-        self.change_and_finish(reply, async move { volume.rename((&old.0, &old.1), (&new.0, &new.1), flags).await });
+        self.change_and_finish(
+            reply,
+            async move { volume.names.rename((&old.0, &old.1), (&new.0, &new.1), flags).await },
+        );
     }
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (entry, name) = (or_reply!(reply, self.entry(inode)), name.to_owned());
         let parent = or_reply!(reply, self.parent_of(parent, &name));
-        self.changing(move |this| this.add_lookup(reply, this.volume.link(&parent, &name, &entry).map(|()| entry)));
+        self.changing(move |this| {
+            this.add_lookup(reply, this.volume.names.link(&parent, &name, &entry).map(|()| entry))
+        });
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, drops_set_id: bool, reply: ReplyOpen) {
@@ -203,7 +208,7 @@ impl Filesystem for Adapter {
     ) {
         let (caller, parent) = (convert::caller(request), or_reply!(reply, self.entry(parent)));
         let owner = convert::owner(owner, mode);
-        self.changing(move |this| this.created(&caller, flags, reply, this.volume.make_unnamed(&parent, owner)));
+        self.changing(move |this| this.created(&caller, flags, reply, this.volume.names.make_unnamed(&parent, owner)));
     }
 
     fn read(
@@ -323,7 +328,7 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let usage = or_reply!(reply, self.volume.usage());
+        let usage = or_reply!(reply, self.volume.space.usage());
         let (total, free, available) =
             (usage.total / PAGE, usage.total.saturating_sub(usage.used) / PAGE, usage.available / PAGE);
         reply.statfs(total, free, available, usage.files, usage.free_files, PAGE as u32, 255, PAGE as u32);

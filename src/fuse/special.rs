@@ -92,11 +92,11 @@ impl Adapter {
         let streaming = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_STREAM;
         match special.kind {
             Kind::Control => {
-                let session = Session::open(&self.control, caller, self.specials.directory_of(special)?, mode.reads)?;
+                let session = Session::open(&self.control, caller, self.specials.directory_of(special)?, mode.reads())?;
                 let stream = session.replies.clone().map(|lines| LineStream::new(lines, &self.blocked_reads));
                 Ok((Opened::Control(session, stream), streaming))
             }
-            _ if mode.writes => Err(Errno::ACCESS.into()),
+            _ if mode.writes() => Err(Errno::ACCESS.into()),
             Kind::Trace => {
                 Ok((Opened::Trace(LineStream::new(self.volume.trace.subscribe()?, &self.blocked_reads)), streaming))
             }

@@ -21,6 +21,8 @@ pub use eviction::{Class, EvictionOrder, Forecast, NextUse, Priority, idle_betwe
 pub use history::first_address;
 pub use lookahead::Fetch;
 pub use plan::PlannedAccess;
-pub use predictor::{Client, Predictor, PredictorStats};
+#[cfg(test)]
+pub use predictor::PredictorStats;
+pub use predictor::{Client, Predictor};
 pub use read_ahead::ReadAhead;
 pub use use_order::{CountedFile, MOST_READS, RelativePath, UseOrder};

@@ -55,7 +55,7 @@ impl Entry {
     pub(super) fn status(&self) -> Result<Stat> {
         let current = self.at(|directory, name, links| {
             let mut status = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
-            status.st_nlink -= u8::from(links.retained) as libc::nlink_t;
+            status.st_nlink -= u8::from(links.naming.has_retained_link()) as libc::nlink_t;
             Ok(status)
         });
         match current {

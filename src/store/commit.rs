@@ -56,7 +56,7 @@ impl StoredFile {
             let unsynced = (!stays_as_synced).then_some(unsynced);
             self.entry.update_record(|record| {
                 identify(record);
-                (record.intent, record.unsynced) = (next.filter(|_| !self.entry.is_draft.load(Relaxed)), unsynced);
+                (record.intent, record.unsynced) = (next.filter(|_| !self.entry.is_draft()), unsynced);
             })?;
             // An empty file has no bytes to protect, and its size cannot become durable ahead of its record.
             let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();
@@ -212,7 +212,7 @@ impl StoredFile {
         }
         self.recompute_cut_page()?;
         // Nobody has seen a draft's times.
-        let times = self.state.lock().times.filter(|_| !self.entry.is_draft.load(Relaxed));
+        let times = self.state.lock().times.filter(|_| !self.entry.is_draft());
         if let Some((modified, _)) = times {
             self.entry.set_times(None, Some(modified))?;
         }

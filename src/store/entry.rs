@@ -63,14 +63,43 @@ impl Name {
     }
 }
 
+/// What keeps an inode on the drive.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Naming {
+    /// A name that it has been looked up by.
+    #[default]
+    Known,
+    /// A name that has not been looked up. A link in the `unlinked` directory lets the daemon reach it.
+    Unknown,
+    /// Only a link in the `unlinked` directory.
+    Retained,
+    /// Nothing.
+    Gone,
+}
+
+impl Naming {
+    pub fn has_retained_link(self) -> bool {
+        matches!(self, Self::Unknown | Self::Retained)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Life {
+    /// It is being written under no name, so a crash needs no intent to undo that.
+    Draft,
+    Live,
+    /// The daemon took its name, which the kernel may still hold.
+    Evicted,
+    /// It has no name and no user, and its data is being deleted.
+    Deleted,
+    EvictedAndDeleted,
+}
+
 #[derive(Default)]
 pub(super) struct Links {
     /// The names it has been looked up by. A hard link may give it more.
     pub names: Vec<Name>,
-    /// It has a link in the `unlinked` directory, for want of a known name.
-    pub retained: bool,
-    /// That link is its only one.
-    pub unlinked: bool,
+    pub naming: Naming,
     /// The directory that its last name was in.
     pub last_directory: Option<Arc<Entry>>,
     /// Of a directory that the daemon has removed: where it is made again if a client turns out to need it.
@@ -94,12 +123,7 @@ pub struct Entry {
     pub inode: u64,
     /// No other entry of this mount has it.
     serial: u64,
-    /// The daemon took its name, which the kernel may still hold.
-    pub is_evicted: AtomicBool,
-    /// It is being written under no name, so a crash needs no intent to undo that.
-    pub(super) is_draft: AtomicBool,
-    /// It has no name and no user, and its data is being deleted.
-    pub is_deleted: AtomicBool,
+    pub(super) life: Mutex<Life>,
     /// Of a directory: held to read or change its names.
     pub(super) listing: RwLock<()>,
     /// Of a directory: its names may have changed since it was last synced.
@@ -128,9 +152,7 @@ impl Entry {
             store: store.clone(),
             inode: status.st_ino,
             serial,
-            is_evicted: AtomicBool::new(false),
-            is_draft: AtomicBool::new(false),
-            is_deleted: AtomicBool::new(false),
+            life: Mutex::new(Life::Live),
             listing: RwLock::default(),
             unsynced: AtomicBool::new(true),
             syncing: async_lock::Mutex::new(()),
@@ -262,7 +284,9 @@ impl Entry {
                 }
                 (Some(_), _) => continue,
                 (None, _) if self.id == ROOT_ID => action(self.store.set.files.as_fd(), ".".as_ref(), &links),
-                (None, _) if links.retained => action(self.store.set.unlinked.as_fd(), &self.retained_name(), &links),
+                (None, _) if links.naming.has_retained_link() => {
+                    action(self.store.set.unlinked.as_fd(), &self.retained_name(), &links)
+                }
                 // The kernel answers this by looking the path up again.
                 (None, _) => Err(Errno::STALE.into()),
             };
@@ -297,7 +321,42 @@ impl Entry {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.links.lock().unlinked
+        matches!(self.links.lock().naming, Naming::Retained | Naming::Gone)
+    }
+
+    pub(super) fn is_draft(&self) -> bool {
+        *self.life.lock() == Life::Draft
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        matches!(*self.life.lock(), Life::Evicted | Life::EvictedAndDeleted)
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        matches!(*self.life.lock(), Life::Deleted | Life::EvictedAndDeleted)
+    }
+
+    fn change_life(&self, steps: &[(Life, Life)]) -> bool {
+        let life = &mut *self.life.lock();
+        steps.iter().find(|(from, _)| from == life).map(|&(_, to)| *life = to).is_some()
+    }
+
+    /// Comes before its name is taken, so that nobody opens it meanwhile.
+    pub fn begin_eviction(&self) -> bool {
+        self.change_life(&[(Life::Live, Life::Evicted)])
+    }
+
+    pub fn undo_eviction(&self) {
+        self.change_life(&[(Life::Evicted, Life::Live)]);
+    }
+
+    /// False if its deletion has begun already.
+    pub fn begin_deletion(&self) -> bool {
+        self.change_life(&[
+            (Life::Draft, Life::Deleted),
+            (Life::Live, Life::Deleted),
+            (Life::Evicted, Life::EvictedAndDeleted),
+        ])
     }
 
     /// Must come before the inode number can be used again.
@@ -323,7 +382,7 @@ impl Entry {
         let held = self.held_bytes().unwrap_or(0);
         let record = self.record.lock().clone();
         let mut links = self.links.lock();
-        if !std::mem::take(&mut links.retained) {
+        if std::mem::replace(&mut links.naming, Naming::Gone) == Naming::Gone {
             return Ok(());
         }
         self.retire_inode();
@@ -396,7 +455,7 @@ impl Store {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.purge();
-        if self.links.get_mut().retained {
+        if self.links.get_mut().naming == Naming::Unknown {
             // It lives on under a name we never looked up.
             _ = fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty());
         }

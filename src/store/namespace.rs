@@ -12,7 +12,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use super::Owner;
 use super::attributes::backing_mode;
 use super::descriptors::Part;
-use super::entry::{Entry, Links, Name, Origin, ROOT_ID};
+use super::entry::{Entry, Life, Links, Name, Naming, Origin, ROOT_ID};
 use super::member::open_directory;
 use crate::base::error::{Errno, Result, if_exists};
 use crate::base::task;
@@ -90,10 +90,15 @@ impl Entry {
         child.enter_census().map(|()| child)
     }
 
+    /// For the daemon's own use: it checks no permission and follows no link.
+    pub fn at_path(self: &Arc<Self>, path: &std::path::Path) -> Result<Arc<Self>> {
+        path.iter().try_fold(self.clone(), |parent, name| parent.lookup(name))
+    }
+
     fn drop_retained_link(&self, links: &mut Links) -> Result<()> {
-        if links.retained {
+        if links.naming.has_retained_link() {
             fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty())?;
-            (links.retained, links.unlinked) = (false, false);
+            links.naming = Naming::Known;
             self.store.unlinked.lock().remove(&self.id);
         }
         Ok(())
@@ -140,7 +145,6 @@ impl Entry {
         let serial = self.store.new_serial();
         let file = self.create_file(&self.store.set.unlinked, serial.to_string().as_ref(), owner)?;
         let made = self.entry_for_new_file(file, serial)?;
-        made.links.lock().retained = true;
         made.note_unlinked(&mut made.links.lock());
         made.enter_census()?;
         made.set_first_owner(owner).map(|()| made)
@@ -148,7 +152,7 @@ impl Entry {
 
     /// The same, for one that is opened once and then given to [`Self::publish`].
     pub fn make_draft(&self, owner: Owner) -> Result<Arc<Self>> {
-        self.make_unnamed(owner).inspect(|draft| draft.is_draft.store(true, Relaxed))
+        self.make_unnamed(owner).inspect(|draft| *draft.life.lock() = Life::Draft)
     }
 
     /// Gives a committed draft its name, unless that is taken.
@@ -165,13 +169,13 @@ impl Entry {
             other => other?,
         }
         *links = Links { names: vec![Name { parent: self.clone(), name: name.into() }], ..Links::default() };
-        draft.is_draft.store(false, Relaxed);
+        *draft.life.lock() = Life::Live;
         self.store.unlinked.lock().remove(&draft.id);
         Ok(())
     }
 
     fn note_unlinked(self: &Arc<Self>, links: &mut Links) {
-        links.unlinked = true;
+        links.naming = Naming::Retained;
         self.store.unlinked.lock().insert(self.id, Arc::downgrade(self));
     }
 
@@ -269,11 +273,12 @@ impl Entry {
             status.st_nlink = if is_last_link { 0 } else { status.st_nlink - u8::from(retained) as libc::nlink_t };
             links.last_seen = Some(Box::new(status));
         }
-        links.retained |= retained;
         if retained && is_last_link {
             self.note_unlinked(&mut links);
+        } else if retained {
+            links.naming = Naming::Unknown;
         } else if is_last_link {
-            links.unlinked = self.kind == FileType::RegularFile;
+            links.naming = if self.kind == FileType::RegularFile { Naming::Gone } else { Naming::Known };
             drop(links);
             self.retire_inode();
             self.store.set.records.forget(self.inode)?;

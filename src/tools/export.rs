@@ -47,7 +47,7 @@ pub fn export(stores: &[PathBuf], paths: &[PathBuf], destination: &Path, lost: L
     let paths = if paths.is_empty() { &[PathBuf::new()][..] } else { paths };
     let find = |path: &PathBuf| {
         let path: PathBuf = path.iter().filter(|name| *name != "." && *name != "/").collect();
-        Ok((volume.entry_at(&path).context(|| quoted(&path))?, path))
+        Ok((volume.root.at_path(&path).context(|| quoted(&path))?, path))
     };
     let (tops, paths): (Vec<_>, Vec<_>) = paths.iter().map(find).collect::<Result<_>>()?;
     let tally = FileProgress::of("exporting", &volume, &tops);
@@ -93,7 +93,7 @@ impl Export<'_> {
     }
 
     fn copy(&mut self, entry: &Arc<Entry>, to: &Path) -> Result<()> {
-        let attributes = self.volume.attributes(entry)?;
+        let attributes = self.volume.nodes.attributes(entry)?;
         match entry.kind {
             FileType::Directory if to.components().as_path().symlink_metadata().is_ok_and(|there| there.is_dir()) => {}
             FileType::Directory => {

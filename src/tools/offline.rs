@@ -45,7 +45,7 @@ impl FileProgress {
         let mut total = (0, 0);
         let mut count = |entry: &Arc<Entry>| {
             if entry.kind == FileType::RegularFile {
-                total = (total.0 + 1, volume.attributes(entry)?.size.saturating_add(total.1));
+                total = (total.0 + 1, volume.nodes.attributes(entry)?.size.saturating_add(total.1));
             }
             Ok(())
         };

@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use rustix::fs::FileType;
 
 use super::Volume;
+use super::commits::Descriptors;
+use super::expendable::Change;
+use super::open_mode::{OpenMode, Opener};
 use super::page_cache::KernelPages;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::range_lock::{Claim, LockMode};
@@ -19,22 +22,6 @@ use crate::engine::Requester;
 use crate::policy::ReadAhead;
 use crate::store::{Entry, Writer};
 
-#[derive(Clone, Copy, Default)]
-pub struct OpenMode {
-    pub reads: bool,
-    pub writes: bool,
-    pub appends: bool,
-    pub executes: bool,
-    /// As `O_DIRECT`.
-    pub is_direct: bool,
-    /// Its file gets a name once it is whole on the drives.
-    pub is_draft: bool,
-    /// The kernel may keep pages of the file while this handle lasts.
-    pub by_kernel: bool,
-    /// The process whose accesses these are.
-    pub client: u32,
-}
-
 pub struct Handle {
     pub(super) id: u64,
     pub(super) volume: Arc<Volume>,
@@ -44,33 +31,32 @@ pub struct Handle {
     pub(super) path: Arc<Path>,
     pub(super) path_hash: u64,
     pub(super) read_ahead: Mutex<ReadAhead>,
-    /// The processes that have written through it, and not closed it since.
-    pub(super) writing_processes: Mutex<Vec<u32>>,
-    /// A descriptor of it was closed since it was last written through.
-    pub(super) is_closed: AtomicBool,
+    pub(super) descriptors: Descriptors,
     /// It counts among its node's `authors`.
     is_author: AtomicBool,
     pub(super) kernel_pages: Arc<KernelPages>,
 }
 
+/// For a handle, or for a transfer that overwrites.
+pub(super) fn new_writer_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, SeqCst)
+}
+
 impl Volume {
     pub fn open_file(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
-        let handle = self.open_even_if_lost(entry, mode)?;
-        if !mode.reads {
+        let handle = self.open_as(entry, mode, entry.path())?;
+        if !mode.reads() {
             return Ok(handle);
         }
         // Some clients check nothing but `open`.
         if let Err(error) = handle.file.stored.check_intact(&EVERYTHING) {
-            return Err(if self.discard_damaged(entry) { Errno::STALE.into() } else { error });
+            return Err(if self.expendables.discard_damaged(entry) { Errno::STALE.into() } else { error });
         }
         if handle.size() > 0 {
-            self.count_read(entry);
+            self.expendables.note(Change::Read(entry));
         }
         Ok(handle)
-    }
-
-    fn open_even_if_lost(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
-        self.open_as(entry, mode, entry.path())
     }
 
     /// `path` is for labels, the learner and the trace.
@@ -85,62 +71,32 @@ impl Volume {
             FileType::Directory => return Err(Errno::ISDIR.into()),
             _ => return Err(Error::invalid("it is not a regular file")),
         }
-        if mode.writes {
-            self.check_writable()?;
+        if mode.writes() {
+            self.lifecycle.check_writable()?;
         }
-        // Counted first, so that an unlink cannot delete the data while it is being opened.
-        let kernel_pages = self.nodes.update(entry, |node| {
-            if entry.is_deleted.load(SeqCst) || entry.is_evicted.load(SeqCst) {
-                return Err(Errno::STALE);
-            }
-            node.handles += 1;
-            node.kernel_handles += u32::from(mode.by_kernel);
-            node.executions += u32::from(mode.executes);
-            Ok(node.kernel_pages.get_or_insert_default().clone())
-        })?;
-        let file = self.cache.open(entry).inspect_err(|_| self.uncount_handle(entry, mode))?;
+        let (file, kernel_pages) = self.nodes.open(entry, mode)?;
         let path: Arc<Path> = path.unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
         Ok(Arc::new(Handle {
-            id: self.next_handle.fetch_add(1, SeqCst),
+            id: new_writer_id(),
             volume: self.clone(),
             file,
             mode,
             path_hash: stable_hash(&*path),
             path,
             read_ahead: Mutex::default(),
-            writing_processes: Mutex::default(),
-            is_closed: AtomicBool::new(false),
+            descriptors: Descriptors::default(),
             is_author: AtomicBool::new(false),
             kernel_pages,
         }))
     }
 
-    fn uncount_handle(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) {
-        let leaves_pages = self.nodes.update(entry, |node| {
-            node.handles -= 1;
-            node.kernel_handles -= u32::from(mode.by_kernel);
-            node.executions -= u32::from(mode.executes);
-            if self.keeps_kernel_pages.load(SeqCst) {
-                return false;
-            }
-            let kernel_pages = if node.handles == 0 { node.kernel_pages.take() } else { node.kernel_pages.clone() };
-            node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
-        });
-        if leaves_pages {
-            // The next open would drop them unused.
-            let (volume, id) = (self.clone(), entry.id);
-            task::spawn(async move { _ = volume.on_kernel(move |kernel| kernel.drop_pages(id, &EVERYTHING)).await });
-        }
-        self.reap_later(entry.clone());
-    }
-
     /// Opens with `O_TRUNC`.
     pub async fn open_emptied(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
         // With O_RDONLY, the kernel looks for a running program only after we have emptied the file.
-        if !mode.writes && self.nodes.update(entry, |node| node.executions > 0) {
+        if !mode.writes() && self.nodes.is_executing(entry) {
             return Err(Errno::TXTBSY.into());
         }
-        let handle = self.open_even_if_lost(entry, mode)?;
+        let handle = self.open_as(entry, mode, entry.path())?;
         handle.empty().await?;
         Ok(handle)
     }
@@ -154,13 +110,13 @@ impl Handle {
     /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.
     pub async fn empty(&self) -> Result<()> {
         self.become_author();
-        self.volume.truncate(&self.file, 0, self.mode.writes.then(|| self.as_overwriter())).await
+        self.volume.truncate(&self.file, 0, self.mode.writes().then(|| self.as_overwriter())).await
     }
 
     /// Its client has asked for a file with nothing in it.
     pub fn become_author(&self) {
         if !self.is_author.swap(true, SeqCst) {
-            self.volume.nodes.update(self.entry(), |node| node.authors += 1);
+            self.volume.nodes.count_authors(self.entry(), 1);
         }
     }
 
@@ -168,8 +124,7 @@ impl Handle {
     /// truth that was evicted, and this very call has made the file anew.
     pub(super) fn distrust_gap_before(&self, start: u64) {
         let (volume, entry) = (&self.volume, self.entry());
-        if start > self.size() && volume.expendables.hold(entry) && volume.nodes.update(entry, |node| node.authors == 0)
-        {
+        if start > self.size() && volume.expendables.covers(entry) && !volume.nodes.has_authors(entry) {
             self.file.stored.distrust_gap_before(start);
         }
     }
@@ -195,11 +150,7 @@ impl Handle {
         let stored = &self.file.stored;
         let is_being_filled =
             !stored.has_lost_any(&EVERYTHING) && stored.has_unfinished_writers() && !stored.unreadable().is_empty();
-        !is_being_filled && self.volume.discard_damaged(self.entry())
-    }
-
-    pub fn can_read(&self) -> bool {
-        self.mode.reads
+        !is_being_filled && self.volume.expendables.discard_damaged(self.entry())
     }
 
     pub fn size(&self) -> u64 {
@@ -208,23 +159,22 @@ impl Handle {
 
     /// Takes a place among the control commands on this file.
     pub fn queue_command(&self, span: Span, mode: LockMode) -> Claim {
-        let order = self.volume.nodes.update(self.entry(), |node| node.order.get_or_insert_default().clone());
-        order.claim(span, mode)
+        self.volume.nodes.command_order(self.entry()).claim(span, mode)
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.mode.writes {
+        if self.mode.writes() {
             self.finish_on_drop();
         }
         if *self.is_author.get_mut() {
-            self.volume.nodes.update(self.entry(), |node| node.authors -= 1);
+            self.volume.nodes.count_authors(self.entry(), -1);
         }
         // Its client has a cache of its own. The next file gets these buffers while the processor still caches them.
-        if self.mode.is_direct && self.entry().has_single_use_id() {
+        if self.mode.opener == Opener::KernelDirect && self.entry().has_single_use_id() {
             self.volume.cache.drop_unused(&self.file);
         }
-        self.volume.uncount_handle(self.entry(), self.mode);
+        self.volume.nodes.close(self.entry(), self.mode);
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use rustix::fs::FileType;
 
-use super::paths::{READ, SEARCH, WRITE};
+use super::commits::Event;
+use super::paths::{READ, SEARCH, WRITE, permit};
 use super::{Handle, OpenMode, Volume};
 use crate::base::credentials::Credentials;
 use crate::base::error::{Context, Errno, Result};
@@ -66,7 +67,7 @@ impl Handle {
                 return cache.load(file, &span, hint == Hint::Pin, self.requester()).await.map(|()| length(&span));
             }
             Hint::Unpin => cache.unpin(file, span),
-            Hint::Flush if *span == EVERYTHING => drop(self.volume.commit(file).await?),
+            Hint::Flush if *span == EVERYTHING => self.volume.commits.claim_and_handle(file, Event::Flush).await?,
             Hint::Flush => {
                 let _no_writes = file.ranges.shared(span.clone()).await;
                 cache.flush(file, span).await;
@@ -87,15 +88,15 @@ impl Handle {
     }
 }
 
-impl Volume {
-    /// Loading needs the right to read; the other hints need the right to read or to write.
-    pub fn permit_hint(&self, caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()> {
-        match self.permit(caller, entry, if entry.kind == FileType::Directory { READ | SEARCH } else { READ }) {
-            Err(_) if !hint.loads() && entry.kind == FileType::RegularFile => self.permit(caller, entry, WRITE),
-            other => other,
-        }
+/// Loading needs the right to read; the other hints need the right to read or to write.
+pub fn permit_hint(caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()> {
+    match permit(caller, entry, if entry.kind == FileType::Directory { READ | SEARCH } else { READ }) {
+        Err(_) if !hint.loads() && entry.kind == FileType::RegularFile => permit(caller, entry, WRITE),
+        other => other,
     }
+}
 
+impl Volume {
     /// Applies a hint to every file below a directory that the caller may use. It comes with the caller's path for it.
     pub async fn hint_tree(
         self: Arc<Self>,
@@ -139,12 +140,12 @@ impl Volume {
             for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
                 let Ok(entry) = directory.lookup(&item.name) else { continue };
                 let path = directory_path.join(&item.name);
-                if self.permit_hint(caller, &entry, hint).is_err() {
+                if permit_hint(caller, &entry, hint).is_err() {
                     covered.skipped += 1;
                 } else if entry.kind == FileType::Directory {
                     directories.push((entry, path));
                 } else if hint.loads() {
-                    let size = self.attributes(&entry)?.size;
+                    let size = self.nodes.attributes(&entry)?.size;
                     if size > room {
                         files.push((entry, path, 0..room));
                         return if hint == Hint::Pin { Err(self.cache.pin_refusal()) } else { Ok((files, covered)) };

@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::access::{Direction, Origin};
-use super::prefetcher::AccessGuard;
+use super::handle::new_writer_id;
+use super::observation::AccessGuard;
 use super::write::checked_span;
-use super::{AssuredTurns, FlushMode, Handle};
+use super::{AssuredTurns, FlushMode, Handle, Opener};
 use crate::base::error::Result;
 use crate::base::range_lock::Claim;
 use crate::base::ranges::{Span, length, widen};
@@ -58,8 +59,7 @@ impl Handle {
         let size_before = self.size();
         let span = if is_write { wanted } else { offset..wanted.end.min(size_before).max(offset) };
         let overwrites = is_write && !span.is_empty() && span.end <= size_before;
-        let writer =
-            overwrites.then(|| Writer { id: self.volume.next_handle.fetch_add(1, Relaxed), only_appends: false });
+        let writer = overwrites.then(|| Writer { id: new_writer_id(), only_appends: false });
         if !is_write {
             self.file.stored.check_readable(&span)?;
         } else if !span.is_empty() {
@@ -68,8 +68,8 @@ impl Handle {
             self.kernel_pages.note_outdated(&span);
         }
         // Those are mostly moved whole, and once.
-        if !self.mode.is_draft && !self.entry().has_single_use_id() {
-            self.volume.recent_files.note_use(&self.file);
+        if self.mode.opener != Opener::Draft && !self.entry().has_single_use_id() {
+            self.volume.nodes.recent_files.note_use(&self.file);
         }
         let guard = self.begin_access(&span, size_before, direction, Origin::Transfer);
         Ok(Lease {
@@ -85,13 +85,13 @@ impl Handle {
             guard,
         })
     }
-}
 
-impl Handle {
     /// Whether a write is left in the cache as far as there is room, so that its client need not wait for the drives.
     pub(super) fn keeps_transfer_in_cache(&self, span: &Span) -> bool {
         let volume = &self.volume;
-        volume.options.flush == FlushMode::Lazy && !self.mode.is_draft && length(span) <= volume.cache.holding_limit()
+        volume.options.flush == FlushMode::Lazy
+            && self.mode.opener != Opener::Draft
+            && length(span) <= volume.cache.holding_limit()
     }
 }
 

@@ -6,16 +6,14 @@ use std::sync::Arc;
 
 use rustix::fs::FileType;
 
-use super::Volume;
 use super::expendable::in_present;
-use crate::base::error::{Result, if_exists};
+use crate::base::error::{Errno, Result, if_exists};
 use crate::base::process::Caller;
-use crate::base::quota::Share;
+use crate::base::quota::{Quota, Share, Users};
 use crate::base::size::MIB;
 use crate::store::Entry;
 
-/// For the snapshots of all open directories together.
-pub(super) const MOST_SNAPSHOT_BYTES: u64 = 16 * MIB;
+const MOST_SNAPSHOT_BYTES: u64 = 16 * MIB;
 const LARGEST_SNAPSHOT: usize = 4 << 20;
 
 /// What an open directory remembers between reads.
@@ -42,7 +40,14 @@ impl Snapshot {
     }
 }
 
-impl Volume {
+/// Bounds the snapshots of all open directories together.
+pub struct Listings(Arc<Quota>);
+
+impl Listings {
+    pub(super) fn new(users: Users) -> Self {
+        Self(Quota::new(MOST_SNAPSHOT_BYTES, users, "bytes of names", Errno::NOMEM))
+    }
+
     /// Hands `add` each name from `offset` on, with the offset of the next, until it gives false.
     pub fn list(
         &self,
@@ -80,7 +85,7 @@ impl Volume {
     }
 
     fn take_snapshot(&self, caller: &Caller, directory: &Entry) -> Result<Listing> {
-        let room = LARGEST_SNAPSHOT.min(self.snapshots.room_for(caller.uid) as usize);
+        let room = LARGEST_SNAPSHOT.min(self.0.room_for(caller.uid) as usize);
         let mut snapshot = Snapshot::default();
         directory.list_from(0, |id, _, kind, name| {
             snapshot.names.extend(name.as_bytes());
@@ -89,7 +94,7 @@ impl Volume {
         })?;
         snapshot.items.shrink_to_fit();
         snapshot.names.shrink_to_fit();
-        Ok(match self.snapshots.take(caller.uid, snapshot.size() as u64) {
+        Ok(match self.0.take(caller.uid, snapshot.size() as u64) {
             Ok(share) if snapshot.size() <= room => Listing::Snapshot(snapshot, share),
             _ => Listing::Streamed,
         })

@@ -1,6 +1,9 @@
 //! The filesystem, usable without a mount. Every route to a file's bytes passes here.
 
 mod access;
+mod attributes;
+mod coherence;
+mod commits;
 mod durability;
 mod expendable;
 mod handle;
@@ -8,9 +11,12 @@ mod hints;
 mod kernel;
 mod labels;
 mod lease;
+mod lifecycle;
 mod listing;
 mod names;
 mod nodes;
+mod observation;
+mod open_mode;
 mod page_cache;
 mod paths;
 mod prefetcher;
@@ -20,57 +26,51 @@ mod read_out;
 mod recent;
 mod recovery;
 mod resize;
-mod room;
+mod space;
 mod stats;
 mod trace;
 mod transfer;
-mod turns;
+mod transfer_limits;
 mod write;
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
-
-use parking_lot::Mutex;
-use serde::Serialize;
+use std::sync::Arc;
 
 pub use access::Direction;
-pub use durability::Clients;
+pub use attributes::Changes;
+pub use commits::FlushMode;
 pub use expendable::{DirectoryStats, Limit};
-pub use handle::{Handle, OpenMode};
-pub use hints::Hint;
+pub use handle::Handle;
+pub use hints::{Hint, permit_hint};
 pub use kernel::KernelCache;
 pub use labels::Label;
 pub use listing::Listing;
-pub use names::Changes;
-pub use paths::{READ, Resolved, RootedPath, WRITE};
+pub use open_mode::{AccessMode, OpenMode, Opener};
+pub use paths::{READ, Resolved, RootedPath, WRITE, permit};
 pub use publish::Draft;
 pub use read::Destination;
 pub use read_out::LostRanges;
 pub use transfer::Chunking;
-pub use turns::AssuredTurns;
+pub use transfer_limits::AssuredTurns;
 pub use write::{QueuedWrite, Source, WriteRequest};
 
-use crate::base::error::{Context, Errno, Error, Result};
+use crate::base::error::{Context, Result};
 use crate::base::measure::Counter;
 use crate::base::notices::Notices;
-use crate::base::quota::{Quota, Users};
+use crate::base::quota::Users;
+use crate::base::ranges::EVERYTHING;
 use crate::base::{spare_threads, task};
-use crate::cache::{Cache, CachedFile};
+use crate::cache::Cache;
 use crate::engine::{Clock, Engine, EngineOptions, Pool};
 use crate::store::{Entry, SetOptions, Store, StoreSet};
 
 /// The name, in every directory, that the mount keeps for its control files.
 pub const SPECIAL_DIRECTORY: &str = ".spillfs";
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum FlushMode {
-    /// `close` returns once the data is with the drive
-    Close,
-    /// `close` leaves the data in the cache; `fsync`, a lack of room and unmounting write it
-    Lazy,
+/// Whether the kernel may still send requests when the volume shuts down.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Clients {
+    Gone,
+    Connected,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,42 +80,32 @@ pub struct VolumeOptions {
     pub learns: bool,
     pub read_only: bool,
     pub users: Users,
-    /// How the learner times clients' pauses: [`Instant::elapsed`], unless a replay has none.
+    /// How the learner times clients' pauses: `Instant::elapsed`, unless a replay has none.
     pub clock: Clock,
 }
 
+/// It puts its components together. None of those knows of it, and each knows only those that are made before it.
 pub struct Volume {
     pub options: VolumeOptions,
     pub store: Arc<Store>,
     pub root: Arc<Entry>,
     pub notices: Arc<Notices>,
-    pub kernel: OnceLock<Box<dyn KernelCache>>,
-    /// Whether the kernel may keep a file's pages after its last close.
-    pub keeps_kernel_pages: AtomicBool,
+    cache: Arc<Cache>,
+    lifecycle: Arc<lifecycle::Lifecycle>,
+    pub kernel: Arc<kernel::Kernel>,
+    commits: Arc<commits::Commits>,
+    pub nodes: Arc<nodes::Nodes>,
+    pub expendables: Arc<expendable::Expendables>,
+    pub space: Arc<space::Space>,
+    pub names: names::Names,
+    pub listings: listing::Listings,
+    pub prefetcher: Arc<prefetcher::Prefetcher>,
+    transfers: transfer_limits::TransferLimits,
     pub trace: trace::Trace,
     pub labels: labels::Labels,
-    pub expendables: expendable::Expendables,
-    cache: Arc<Cache>,
-    nodes: nodes::Nodes,
-    prefetcher: prefetcher::Prefetcher,
-    recent_files: recent::RecentFiles,
     counters: stats::VolumeCounters,
-    /// Bounds the threads that copy for transfers, and those that wait on the kernel's page locks.
-    copiers: task::Workers,
-    invalidators: async_lock::Semaphore,
-    transfer_turns: turns::SharedTurns,
     /// Bytes of writes that were copied aside to wait for their range.
     parked_bytes: Counter,
-    /// Blocks that chunked transfers may have in flight, beyond the few that each is sure of.
-    extra_depth: Arc<Quota>,
-    snapshots: Arc<Quota>,
-    /// Files whose intent is on record, and that perhaps no handle or block refers to.
-    uncommitted: Mutex<HashMap<u64, Arc<CachedFile>>>,
-    next_handle: AtomicU64,
-    closing: AtomicBool,
-    /// A GPU worker has had backing files, and so may hold the space of deleted ones for a moment.
-    has_lent_files: AtomicBool,
-    started: Instant,
 }
 
 impl Volume {
@@ -138,43 +128,70 @@ impl Volume {
     ) -> Result<Arc<Self>> {
         let (store, root) = Store::open(set, engine)?;
         let cache = Cache::new(pool, store.clone(), options.flush == FlushMode::Close);
-        let volume = Arc::new(Self {
-            prefetcher: prefetcher::Prefetcher::new(&cache, store.set.members.len(), &options),
-            nodes: nodes::Nodes::new(&root),
-            recent_files: recent::RecentFiles::new(store.most_open_files),
-            kernel: OnceLock::new(),
-            keeps_kernel_pages: AtomicBool::new(false),
+        let (lifecycle, kernel) =
+            (Arc::new(lifecycle::Lifecycle::new(options.read_only)), Arc::new(kernel::Kernel::new()));
+        let commits = Arc::new(commits::Commits::new(options.flush, store.clone(), cache.clone(), lifecycle.clone()));
+        let nodes = Arc::new(nodes::Nodes::new(&root, cache.clone(), kernel.clone(), commits.clone()));
+        let expendables =
+            expendable::Expendables::new(options.users, store.clone(), cache.clone(), nodes.clone(), lifecycle.clone());
+        let expendables = Arc::new(expendables);
+        let space = space::Space::new(store.clone(), cache.clone(), nodes.clone(), expendables.clone());
+        let prefetcher =
+            prefetcher::Prefetcher::new(&options, root.clone(), cache.clone(), nodes.clone(), lifecycle.clone());
+        Ok(Arc::new(Self {
+            names: names::Names {
+                lifecycle: lifecycle.clone(),
+                cache: cache.clone(),
+                commits: commits.clone(),
+                nodes: nodes.clone(),
+                expendables: expendables.clone(),
+                space: space.clone(),
+            },
+            listings: listing::Listings::new(options.users),
+            prefetcher: Arc::new(prefetcher),
+            transfers: transfer_limits::TransferLimits::new(store.set.members.len()),
             trace: Default::default(),
             labels: labels::Labels::new(options.users),
-            expendables: expendable::Expendables::new(options.users),
             counters: Default::default(),
-            copiers: task::Workers::new(task::cores()),
-            invalidators: async_lock::Semaphore::new(kernel::most_invalidators()),
-            transfer_turns: turns::SharedTurns::new(store.set.members.len()),
             parked_bytes: Counter::default(),
-            extra_depth: Quota::new(transfer::MOST_EXTRA_DEPTH, Users::One, "blocks may be in flight", Errno::AGAIN),
-            snapshots: Quota::new(listing::MOST_SNAPSHOT_BYTES, options.users, "bytes of names", Errno::NOMEM),
-            uncommitted: Mutex::default(),
-            next_handle: AtomicU64::new(0),
-            closing: AtomicBool::new(false),
-            has_lent_files: AtomicBool::new(false),
-            started: Instant::now(),
             options,
             store,
             root,
             notices,
             cache,
-        });
-        let weak = Arc::downgrade(&volume);
-        _ = volume.store.free_space.set(Box::new(move |bytes| weak.upgrade().is_some_and(|it| it.free_space(bytes))));
-        Ok(volume)
+            lifecycle,
+            kernel,
+            commits,
+            nodes,
+            expendables,
+            space,
+        }))
     }
 
-    fn check_writable(&self) -> Result<()> {
-        match (self.options.read_only, self.closing.load(SeqCst)) {
-            (true, _) => Err(Error::new(Errno::ROFS, "the volume is mounted read-only")),
-            (_, true) => Err(Error::new(Errno::NOTCONN, "the volume is being unmounted")),
-            _ => Ok(()),
+    /// Writes everything out, unless the volume is scratch, and refuses changes from then on.
+    pub fn shut_down(&self, clients: Clients) -> Result<()> {
+        if self.store.set.is_scratch() {
+            self.lifecycle.begin_closing();
+            self.expendables.close();
+            for file in self.cache.all_files() {
+                let _no_access = task::block_on(file.ranges.exclusive(EVERYTHING));
+                task::block_on(self.commits.abandon(&file));
+            }
+            return Ok(());
         }
+        _ = self.store.set.announce_closing();
+        if clients == Clients::Connected {
+            self.kernel.tell(|kernel| {
+                self.nodes.all_open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));
+                kernel.await_write_backs().unwrap_or_else(|error| tracing::error!("{error}"));
+                // They may yet unlink a file, which the next mount must then sweep up.
+                self.store.scan_at_next_mount();
+            });
+        }
+        self.lifecycle.begin_closing();
+        let flushed = task::block_on(self.commits.flush_all());
+        self.cache.wake_prefetchers();
+        self.expendables.close();
+        self.store.close(&|| self.lose_unsynced()).and(flushed)
     }
 }

@@ -2,109 +2,107 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::Volume;
+use event_listener::{Event, Listener};
+
+use super::commits::Commits;
+use super::kernel::Kernel;
+use super::open_mode::{AccessMode, OpenMode};
 use super::page_cache::KernelPages;
+use super::recent::RecentFiles;
 use crate::base::error::{Errno, Result};
 use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::range_lock::RangeLock;
 use crate::base::ranges::EVERYTHING;
 use crate::base::task;
+use crate::cache::{Cache, CachedFile};
 use crate::store::{Attributes, Entry};
 
 /// How long the kernel may take to tell us that an unlinked file is closed and forgotten.
 pub(super) const FORGET_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_PURGE: Duration = Duration::from_secs(5);
 
-pub(super) struct Node {
-    pub entry: Arc<Entry>,
-    pub lookups: u64,
-    pub handles: u32,
-    pub kernel_handles: u32,
-    pub executions: u32,
+#[derive(Default)]
+struct Node {
+    lookups: u64,
+    handles: u32,
+    kernel_handles: u32,
+    executions: u32,
     /// Handles that made the file anew or emptied it, and so expect nothing of an earlier file in its holes.
-    pub authors: u32,
+    authors: u32,
     /// While there are handles, or the kernel keeps pages.
-    pub kernel_pages: Option<Arc<KernelPages>>,
-    /// A task waits to commit it.
-    pub awaits_commit: bool,
+    kernel_pages: Option<Arc<KernelPages>>,
     /// Keeps the control commands on one file in order.
-    pub order: Option<RangeLock>,
+    order: Option<RangeLock>,
 }
 
-impl Node {
-    fn new(entry: &Arc<Entry>) -> Self {
-        let entry = entry.clone();
-        Self {
-            entry,
-            lookups: 0,
-            handles: 0,
-            kernel_handles: 0,
-            executions: 0,
-            authors: 0,
-            kernel_pages: None,
-            awaits_commit: false,
-            order: None,
-        }
-    }
+/// Which unlinked files are worth a moment's wait, since the kernel tells us of a close or an unlink after the call
+/// has returned.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Expected {
+    OnlyDeleted,
+    Closed,
+    EvenOpen,
 }
 
-pub(super) struct Nodes(GlobalLock<HashMap<u64, Node>>);
+pub struct Nodes {
+    table: GlobalLock<HashMap<u64, (Arc<Entry>, Node)>>,
+    cache: Arc<Cache>,
+    kernel: Arc<Kernel>,
+    commits: Arc<Commits>,
+    root: Arc<Entry>,
+    pub(super) recent_files: RecentFiles,
+    /// A file was purged, or may now be evicted.
+    pub(super) space_freed: Event,
+}
 
 impl Nodes {
-    pub fn new(root: &Arc<Entry>) -> Self {
-        Self(GlobalLock::new(
-            Subject::Nodes,
-            HashMap::from([(root.id, Node { lookups: u64::MAX / 2, ..Node::new(root) })]),
-        ))
+    pub(super) fn new(root: &Arc<Entry>, cache: Arc<Cache>, kernel: Arc<Kernel>, commits: Arc<Commits>) -> Self {
+        let known = HashMap::from([(root.id, (root.clone(), Node { lookups: u64::MAX / 2, ..Node::default() }))]);
+        let (table, recent_files) =
+            (GlobalLock::new(Subject::Nodes, known), RecentFiles::new(root.store.most_open_files));
+        Self { table, cache, kernel, commits, root: root.clone(), recent_files, space_freed: Event::new() }
     }
 
     /// A node lasts for as long as `change` leaves something referring to it.
-    pub fn update<T>(&self, entry: &Arc<Entry>, change: impl FnOnce(&mut Node) -> T) -> T {
-        let mut nodes = self.0.lock();
-        let node = nodes.entry(entry.id).or_insert_with(|| Node::new(entry));
+    fn update<T>(&self, entry: &Arc<Entry>, change: impl FnOnce(&mut Node) -> T) -> T {
+        let mut table = self.table.lock();
+        let (_, node) = table.entry(entry.id).or_insert_with(|| (entry.clone(), Node::default()));
         let result = change(node);
-        if node.lookups == 0 && node.handles == 0 && !node.awaits_commit {
-            nodes.remove(&entry.id);
+        debug_assert!(node.kernel_handles.max(node.executions).max(node.authors) <= node.handles);
+        if node.lookups == 0 && node.handles == 0 {
+            table.remove(&entry.id);
         }
         result
     }
 
-    fn entry(&self, id: u64) -> Option<Arc<Entry>> {
-        Some(self.0.lock().get(&id)?.entry.clone())
+    fn known(&self, id: u64) -> Option<Arc<Entry>> {
+        Some(self.table.lock().get(&id)?.0.clone())
     }
 
-    pub fn open_in_kernel(&self) -> Vec<u64> {
-        self.0.lock().iter().filter(|(_, node)| node.kernel_handles > 0).map(|(id, _)| *id).collect()
-    }
-}
-
-impl Volume {
     /// The kernel answers ESTALE by looking the path up again.
     pub fn entry(&self, id: u64) -> Result<Arc<Entry>> {
-        Ok(self.nodes.entry(id).filter(|entry| !entry.is_evicted.load(SeqCst)).ok_or(Errno::STALE)?)
+        Ok(self.known(id).filter(|entry| !entry.is_evicted()).ok_or(Errno::STALE)?)
     }
 
     /// Hands an entry to the kernel, which will `forget` it.
     pub fn add_lookup(&self, entry: &Arc<Entry>) -> Result<Attributes> {
-        let is_gone = entry.is_evicted.load(SeqCst) && entry.is_unlinked();
+        let is_gone = entry.is_evicted() && entry.is_unlinked();
         // Counted first, so that a transfer that ends meanwhile tells the kernel.
-        self.nodes.update(entry, |node| {
-            if entry.is_deleted.load(SeqCst) || is_gone {
+        self.update(entry, |node| {
+            if entry.is_deleted() || is_gone {
                 return Err(Errno::NOENT);
             }
             node.lookups += 1;
             Ok(())
         })?;
-        self.attributes(entry)
-            .inspect_err(|_| self.nodes.update(entry, |node| node.lookups = node.lookups.saturating_sub(1)))
+        self.attributes(entry).inspect_err(|_| self.update(entry, |node| node.lookups = node.lookups.saturating_sub(1)))
     }
 
     pub fn forget(self: &Arc<Self>, id: u64, lookups: u64) {
-        let Some(entry) = self.nodes.entry(id) else { return };
-        self.nodes.update(&entry, |node| node.lookups = node.lookups.saturating_sub(lookups));
+        let Some(entry) = self.known(id) else { return };
+        self.update(&entry, |node| node.lookups = node.lookups.saturating_sub(lookups));
         self.reap_later(entry);
     }
 
@@ -118,44 +116,138 @@ impl Volume {
         Ok(attributes)
     }
 
-    pub(super) fn reap_later(self: &Arc<Self>, entry: Arc<Entry>) {
+    /// Counts a handle, until [`Self::close`].
+    pub(super) fn open(
+        self: &Arc<Self>,
+        entry: &Arc<Entry>,
+        mode: OpenMode,
+    ) -> Result<(Arc<CachedFile>, Arc<KernelPages>)> {
+        // Counted first, so that an unlink cannot delete the data while it is being opened.
+        let kernel_pages = self.update(entry, |node| {
+            if entry.is_deleted() || entry.is_evicted() {
+                return Err(Errno::STALE);
+            }
+            node.handles += 1;
+            node.kernel_handles += u32::from(mode.is_by_kernel());
+            node.executions += u32::from(mode.access == AccessMode::Execute);
+            Ok(node.kernel_pages.get_or_insert_default().clone())
+        })?;
+        Ok((self.cache.open(entry).inspect_err(|_| self.close(entry, mode))?, kernel_pages))
+    }
+
+    pub(super) fn close(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) {
+        let leaves_pages = self.update(entry, |node| {
+            node.handles -= 1;
+            node.kernel_handles -= u32::from(mode.is_by_kernel());
+            node.executions -= u32::from(mode.access == AccessMode::Execute);
+            if self.kernel.keeps_pages() {
+                return false;
+            }
+            let kernel_pages = if node.handles == 0 { node.kernel_pages.take() } else { node.kernel_pages.clone() };
+            node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
+        });
+        if leaves_pages {
+            // The next open would drop them unused.
+            let (kernel, id) = (self.kernel.clone(), entry.id);
+            task::spawn(async move { _ = kernel.tell_in_background(move |it| it.drop_pages(id, &EVERYTHING)).await });
+        }
+        self.space_freed.notify(usize::MAX);
+        self.reap_later(entry.clone());
+    }
+
+    pub(super) fn count_authors(&self, entry: &Arc<Entry>, more: i32) {
+        self.update(entry, |node| node.authors = node.authors.saturating_add_signed(more));
+    }
+
+    pub(super) fn has_authors(&self, entry: &Arc<Entry>) -> bool {
+        self.update(entry, |node| node.authors > 0)
+    }
+
+    pub(super) fn is_executing(&self, entry: &Arc<Entry>) -> bool {
+        self.update(entry, |node| node.executions > 0)
+    }
+
+    pub(super) fn is_open_in_kernel(&self, entry: &Arc<Entry>) -> bool {
+        self.update(entry, |node| node.kernel_handles > 0)
+    }
+
+    pub(super) fn all_open_in_kernel(&self) -> Vec<u64> {
+        self.table.lock().iter().filter(|(_, (_, node))| node.kernel_handles > 0).map(|(id, _)| *id).collect()
+    }
+
+    pub(super) fn command_order(&self, entry: &Arc<Entry>) -> RangeLock {
+        self.update(entry, |node| node.order.get_or_insert_default().clone())
+    }
+
+    /// Runs `action`, which is told whether the file is open, while nobody can open it.
+    pub(super) fn keeping_shut<T>(&self, entry: &Arc<Entry>, action: impl FnOnce(bool) -> T) -> T {
+        self.update(entry, |node| action(node.handles > 0))
+    }
+
+    pub(super) fn drop_known_attributes(&self, entry: &Arc<Entry>) {
+        if self.update(entry, |node| node.lookups > 0) {
+            self.kernel.tell(|kernel| kernel.drop_attributes(entry.id));
+        }
+    }
+
+    /// Telling the kernel of the name would wait for its directory's lock, and for ever if the daemon were killed
+    /// meanwhile. So it is told of the inode, gets ESTALE when it next asks about that, and looks the name up again.
+    pub(super) fn note_eviction(self: &Arc<Self>, entry: &Arc<Entry>, parent: &Arc<Entry>) {
+        let is_known = self.update(entry, |node| match entry.has_single_use_id() {
+            true => std::mem::take(&mut node.lookups) > 0,
+            false => node.lookups > 0,
+        });
+        if is_known {
+            self.kernel.tell(|kernel| (kernel.drop_attributes(entry.id), kernel.prune(entry.id)));
+        }
+        self.drop_known_attributes(parent);
+        task::scope(|| self.reap_later(entry.clone()));
+    }
+
+    pub(super) fn prune(&self, id: u64) {
+        self.kernel.tell(|kernel| kernel.prune(id));
+    }
+
+    fn reap_later(self: &Arc<Self>, entry: Arc<Entry>) {
         if entry.is_unlinked() {
-            let volume = self.clone();
-            task::spawn(async move { volume.reap(&entry).await });
+            let nodes = self.clone();
+            task::spawn(async move { nodes.reap(&entry).await });
         }
     }
 
     /// Deletes an unlinked file that nobody has open. While the kernel knows it, a call that found it by name
     /// may still be on its way, and must get the old file, unless that was evicted.
     pub(super) async fn reap(&self, entry: &Arc<Entry>) {
-        let is_unused = |node: &Node| node.handles == 0 && (node.lookups == 0 || entry.is_evicted.load(SeqCst));
-        let mark_deleted = |node: &mut Node| is_unused(node) && !entry.is_deleted.swap(true, SeqCst);
-        if !entry.is_unlinked() || !self.nodes.update(entry, mark_deleted) {
+        let is_unused = |node: &Node| node.handles == 0 && (node.lookups == 0 || entry.is_evicted());
+        if !entry.is_unlinked() || !self.update(entry, |node| is_unused(node) && entry.begin_deletion()) {
             return;
         }
         let mut _no_prefetch = None;
         if let Some(file) = self.cache.find(entry.id) {
             _no_prefetch = Some(file.ranges.exclusive(EVERYTHING).await);
-            self.cache.discard(&file, &EVERYTHING).await;
-            task::leave_io_thread().await;
-            file.stored.abandon();
-            self.uncommitted.lock().remove(&file.id);
+            self.commits.abandon(&file).await;
             self.recent_files.remove(file.id);
         }
         task::leave_io_thread().await;
         entry.purge();
+        self.space_freed.notify(usize::MAX);
     }
 
-    /// Blocks until deleted files have been purged. The kernel tells us of a close or an unlink after the call
-    /// has returned, so this waits a moment for each unlinked file that `may_go`.
-    pub(super) fn await_purges(&self, may_go: impl Fn(&Node) -> bool) {
+    /// Blocks until deleted files have been purged, and for a moment until the `expected` ones have been too.
+    pub(super) fn await_purges(&self, expected: Expected) {
         let started = Instant::now();
-        let is_going = |entry: &Arc<Entry>| match entry.is_deleted.load(SeqCst) {
-            true => started.elapsed() < LONGEST_PURGE,
-            false => started.elapsed() < FORGET_DELAY && self.nodes.update(entry, |node| may_go(node)),
+        let is_going = |entry: &Arc<Entry>| match expected {
+            _ if entry.is_deleted() => started.elapsed() < LONGEST_PURGE,
+            _ if started.elapsed() >= FORGET_DELAY => false,
+            Expected::Closed => self.update(entry, |node| node.handles == 0),
+            other => other == Expected::EvenOpen,
         };
-        while self.store.unlinked_entries().iter().any(is_going) {
-            std::thread::sleep(Duration::from_micros(200));
+        loop {
+            let freed = self.space_freed.listen();
+            if !self.root.store.unlinked_entries().iter().any(is_going) {
+                return;
+            }
+            freed.wait_timeout(FORGET_DELAY.checked_sub(started.elapsed()).unwrap_or(FORGET_DELAY));
         }
     }
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use rustix::fs::FileType;
 use rustix::thread::CapabilitySet;
 
-use super::Volume;
+use super::expendable::Limit;
+use super::names::Names;
 use crate::base::credentials::Credentials;
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::process::Caller;
@@ -58,40 +59,35 @@ fn names_of(path: &Path) -> Result<Vec<OsString>> {
     path.components().rev().map(name).collect()
 }
 
-impl Volume {
-    pub fn permit(&self, caller: &Credentials, entry: &Entry, wanted: u32) -> Result<()> {
-        if wanted == 0 {
-            return Ok(());
-        }
-        let owner = entry.owner();
-        let allows = |shift: u32| owner.mode >> shift & wanted == wanted;
-        let (as_member, as_other) = (allows(3), allows(0));
-        let is_allowed = match owner.uid == caller.caller.uid {
-            true => allows(6),
-            false if as_member == as_other => as_other,
-            false => caller.is_in_group(owner.gid).is_some_and(|is_member| is_member == as_member),
-        };
-        let mut overriding = CapabilitySet::DAC_OVERRIDE;
-        overriding.set(CapabilitySet::DAC_READ_SEARCH, wanted & WRITE == 0);
-        if is_allowed || caller.is_capable_over(overriding, owner.uid, owner.gid) {
-            Ok(())
-        } else {
-            Err(Errno::ACCESS.into())
-        }
+pub fn permit(caller: &Credentials, entry: &Entry, wanted: u32) -> Result<()> {
+    if wanted == 0 {
+        return Ok(());
     }
-
-    /// For the daemon's own use: it checks no permission and follows no link.
-    pub fn entry_at(&self, path: &Path) -> Result<Arc<Entry>> {
-        path.iter().try_fold(self.root.clone(), |parent, name| parent.lookup(name))
+    let owner = entry.owner();
+    let allows = |shift: u32| owner.mode >> shift & wanted == wanted;
+    let (as_member, as_other) = (allows(3), allows(0));
+    let is_allowed = match owner.uid == caller.caller.uid {
+        true => allows(6),
+        false if as_member == as_other => as_other,
+        false => caller.is_in_group(owner.gid).is_some_and(|is_member| is_member == as_member),
+    };
+    let mut overriding = CapabilitySet::DAC_OVERRIDE;
+    overriding.set(CapabilitySet::DAC_READ_SEARCH, wanted & WRITE == 0);
+    if is_allowed || caller.is_capable_over(overriding, owner.uid, owner.gid) {
+        Ok(())
+    } else {
+        Err(Errno::ACCESS.into())
     }
+}
 
+impl Names {
     /// Follows symbolic links, as long as they stay below the root.
-    pub fn resolve(self: &Arc<Self>, caller: &Credentials, path: RootedPath) -> Result<Resolved> {
+    pub fn resolve(&self, caller: &Credentials, path: RootedPath) -> Result<Resolved> {
         self.resolve_with(caller, path, MissingDirectories::Refuse)
     }
 
     pub(super) fn resolve_with(
-        self: &Arc<Self>,
+        &self,
         caller: &Credentials,
         RootedPath { root, path }: RootedPath,
         missing: MissingDirectories,
@@ -102,7 +98,7 @@ impl Volume {
             if here.kind != FileType::Directory {
                 return Err(Errno::NOTDIR.into());
             }
-            self.permit(caller, &here, SEARCH)?;
+            permit(caller, &here, SEARCH)?;
             if name == ".." {
                 here = above.pop().ok_or_else(leaves_the_mount)?;
             } else if name != "." {
@@ -138,17 +134,17 @@ impl Volume {
     }
 
     /// The entry at `path`, if the caller has `wanted` access to it.
-    pub fn find(self: &Arc<Self>, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<Arc<Entry>> {
+    pub fn find(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<Arc<Entry>> {
         match self.resolve(caller, path)? {
-            Resolved::Found(entry) => self.permit(caller, &entry, wanted).map(|()| entry),
+            Resolved::Found(entry) => permit(caller, &entry, wanted).map(|()| entry),
             Resolved::Absent(..) => Err(Errno::NOENT.into()),
         }
     }
 
     /// As `open` with `O_WRONLY | O_CREAT` and mode 0666.
-    pub fn find_or_create(self: &Arc<Self>, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
+    pub fn find_or_create(&self, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
         let (parent, name) = match self.resolve(caller, path)? {
-            Resolved::Found(entry) => return self.permit(caller, &entry, WRITE).map(|()| entry),
+            Resolved::Found(entry) => return permit(caller, &entry, WRITE).map(|()| entry),
             Resolved::Absent(parent, name) => (parent, name),
         };
         path.refuse_as_directory()?;
@@ -156,11 +152,7 @@ impl Volume {
     }
 
     /// As `mkdir -p`.
-    pub(super) fn find_or_make_directory(
-        self: &Arc<Self>,
-        caller: &Credentials,
-        path: RootedPath,
-    ) -> Result<Arc<Entry>> {
+    fn find_or_make_directory(&self, caller: &Credentials, path: RootedPath) -> Result<Arc<Entry>> {
         match self.resolve_with(caller, path, MissingDirectories::Make)? {
             Resolved::Found(entry) => Ok(entry),
             Resolved::Absent(parent, name) => match self.make_for(caller, &parent, &name, NewEntry::Directory) {
@@ -168,6 +160,18 @@ impl Volume {
                 made => made,
             },
         }
+    }
+
+    /// Makes the directory if it is missing.
+    pub fn make_expendable(&self, caller: &Credentials, path: RootedPath, limit: Limit) -> Result<Arc<Entry>> {
+        self.lifecycle.check_writable()?;
+        let directory = self.find_or_make_directory(caller, path)?;
+        self.expendables.declare(caller, &directory, limit, &|save| self.space.with_room(|| 0, save))
+    }
+
+    pub fn lift_expendable(&self, caller: &Credentials, path: RootedPath) -> Result<()> {
+        self.lifecycle.check_writable()?;
+        self.expendables.lift(caller, &self.find(caller, path, 0)?, &|save| self.space.with_room(|| 0, save))
     }
 
     /// Gives the owner that the new entry is to have.
@@ -181,14 +185,14 @@ impl Volume {
         if name == super::SPECIAL_DIRECTORY {
             return Err(Errno::PERM.into());
         }
-        self.permit(caller, parent, WRITE | SEARCH)?;
+        permit(caller, parent, WRITE | SEARCH)?;
         let Caller { uid, gid, .. } = caller.caller;
         let mode = if matches!(new_entry, NewEntry::Directory) { 0o777 } else { 0o666 };
         Ok(Owner { uid, gid, mode: mode & !caller.umask() })
     }
 
     fn make_for(
-        self: &Arc<Self>,
+        &self,
         caller: &Credentials,
         parent: &Arc<Entry>,
         name: &OsStr,
@@ -197,23 +201,18 @@ impl Volume {
         match self.make(parent, name, new_entry, self.permit_making(caller, parent, name, new_entry)?) {
             // Someone else made it meanwhile, and may remove it again.
             Err(error) if error.errno == Errno::EXIST => Err(Errno::STALE.into()),
-            made => made.inspect(|_| self.drop_known_attributes(parent)),
+            made => made.inspect(|_| self.nodes.drop_known_attributes(parent)),
         }
     }
 
     /// The path, free of links, of something that need not exist yet. The caller needs `wanted` access to it,
     /// or to its directory. For a hard link it may be another path, which the caller must not be shown.
-    pub fn canonical(
-        self: &Arc<Self>,
-        caller: &Credentials,
-        path: RootedPath,
-        wanted: u32,
-    ) -> Result<std::path::PathBuf> {
+    pub fn canonical(&self, caller: &Credentials, path: RootedPath, wanted: u32) -> Result<std::path::PathBuf> {
         let (entry, name) = match self.resolve(caller, path)? {
             Resolved::Found(entry) => (entry, None),
             Resolved::Absent(parent, name) => (parent, Some(name)),
         };
-        self.permit(caller, &entry, wanted)?;
+        permit(caller, &entry, wanted)?;
         let mut path = entry.path().ok_or(Errno::NOENT)?;
         path.extend(name);
         Ok(path)

@@ -1,12 +1,12 @@
 //! Mending what a crash left, and keeping what a power loss or a failed sync can harm small and known.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use super::Volume;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::process::start_thread;
+use crate::base::task;
 use crate::store::{EPOCH_LENGTH, Entry, Recovery, Scan};
 
 impl Volume {
@@ -14,7 +14,7 @@ impl Volume {
     pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
         let mut recovery = self.root.recover(scan, &|| self.lose_unsynced(), progress)?;
         if self.store.set.writable {
-            self.restore_expendables(std::mem::take(&mut recovery.expendable))?;
+            self.expendables.restore(&self.root, std::mem::take(&mut recovery.expendable))?;
         }
         Ok(recovery)
     }
@@ -30,7 +30,7 @@ impl Volume {
                 // A slow sync must not add to the time that the next files wait.
                 due += EPOCH_LENGTH;
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
-                if volume.closing.load(SeqCst) {
+                if volume.lifecycle.is_closing() {
                     return;
                 }
                 volume
@@ -42,6 +42,12 @@ impl Volume {
 
     pub fn end_epoch(&self) -> Result<()> {
         self.store.end_epoch(&|| self.lose_unsynced())
+    }
+
+    /// Makes the whole volume durable.
+    pub async fn sync_all(self: &Arc<Self>) -> Result<()> {
+        let (flushed, volume) = (self.commits.flush_all().await, self.clone());
+        task::unblock(move || volume.store.sync(&|| volume.lose_unsynced())).await.and(flushed)
     }
 
     /// Follows a failed sync of a store's filesystem.

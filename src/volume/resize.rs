@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustix::fs::FallocateFlags;
 
+use super::expendable::Change;
 use super::write::checked_span;
 use super::{Handle, Volume};
 use crate::base::error::{Errno, Result};
@@ -23,13 +24,13 @@ impl Volume {
     ) -> Result<()> {
         checked_span(size, 0)?;
         let _alone = file.ranges.exclusive(EVERYTHING).await;
-        self.check_writable()?;
+        self.lifecycle.check_writable()?;
         task::leave_io_thread().await;
         let (stored, old) = (&file.stored, file.stored.size());
         let is_part_of_a_change = stored.has_intent() || rewriter.is_some();
         let prepare =
             || rewriter.map_or_else(|| stored.prepare_truncate(size), |writer| stored.prepare_rewrite(writer));
-        let prepared = self.with_room_in(file, &(size..size), prepare);
+        let prepared = self.space.with_room_in(file, &(size..size), prepare);
         let steps = async {
             prepared?;
             let tail = size..round_up(size, PAGE).min(old);
@@ -42,12 +43,12 @@ impl Volume {
                 self.cache.flush(file, &tail).await;
                 task::leave_io_thread().await;
             }
-            self.with_room(|| 0, || stored.truncate(size))
+            self.space.with_room(|| 0, || stored.truncate(size))
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
-        self.count_size(&stored.entry, stored.size());
-        if is_part_of_a_change { outcome } else { outcome.and(self.commit_clean(file)) }
+        self.expendables.note(Change::Resized(&stored.entry, stored.size()));
+        if is_part_of_a_change { outcome } else { outcome.and(self.commits.end_reshaping(file)) }
     }
 
     /// Zeroes part of one page, unless it is a hole. An intent must be on record.
@@ -67,7 +68,7 @@ impl Handle {
         }
         let (volume, stored, span) = (&self.volume, &self.file.stored, checked_span(offset, len)?);
         let _alone = self.file.ranges.exclusive(EVERYTHING).await;
-        volume.check_writable()?;
+        volume.lifecycle.check_writable()?;
         task::leave_io_thread().await;
         let had_intent = stored.has_intent();
         let steps = async {
@@ -79,12 +80,11 @@ impl Handle {
                 return Ok(());
             }
             let growth = if flags.contains(FallocateFlags::KEEP_SIZE) { Growth::KeepSize } else { Growth::Extend };
-            volume.with_room_in(&self.file, &span, || stored.preallocate(&span, growth))
+            volume.space.with_room_in(&self.file, &span, || stored.preallocate(&span, growth))
         };
         let outcome = steps.await;
         task::leave_io_thread().await;
-        let is_done = !had_intent && self.file.is_clean();
-        if is_done { outcome.and(volume.commit_clean(&self.file)) } else { outcome }
+        if had_intent { outcome } else { outcome.and(volume.commits.end_reshaping(&self.file)) }
     }
 
     async fn zero(&self, span: &Span) -> Result<()> {

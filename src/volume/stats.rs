@@ -74,7 +74,7 @@ impl Volume {
             "read_only": self.options.read_only,
             "scratch": set.is_scratch(),
         });
-        let usage = self.usage_now().ok();
+        let usage = self.space.usage_now().ok();
         let (unlinked_files, unlinked_bytes) = self.store.unlinked_usage();
         let flush = counters.flush_latency.summary();
         json!({
@@ -83,7 +83,7 @@ impl Volume {
             "volume": set.id(),
             "pid": std::process::id(),
             "pid_namespace": pid_namespace_of("self"),
-            "uptime_seconds": self.started.elapsed().as_secs_f64(),
+            "uptime_seconds": self.lifecycle.started.elapsed().as_secs_f64(),
             "modes": merged(modes, engine.options),
             "notices": self.notices.all(),
             "mount": counters.mount,
@@ -95,7 +95,7 @@ impl Volume {
                 "flush_seconds": flush.total_seconds,
             },
             "cache": merged(json!({"size_bytes": self.cache.pool.size()}), &self.cache.stats),
-            "learner": self.prefetcher.stats(),
+            "learner": self.prefetcher.predictor.stats(),
             "engine": *engine.stats,
             "stores": stores.collect::<Vec<_>>(),
             "space": {

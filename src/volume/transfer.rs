@@ -23,9 +23,6 @@ const COPY_SHARE: u64 = 4 * MIB;
 const COPIES_IN_FLIGHT: usize = 16;
 /// With checksums, each such part is summed as soon as it has moved, on a thread of its own.
 const CHECKSUM_SHARE: u64 = 2 * MIB;
-/// Each block in flight takes memory. A transfer is sure of this many, and all share `MOST_EXTRA_DEPTH` more.
-const ASSURED_DEPTH: usize = 8;
-pub(super) const MOST_EXTRA_DEPTH: u64 = 2048;
 /// The engine cuts a block into pieces of its own, which take memory too.
 const MOST_PIECES_A_BLOCK: u64 = 64;
 
@@ -109,7 +106,7 @@ impl Lease {
             && self.bypassable(span).covers(span)
             && !span.is_empty()
         {
-            let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+            let _turn = self.handle.volume.transfers.take_turn(&self.turns).await;
             let moved = self.move_direct(memory, at, span.clone()).await;
             return memory.check(at + length(span) as usize).and(moved);
         }
@@ -131,7 +128,7 @@ impl Lease {
             if copied.covers(span) {
                 return Ok(());
             }
-            let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+            let _turn = self.handle.volume.transfers.take_turn(&self.turns).await;
             let (chunking, _depth) = self.within_depth_limit(chunking, span);
             let batch_size =
                 if chunking.in_batches { chunking.block.saturating_mul(chunking.depth as u64) } else { u64::MAX };
@@ -152,20 +149,15 @@ impl Lease {
         if end == span.end {
             return Ok(());
         }
-        let _turn = self.handle.volume.transfer_turns.take(&self.turns).await;
+        let _turn = self.handle.volume.transfers.take_turn(&self.turns).await;
         self.move_chunk(memory, at + (end - span.start) as usize, end..span.end).await
     }
 
     fn within_depth_limit(&self, wanted: Chunking, span: &Span) -> (Chunking, Option<Share>) {
         let volume = &self.handle.volume;
         let block = wanted.block.min(MOST_PIECES_A_BLOCK * volume.cache.block_size());
-        let useful = (wanted.depth as u64).min(length(span) / block + 2);
-        let extra = useful.saturating_sub(ASSURED_DEPTH as u64);
-        // Half of what is left, so that the next transfer gets some too.
-        let extra = if extra == 0 { 0 } else { extra.min(volume.extra_depth.room_for(0) / 2) };
-        let share = (extra > 0).then(|| volume.extra_depth.take(0, extra).ok()).flatten();
-        let depth = wanted.depth.min(ASSURED_DEPTH + if share.is_some() { extra as usize } else { 0 });
-        (Chunking { block, depth, ..wanted }, share)
+        let (depth, share) = volume.transfers.take_depth((wanted.depth as u64).min(length(span) / block + 2));
+        (Chunking { block, depth: wanted.depth.min(depth), ..wanted }, share)
     }
 
     async fn move_chunk(&self, memory: &Arc<SharedMemory>, at: usize, chunk: Span) -> Result<()> {
@@ -227,7 +219,7 @@ impl Lease {
             if !self.is_write {
                 volume.cache.start_reading(&self.handle.file, &span, self.handle.requester());
             }
-            volume.copiers.run(copy).await?
+            volume.transfers.copiers.run(copy).await?
         };
         if self.is_write && volume.options.flush == FlushMode::Close {
             volume.cache.start_flush(&self.handle.file, &span);
@@ -250,7 +242,7 @@ impl FileRange for Lease {
 
     async fn begin_external(&self, pages: &Span) -> Result<Vec<Segment>> {
         let segments = self.handle.file.stored.segments(pages, 0).await?;
-        self.handle.volume.has_lent_files.store(true, Relaxed);
+        self.handle.volume.space.note_lent_files();
         if self.is_write {
             self.begin_direct_write(pages).await;
             self.handle.file.stored.forgo_sums(pages).await?;

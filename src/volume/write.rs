@@ -1,7 +1,6 @@
 //! Writes through the cache.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::Handle;
 use super::access::{Direction, Origin};
@@ -57,16 +56,16 @@ impl Handle {
             self.kernel_pages.add(&span);
         }
         if request.source != Source::Mapping {
-            self.is_closed.store(false, SeqCst);
+            self.descriptors.note_write();
         }
         let claim = self.file.ranges.claim(widen(&span, PAGE), LockMode::PlainWrite);
         Ok(QueuedWrite { handle: self.clone(), request, span, claim })
     }
 
     pub(super) async fn prepare_write(&self, span: &Span, writer: Option<Writer>) -> Result<()> {
-        self.volume.check_writable()?;
+        self.volume.lifecycle.check_writable()?;
         task::leave_io_thread().await;
-        self.volume.with_room_in(&self.file, span, || self.file.stored.prepare_write(span, writer))
+        self.volume.space.with_room_in(&self.file, span, || self.file.stored.prepare_write(span, writer))
     }
 
     /// The store must have prepared the write, and the caller holds its range.
@@ -146,7 +145,7 @@ impl QueuedWrite {
         if !is_early {
             claim = claim.granted().await;
         }
-        let writer = Writer { id: handle.id, only_appends: handle.mode.appends && !is_mapped };
+        let writer = Writer { id: handle.id, only_appends: handle.mode.appends() && !is_mapped };
         if let Err(error) = handle.prepare_write(&span, Some(writer)).await {
             if is_mapped {
                 let _claim = claim.granted().await;

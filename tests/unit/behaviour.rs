@@ -5,7 +5,7 @@ use super::test_volume::{Setup, TestVolume, within};
 use crate::base::error::Errno;
 use crate::base::task::block_on;
 use crate::engine::Operation;
-use crate::volume::{Changes, Destination, FlushMode, Hint, OpenMode, Source};
+use crate::volume::{AccessMode, Changes, Destination, FlushMode, Hint, OpenMode, Source};
 
 const BLOCK: usize = 16 << 10;
 
@@ -213,7 +213,7 @@ fn only_the_first_overwrite_of_a_synced_file_costs_a_sync() {
 #[test]
 fn appenders_that_stay_open_do_not_hold_up_each_others_commits() {
     on(Setup::default(), |fixture| {
-        let mode = OpenMode { writes: true, appends: true, ..OpenMode::default() };
+        let mode = OpenMode::of(AccessMode::Append);
         let [first, second] = [(); 2].map(|()| fixture.open_as("log", mode).unwrap());
         first.write(0, b"one").unwrap();
         second.write(3, b"two").and_then(|()| second.sync()).unwrap();

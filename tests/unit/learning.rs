@@ -9,7 +9,7 @@ use crate::base::ranges::{cut, widen};
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
-use crate::volume::{Chunking, Direction, OpenMode};
+use crate::volume::{AccessMode, Chunking, Direction, OpenMode};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
@@ -50,8 +50,16 @@ fn prepared(trace: &[Access], learning: Learning) -> TestVolume {
 fn replay(fixture: &TestVolume, trace: &[Access]) -> u64 {
     let (before, block) = (fixture.drive_bytes(|drive| drive.read_bytes.get()), vec![1; BLOCK as usize]);
     for Access { client, name, span, is_write } in trace {
-        let file =
-            fixture.open_as(name, OpenMode { writes: *is_write, client: *client, ..OpenMode::default() }).unwrap();
+        let file = fixture
+            .open_as(
+                name,
+                OpenMode {
+                    access: if *is_write { AccessMode::Write } else { AccessMode::None },
+                    client: *client,
+                    ..OpenMode::default()
+                },
+            )
+            .unwrap();
         let len = span.end - span.start;
         if *is_write { file.write(span.start, &block[..len as usize]) } else { file.read(span.start, len).map(drop) }
             .unwrap();
@@ -216,7 +224,7 @@ fn a_plan_needs_no_learning() {
             span: access.span.clone(),
             is_write: false,
         };
-        fixture.volume.load_plan(0, "plan".as_ref(), pass.iter().map(planned).map(Ok)).unwrap();
+        fixture.volume.prefetcher.load_plan(0, "plan".as_ref(), pass.iter().map(planned).map(Ok)).unwrap();
         replay(&fixture, &pass);
         assert!(share_from_drive(&fixture, &pass) <= 0.6);
     });

@@ -7,7 +7,7 @@ use crate::base::global_lock::meter;
 use crate::base::size::MIB;
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
-use crate::volume::{Chunking, Direction, OpenMode};
+use crate::volume::{AccessMode, Chunking, Direction, OpenMode};
 
 const FILE: u64 = 16 * MIB;
 const CACHED_FILES: u64 = 16;
@@ -27,7 +27,14 @@ fn time_under_global_locks() {
     };
     let (fixture, block) = (TestVolume::new(setup), vec![7; MIB as usize]);
     let memory = Arc::new(SharedMemory::create(FILE as usize).unwrap().0);
-    let open = |name: &str, writes| fixture.open_as(name, OpenMode { writes, ..OpenMode::default() }).unwrap();
+    let open = |name: &str, writes| {
+        fixture
+            .open_as(
+                name,
+                OpenMode { access: if writes { AccessMode::Write } else { AccessMode::None }, ..OpenMode::default() },
+            )
+            .unwrap()
+    };
     let offsets = || (0..FILE).step_by(MIB as usize);
     let write = |name: &str| {
         let file = open(name, true);

@@ -13,7 +13,7 @@ use crate::base::ranges::{EVERYTHING, Span, length};
 use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
 use crate::store::YOUNG_EPOCHS;
-use crate::volume::{Changes, Chunking, Direction, Hint, OpenMode};
+use crate::volume::{AccessMode, Changes, Chunking, Direction, Hint, OpenMode};
 
 pub const LARGEST: u64 = 100_000;
 const MOST_HANDLES: usize = 4;
@@ -205,7 +205,7 @@ impl RandomClient {
         self.log.push(format!("open {name} as handle {number} of file {file}"));
         if self.mover.rng.u8(..5) == 0 {
             self.log.push("with O_TRUNC".into());
-            let mode = OpenMode { writes: true, ..OpenMode::default() };
+            let mode = OpenMode::of(AccessMode::Write);
             opened = Opened::of(block_on(fixture.volume.open_emptied(opened.handle().entry(), mode)).unwrap());
             self.files[file].empty_for(number);
         }
@@ -234,22 +234,22 @@ impl RandomClient {
         self.log.push(format!("replace {name} with {replacement:?}"));
         let (volume, root) = (&fixture.volume, &fixture.volume.root);
         let victim = self.file_named(name).map(|file| (file, root.lookup(name.as_ref()).unwrap()));
-        victim.iter().for_each(|(_, entry)| _ = volume.add_lookup(entry).unwrap());
+        victim.iter().for_each(|(_, entry)| _ = volume.nodes.add_lookup(entry).unwrap());
         self.rename_in_model(name, replacement.and_then(|other| self.file_named(other)));
         if let Some(other) = replacement {
             self.rename_in_model(other, None);
-            block_on(volume.rename((root, other.as_ref()), (root, name.as_ref()), RenameFlags::empty())).unwrap();
+            block_on(volume.names.rename((root, other.as_ref()), (root, name.as_ref()), RenameFlags::empty())).unwrap();
         } else if victim.is_some() {
             fixture.remove(name);
         }
         if let Some((file, entry)) = victim {
-            let opened = volume.open_file(&entry, OpenMode { reads: true, ..OpenMode::default() }).map(Opened::of);
+            let opened = volume.open_file(&entry, OpenMode::of(AccessMode::Read)).map(Opened::of);
             let bytes = opened.and_then(|opened| opened.read(0, LARGEST));
             assert!(
                 !self.mover.went_well(&bytes) || self.files[file].contents.is(&bytes.unwrap()),
                 "{name}: not the old file"
             );
-            scope(|| volume.forget(entry.id, 1));
+            scope(|| volume.nodes.forget(entry.id, 1));
         }
     }
 

@@ -14,7 +14,7 @@ use crate::base::ranges::{cut, length, widen};
 use crate::base::size::MIB;
 use crate::base::task;
 use crate::engine::{PAGE, Piece, SharedMemory};
-use crate::volume::{Chunking, Direction, FlushMode, OpenMode};
+use crate::volume::{AccessMode, Chunking, Direction, FlushMode, OpenMode};
 
 const SCALE: u64 = 64;
 const BLOCK: u64 = MIB / SCALE;
@@ -65,7 +65,11 @@ impl Simulation {
         NOW.set(start);
         let unfinished = Arc::new(());
         for Access { client, name, span, is_write } in batch.accesses.iter().cloned() {
-            let mode = OpenMode { writes: is_write, client, ..OpenMode::default() };
+            let mode = OpenMode {
+                access: if is_write { AccessMode::Write } else { AccessMode::None },
+                client,
+                ..OpenMode::default()
+            };
             let (file, memory) = (self.fixture.open_as(&name, mode).unwrap(), self.memory.clone());
             let (direction, unfinished) =
                 (if is_write { Direction::Write } else { Direction::Read }, unfinished.clone());

@@ -15,7 +15,9 @@ use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
 use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool};
 use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
-use crate::volume::{Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest};
+use crate::volume::{
+    AccessMode, Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest,
+};
 
 #[derive(Clone, Copy)]
 pub struct Setup {
@@ -137,9 +139,9 @@ impl TestVolume {
     pub fn open_as(&self, name: &str, mode: OpenMode) -> Result<Opened> {
         let root = &self.volume.root;
         let entry = match root.lookup(name.as_ref()) {
-            Err(error) if error.errno == Errno::NOENT && mode.writes => {
+            Err(error) if error.errno == Errno::NOENT && mode.writes() => {
                 let owner = Owner { mode: 0o644, ..root.owner() };
-                self.volume.make(root, name.as_ref(), NewEntry::File, owner)
+                self.volume.names.make(root, name.as_ref(), NewEntry::File, owner)
             }
             other => other,
         };
@@ -148,11 +150,11 @@ impl TestVolume {
 
     /// Makes the file if it is missing. The handle can read too, even after a loss.
     pub fn writer(&self, name: &str) -> Opened {
-        self.open_as(name, OpenMode { writes: true, ..OpenMode::default() }).unwrap()
+        self.open_as(name, OpenMode::of(AccessMode::Write)).unwrap()
     }
 
     pub fn contents(&self, name: &str) -> Result<Vec<u8>> {
-        let file = self.open_as(name, OpenMode { reads: true, ..OpenMode::default() })?;
+        let file = self.open_as(name, OpenMode::of(AccessMode::Read))?;
         file.read(0, file.handle().size())
     }
 
@@ -162,7 +164,7 @@ impl TestVolume {
     }
 
     pub fn remove(&self, name: &str) {
-        block_on(self.volume.remove(&self.volume.root, name.as_ref(), rustix::fs::AtFlags::empty())).unwrap();
+        block_on(self.volume.names.remove(&self.volume.root, name.as_ref(), rustix::fs::AtFlags::empty())).unwrap();
     }
 
     pub fn drive_bytes(&self, of: impl Fn(&crate::engine::DriveStats) -> u64) -> u64 {

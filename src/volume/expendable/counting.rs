@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::FileType;
 
+use super::Expendables;
 use super::eviction::{Evictor, Patience};
 use super::{Place, nanoseconds};
 use crate::base::error::{Errno, Error, Result};
@@ -14,7 +15,6 @@ use crate::base::size::format_size;
 use crate::engine::PAGE;
 use crate::policy::{CountedFile, MOST_READS};
 use crate::store::{Attributes, Entry};
-use crate::volume::Volume;
 
 /// A use that changes only the time is put on the drive at most this often.
 const SECONDS_BETWEEN_SAVES: u32 = 60;
@@ -43,19 +43,19 @@ impl Place {
         self.directory.files.lock().get(&self.path).filter(|file| file.inode == entry.inode)
     }
 
-    pub(in crate::volume) fn uncount(&self, entry: &Entry) -> Option<CountedFile> {
+    pub(super) fn uncount(&self, entry: &Entry) -> Option<CountedFile> {
         let files = &mut *self.directory.files.lock();
         files.get(&self.path).filter(|file| file.inode == entry.inode).and_then(|_| files.remove(&self.path))
     }
 
     /// One at a time, so that clients go on.
-    pub(in crate::volume) fn uncount_below(&self) {
+    pub(super) fn uncount_below(&self) {
         let prefix = [&self.path, &b"/"[..]].concat();
         while self.directory.files.lock().remove_one_below(&prefix) {}
     }
 
     /// Such a file would evict all others, and then go itself.
-    pub(in crate::volume) fn refuse_if_larger(&self, size: u64) -> Result<()> {
+    pub(super) fn refuse_if_larger(&self, size: u64) -> Result<()> {
         if counted_size(size) <= self.directory.limit() {
             return Ok(());
         }
@@ -64,13 +64,13 @@ impl Place {
     }
 }
 
-impl Volume {
+impl Expendables {
     /// How the file is counted, or would be. `None` for one with other names, whose deletion would free nothing.
     fn counted_at(&self, place: &Place, entry: &Entry) -> Option<CountedFile> {
         place.get(entry).or_else(|| {
-            let attributes = self.attributes(entry).ok()?;
+            let attributes = self.nodes.attributes(entry).ok()?;
             let is_expendable = attributes.kind == FileType::RegularFile && attributes.links == 1;
-            is_expendable.then(|| as_found(entry.inode, &attributes, self.expendables.now()))
+            is_expendable.then(|| as_found(entry.inode, &attributes, self.now()))
         })
     }
 
@@ -86,7 +86,7 @@ impl Volume {
         let directory = place.directory.clone();
         let limit = if directory.is_counted.load(SeqCst) { directory.limit() } else { u64::MAX };
         let (mut evictor, mut freed) = (Evictor::new(self, patience.unwrap_or(Patience::None)), 0);
-        let mut must_make_way = self.expendables.waiting_for_space.get() > 0;
+        let mut must_make_way = self.waiting_for_space.get() > 0;
         let mut is_forced = patience.is_none();
         loop {
             let mut files = directory.files.lock();
@@ -111,7 +111,7 @@ impl Volume {
         }
         // It may have been renamed or removed meanwhile, by someone who found nothing to move.
         loop {
-            let now = self.expendables.place_of(entry);
+            let now = self.place_of(entry);
             if now.as_ref() == Some(&place) {
                 return Ok(());
             }
@@ -123,8 +123,8 @@ impl Volume {
 
     /// Counts a file that a scan has found, or that has a single name again. It may be older than all others, so
     /// trimming is left to the background.
-    pub(in crate::volume) fn count_found(self: &Arc<Self>, entry: &Entry) {
-        if let Some(place) = self.expendables.place_of(entry)
+    pub(super) fn count_found(self: &Arc<Self>, entry: &Entry) {
+        if let Some(place) = self.place_of(entry)
             && let Some(file) = self.counted_at(&place, entry)
         {
             _ = self.recount((place, entry), file, None, |file| file);
@@ -132,25 +132,25 @@ impl Volume {
     }
 
     /// The file has just got its name. `carried` is how it was counted under its last.
-    pub(in crate::volume) fn count_named(self: &Arc<Self>, entry: &Entry, carried: Option<CountedFile>) {
-        if let Some(place) = self.expendables.place_of(entry)
+    pub(super) fn count_named(self: &Arc<Self>, entry: &Entry, carried: Option<CountedFile>) {
+        if let Some(place) = self.place_of(entry)
             && let Some(file) = carried.or_else(|| self.counted_at(&place, entry))
         {
-            let used_at = self.expendables.now();
+            let used_at = self.now();
             _ = self.recount((place, entry), file, Some(Patience::None), |file| CountedFile { used_at, ..file });
         }
     }
 
     /// The same for a new file, of which the drive need not be asked.
-    pub(in crate::volume) fn count_made(self: &Arc<Self>, entry: &Entry, size: u64) {
+    pub(super) fn count_made(self: &Arc<Self>, entry: &Entry, size: u64) {
         let file = CountedFile { inode: entry.inode, bytes: counted_size(size), used_at: 0, reads: 0, saved_at: 0 };
         self.count_named(entry, Some(file));
     }
 
-    pub(in crate::volume) fn count_read(self: &Arc<Self>, entry: &Entry) {
-        let Some(place) = self.expendables.place_of(entry) else { return };
+    pub(super) fn count_read(self: &Arc<Self>, entry: &Entry) {
+        let Some(place) = self.place_of(entry) else { return };
         let Some(before) = self.counted_at(&place, entry) else { return };
-        let (used_at, directory) = (self.expendables.now(), &place.directory);
+        let (used_at, directory) = (self.now(), &place.directory);
         let second = (used_at / BILLION) as u32;
         let is_saved = before.reads == MOST_READS && second.abs_diff(before.saved_at) < SECONDS_BETWEEN_SAVES;
         let saved_at = if is_saved { before.saved_at } else { second };
@@ -163,29 +163,24 @@ impl Volume {
     }
 
     /// Makes room for the file to reach `size`, which is a use of it.
-    pub(in crate::volume) fn count_growth(self: &Arc<Self>, entry: &Entry, size: u64) -> Result<()> {
-        let Some(place) = self.expendables.place_of(entry) else { return Ok(()) };
+    pub(in crate::volume) fn make_room_for_growth(self: &Arc<Self>, entry: &Entry, size: u64) -> Result<()> {
+        let Some(place) = self.place_of(entry) else { return Ok(()) };
         let Some(before) = self.counted_at(&place, entry) else { return Ok(()) };
         if counted_size(size) > before.bytes {
             place.refuse_if_larger(size)?;
         }
-        let used_at = self.expendables.now();
+        let used_at = self.now();
         let grow = |file: CountedFile| CountedFile { bytes: file.bytes.max(counted_size(size)), used_at, ..file };
         self.recount((place, entry), before, Some(Patience::UntilClosed), grow)
     }
 
     /// The file has shrunk, or has not grown as it was to.
-    pub(in crate::volume) fn count_size(self: &Arc<Self>, entry: &Entry, size: u64) {
-        if let Some(place) = self.expendables.place_of(entry)
+    pub(super) fn count_size(self: &Arc<Self>, entry: &Entry, size: u64) {
+        if let Some(place) = self.place_of(entry)
             && let Some(before) = place.get(entry)
         {
             let bytes = counted_size(size);
             _ = self.recount((place, entry), before, None, |file| CountedFile { bytes, ..file });
         }
-    }
-
-    /// The file is getting another name.
-    pub(in crate::volume) fn uncount(&self, entry: &Entry) {
-        self.expendables.place_of(entry).map(|place| place.uncount(entry));
     }
 }

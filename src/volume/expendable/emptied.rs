@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Expendables;
 use crate::base::error::{Errno, Result};
 use crate::store::{Entry, NewEntry};
-use crate::volume::Volume;
 
 const TIME_TO_BE_REFILLED: Duration = Duration::from_secs(2);
 /// The kernel looks a directory up for each `mkdir`, so this is how long a writer has after `mkdir -p`.
@@ -65,7 +65,7 @@ pub(in crate::volume) fn in_present<T>(
     }
 }
 
-impl Volume {
+impl Expendables {
     /// Runs `action` on the directory, which is made again if it was removed here.
     pub(in crate::volume) fn in_remade<T>(
         &self,
@@ -83,7 +83,7 @@ impl Volume {
                         Err(error) if error.errno == Errno::NOENT => {}
                         found => return found,
                     },
-                    made => return made.inspect(|made| self.expendables.emptied.add(made)),
+                    made => return made.inspect(|made| self.emptied.add(made)),
                 }
             };
             here = self.in_remade(&parent, &remake as &dyn Fn(&Arc<Entry>) -> _)?;
@@ -91,27 +91,27 @@ impl Volume {
     }
 
     pub(super) fn remove_emptied_directories(&self) {
-        let (emptied, now) = (&self.expendables.emptied, Instant::now());
+        let (emptied, now) = (&self.emptied, Instant::now());
         emptied.take_due(now).iter().for_each(|directory| self.remove_if_empty(directory));
         let mut removed = emptied.removed.lock();
         let due = removed.partition_point(|(_, due)| *due <= now);
-        removed.drain(..due).for_each(|(id, _)| _ = self.kernel.get().inspect(|kernel| kernel.prune(id)));
+        removed.drain(..due).for_each(|(id, _)| self.nodes.prune(id));
     }
 
     /// At unmount, since the next mount cannot tell them from directories that a client has made.
     pub(super) fn remove_all_emptied_directories(&self) {
-        while let due @ [_, ..] = &self.expendables.emptied.take_due(Instant::now() + TIME_AFTER_LOOKUP)[..] {
+        while let due @ [_, ..] = &self.emptied.take_due(Instant::now() + TIME_AFTER_LOOKUP)[..] {
             due.iter().for_each(|directory| self.remove_if_empty(directory));
         }
     }
 
     fn remove_if_empty(&self, directory: &Arc<Entry>) {
-        let (expendables, _stays_below_the_setting) = (&self.expendables, self.expendables.tree.read());
-        let is_expendable = directory.expendable().is_none() && expendables.hold(directory);
+        let _stays_below_the_setting = self.tree.read();
+        let is_expendable = directory.expendable().is_none() && self.covers(directory);
         if let Some(parent) = directory.parent().filter(|_| is_expendable && directory.remove_if_empty().is_ok()) {
-            expendables.emptied.removed.lock().push_back((directory.id, Instant::now() + TIME_IN_KERNEL));
-            expendables.emptied.add(&parent);
-            self.drop_known_attributes(&parent);
+            self.emptied.removed.lock().push_back((directory.id, Instant::now() + TIME_IN_KERNEL));
+            self.emptied.add(&parent);
+            self.nodes.drop_known_attributes(&parent);
         }
     }
 }

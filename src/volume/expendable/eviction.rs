@@ -3,20 +3,18 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use event_listener::Listener;
+
+use super::Expendables;
 use super::{Directory, Place};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::EVERYTHING;
-use crate::base::task;
 use crate::base::text::quoted;
 use crate::policy::CountedFile;
 use crate::store::{Entry, Eviction};
-use crate::volume::Volume;
 use crate::volume::nodes::FORGET_DELAY;
-
-const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What to do while every file is in use.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,21 +33,22 @@ pub(super) enum Cause {
 
 /// One search for room. A file that is in use counts as just used, and is not tried again in the same pass.
 pub(super) struct Evictor<'a> {
-    volume: &'a Arc<Volume>,
+    expendables: &'a Arc<Expendables>,
     patience: Patience,
     pass_began: Option<u64>,
     found_none_since: Option<Instant>,
 }
 
 impl<'a> Evictor<'a> {
-    pub fn new(volume: &'a Arc<Volume>, patience: Patience) -> Self {
-        Self { volume, patience, pass_began: None, found_none_since: None }
+    pub fn new(expendables: &'a Arc<Expendables>, patience: Patience) -> Self {
+        Self { expendables, patience, pass_began: None, found_none_since: None }
     }
 
     /// Takes one file off the count, and gives its size.
     pub fn evict_from(&mut self, directories: &[Arc<Directory>]) -> Option<u64> {
-        let expendables = &self.volume.expendables;
-        while self.volume.may_evict() {
+        let expendables = self.expendables;
+        let mut freed = None;
+        while expendables.may_evict() {
             let before = *self.pass_began.get_or_insert_with(|| expendables.now());
             let candidates = directories.iter().filter_map(|directory| {
                 let (used_at, path) = directory.files.lock().next_before(before)?;
@@ -57,10 +56,10 @@ impl<'a> Evictor<'a> {
             });
             let Some((_, place)) = candidates.min_by_key(|(used_at, _)| *used_at) else {
                 let waited = self.found_none_since.get_or_insert_with(Instant::now).elapsed();
-                if self.patience == Patience::None || waited > FORGET_DELAY {
-                    return None;
-                }
-                std::thread::sleep(RETRY_INTERVAL);
+                let left = FORGET_DELAY.checked_sub(waited).filter(|_| self.patience == Patience::UntilClosed)?;
+                // A pass that began without a listener may have missed a close, so the next follows at once.
+                freed.take().map(|freed: event_listener::EventListener| freed.wait_timeout(left));
+                freed = Some(expendables.nodes.space_freed.listen());
                 self.pass_began = None;
                 continue;
             };
@@ -75,7 +74,7 @@ impl<'a> Evictor<'a> {
 
     /// False if the file is back on the count.
     fn try_evict(&self, place: &Place, file: CountedFile) -> bool {
-        match place.find().and_then(|entry| self.volume.evict(place, &entry, Cause::Room)) {
+        match place.find().and_then(|entry| self.expendables.evict(place, &entry, Cause::Room)) {
             Ok(()) => {
                 place.directory.counters.evictions.add(1);
                 place.directory.counters.evicted_bytes.add(file.bytes);
@@ -88,7 +87,7 @@ impl<'a> Evictor<'a> {
                     let path = place.directory.entry.path().unwrap_or_default().join(OsStr::from_bytes(&place.path));
                     tracing::warn!("cannot evict {}: {error}", quoted(path));
                 }
-                let (used_at, files) = (self.volume.expendables.now(), &mut *place.directory.files.lock());
+                let (used_at, files) = (self.expendables.now(), &mut *place.directory.files.lock());
                 let file = files.get(&place.path).unwrap_or(file);
                 files.put(&place.path, CountedFile { used_at, ..file });
                 false
@@ -100,15 +99,14 @@ impl<'a> Evictor<'a> {
 impl Place {
     /// It follows no link.
     pub(super) fn find(&self) -> Result<Arc<Entry>> {
-        let mut names = self.path.split(|&byte| byte == b'/').map(OsStr::from_bytes);
-        names.try_fold(self.directory.entry.clone(), |parent, name| parent.lookup(name))
+        self.directory.entry.at_path(OsStr::from_bytes(&self.path).as_ref())
     }
 }
 
-impl Volume {
+impl Expendables {
     /// That includes the time of an unmount's last writes, which may need the room.
     fn may_evict(&self) -> bool {
-        !self.options.read_only && !self.expendables.upkeep.has_stopped()
+        !self.lifecycle.is_read_only && !self.upkeep.has_stopped()
     }
 
     /// The only place where the daemon deletes a client's file. ENOENT unless that is still at `place`.
@@ -116,15 +114,14 @@ impl Volume {
         if !self.may_evict() {
             return Err(Errno::ROFS.into());
         }
-        let tree_stays = self.expendables.tree.read();
-        let is_there = |(parent, name): &_| self.expendables.place_in(parent, OsStr::new(name)).as_ref() == Some(place);
+        let tree_stays = self.tree.read();
+        let is_there = |(parent, name): &_| self.place_in(parent, OsStr::new(name)).as_ref() == Some(place);
         let (parent, name) = entry.name().filter(|name| entry.kind.is_file() && is_there(name)).ok_or(Errno::NOENT)?;
         let mut is_marked = false;
         let evicted = parent.evict(&name, entry, || {
-            let is_open = self.nodes.update(entry, |node| {
-                is_marked = node.handles == 0 || cause == Cause::Damage;
-                entry.is_evicted.store(is_marked, SeqCst);
-                node.handles > 0
+            let is_open = self.nodes.keeping_shut(entry, |is_open| {
+                is_marked = (!is_open || cause == Cause::Damage) && entry.begin_eviction();
+                is_open
             });
             let cached = self.cache.find(entry.id);
             let is_pinned = || cached.as_ref().is_some_and(|file| !self.cache.pinned(file, &EVERYTHING).is_empty());
@@ -135,49 +132,34 @@ impl Volume {
         });
         drop(tree_stays);
         if evicted.is_err() && !entry.is_unlinked() {
-            entry.is_evicted.fetch_and(!is_marked, SeqCst);
+            if is_marked {
+                entry.undo_eviction();
+            }
             return evicted;
         }
-        self.tell_kernel_of_eviction(entry, &parent);
-        self.expendables.emptied.add(&parent);
-        let (volume, entry) = (self.clone(), entry.clone());
-        task::start(async move { volume.reap(&entry).await });
+        self.emptied.add(&parent);
+        self.nodes.note_eviction(entry, &parent);
         evicted
-    }
-
-    /// Telling the kernel of the name would wait for its directory's lock, and for ever if the daemon were killed
-    /// meanwhile. So it is told of the inode, gets ESTALE when it next asks about that, and looks the name up again.
-    fn tell_kernel_of_eviction(&self, entry: &Arc<Entry>, parent: &Arc<Entry>) {
-        let is_known = self.nodes.update(entry, |node| match entry.has_single_use_id() {
-            true => std::mem::take(&mut node.lookups) > 0,
-            false => node.lookups > 0,
-        });
-        if let Some(kernel) = self.kernel.get().filter(|_| is_known) {
-            kernel.drop_attributes(entry.id);
-            kernel.prune(entry.id);
-        }
-        self.drop_known_attributes(parent);
     }
 
     /// Evicts what it takes for `needed` more bytes to fit the volume, and at least `least`. False if that cannot help.
     pub(in crate::volume) fn evict_for_space(self: &Arc<Self>, needed: u64, least: u64) -> bool {
-        let expendables = &self.expendables;
         let available = self.store.usage().map_or(0, |usage| usage.available);
         let (mut evictor, mut freed) = (Evictor::new(self, Patience::UntilClosed), 0);
-        while needed > available.saturating_add(expendables.bytes()) {
-            if !expendables.upkeep.is_scanning() || self.check_writable().is_err() {
+        while needed > available.saturating_add(self.bytes()) {
+            if !self.upkeep.is_scanning() || self.lifecycle.check_writable().is_err() {
                 return false;
             }
-            std::thread::sleep(RETRY_INTERVAL);
+            self.nodes.space_freed.listen().wait_timeout(FORGET_DELAY);
         }
-        let (shortfall, directories) = (self.store.shortfall(needed).unwrap_or(0).max(least), expendables.all());
-        expendables.waiting_for_space.add(1);
+        let (shortfall, directories) = (self.store.shortfall(needed).unwrap_or(0).max(least), self.all());
+        self.waiting_for_space.add(1);
         while freed < shortfall
             && let Some(bytes) = evictor.evict_from(&directories)
         {
             freed = freed.saturating_add(bytes);
         }
-        expendables.waiting_for_space.subtract(1);
+        self.waiting_for_space.subtract(1);
         freed > 0
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The files are counted by path. A count may be stale, so an eviction finds its file anew from the directory.
 
+mod changes;
 mod counting;
 mod damage;
 mod emptied;
@@ -19,20 +20,28 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use serde::Serialize;
 
+pub(super) use changes::{Change, Name};
 pub(super) use emptied::in_present;
 pub use setting::Limit;
 
+use super::lifecycle::Lifecycle;
+use super::nodes::Nodes;
 use crate::base::error::Errno;
 use crate::base::measure::Counter;
 use crate::base::quota::{Quota, Share, Users};
 use crate::base::text::escaped;
+use crate::cache::Cache;
 use crate::policy::{RelativePath, UseOrder};
-use crate::store::{Entry, Expendable, Owner};
+use crate::store::{Entry, Expendable, Owner, Store};
 
 const MOST_DIRECTORIES: u64 = 256;
 const LONGEST_PATH: usize = 4096;
 
 pub struct Expendables {
+    store: Arc<Store>,
+    cache: Arc<Cache>,
+    nodes: Arc<Nodes>,
+    lifecycle: Arc<Lifecycle>,
     /// By the id of the directory.
     directories: RwLock<HashMap<u64, Arc<Directory>>>,
     /// Those of the last mount are among them.
@@ -82,7 +91,7 @@ pub struct DirectoryStats {
 
 /// Where a name lies below an expendable directory.
 #[derive(Clone)]
-pub struct Place {
+struct Place {
     directory: Arc<Directory>,
     path: RelativePath,
 }
@@ -94,7 +103,7 @@ impl PartialEq for Place {
 }
 
 /// Whether whoever made the setting could delete any file from a directory.
-fn covers(setting: Expendable, Owner { uid, gid, mode }: Owner) -> bool {
+fn may_empty(setting: Expendable, Owner { uid, gid, mode }: Owner) -> bool {
     const STICKY: u32 = 0o1000;
     match setting.declarer {
         None => true,
@@ -135,8 +144,18 @@ impl Directory {
 }
 
 impl Expendables {
-    pub(super) fn new(users: Users) -> Self {
+    pub(super) fn new(
+        users: Users,
+        store: Arc<Store>,
+        cache: Arc<Cache>,
+        nodes: Arc<Nodes>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Self {
         Self {
+            store,
+            cache,
+            nodes,
+            lifecycle,
             directories: RwLock::default(),
             are_restored: AtomicBool::new(false),
             tree: RwLock::default(),
@@ -173,7 +192,7 @@ impl Expendables {
     }
 
     /// Below the nearest expendable directory, if that one's setting covers every directory on the way.
-    pub(super) fn place_in(&self, parent: &Arc<Entry>, name: &OsStr) -> Option<Place> {
+    fn place_in(&self, parent: &Arc<Entry>, name: &OsStr) -> Option<Place> {
         if !self.are_in_use() {
             return None;
         }
@@ -189,7 +208,7 @@ impl Expendables {
         };
         names.reverse();
         let (path, setting) = (names.join(&b'/'), *directory.setting.lock());
-        let is_covered = setting.declarer.is_none() || passed.iter().all(|entry| covers(setting, entry.owner()));
+        let is_covered = setting.declarer.is_none() || passed.iter().all(|entry| may_empty(setting, entry.owner()));
         (is_covered && path.len() < LONGEST_PATH).then(|| Place { directory, path: path.into() })
     }
 
@@ -198,7 +217,8 @@ impl Expendables {
         self.place_in(&parent, &name)
     }
 
-    pub(super) fn hold(&self, entry: &Entry) -> bool {
+    /// Whether it lies below an expendable directory whose setting reaches it.
+    pub(super) fn covers(&self, entry: &Entry) -> bool {
         self.place_of(entry).is_some()
     }
 

@@ -9,14 +9,14 @@ use futures::channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 use rustix::fs::FileType;
 
+use super::Expendables;
 use super::counting::as_access_time;
 use super::eviction::{Evictor, Patience};
-use super::{Directory, Place};
+use super::{Directory, DirectoryStats, Place};
 use crate::base::allocator::release_freed_memory;
-use crate::base::error::{Context, Errno, Result};
+use crate::base::error::{Context, Errno, Error, Result};
 use crate::base::task;
 use crate::store::Entry;
-use crate::volume::Volume;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -49,49 +49,55 @@ impl Upkeep {
     }
 }
 
-impl Volume {
+impl Expendables {
     /// The mount's scan ends when the queue is empty, so all that it has left to do must be queued in one call.
     pub(super) fn scan_later(self: &Arc<Self>, directories: impl IntoIterator<Item = Arc<Entry>>) {
-        self.expendables.upkeep.state.lock().unscanned.extend(directories);
+        self.upkeep.state.lock().unscanned.extend(directories);
         self.wake_upkeep();
+    }
+
+    /// Once the directory is counted, and as far within its limit as it can be.
+    pub async fn until_settled(self: &Arc<Self>, entry: &Entry) -> Result<DirectoryStats> {
+        self.await_upkeep().await?;
+        Ok(self.get(entry).ok_or_else(|| Error::new(Errno::CANCELED, "it was removed or lifted meanwhile"))?.stats())
     }
 
     /// Returns after a round that began after the call.
-    pub(super) async fn await_upkeep(self: &Arc<Self>) -> Result<()> {
+    async fn await_upkeep(self: &Arc<Self>) -> Result<()> {
         let (waiter, round) = oneshot::channel();
-        self.expendables.upkeep.state.lock().waiters.push(waiter);
+        self.upkeep.state.lock().waiters.push(waiter);
         self.wake_upkeep();
         _ = round.await;
-        self.check_writable()
+        self.lifecycle.check_writable()
     }
 
     pub(super) fn wake_upkeep(self: &Arc<Self>) {
-        let (upkeep, volume) = (&self.expendables.upkeep, self.clone());
+        let (upkeep, expendables) = (&self.upkeep, self.clone());
         let state = &mut *upkeep.state.lock();
         state.is_due = true;
         upkeep.changed.notify_all();
         if !std::mem::replace(&mut state.has_thread, true) {
-            task::in_background(move || volume.keep_up());
+            task::in_background(move || expendables.keep_up());
         }
     }
 
     /// The volume must be closing.
     pub(super) fn stop_upkeep(&self) {
-        let upkeep = &self.expendables.upkeep;
+        let upkeep = &self.upkeep;
         let mut state = upkeep.state.lock();
         state.has_stopped = true;
         upkeep.changed.notify_all();
         upkeep.changed.wait_while(&mut state, |state| state.has_thread);
         drop(state);
-        self.expendables.all().iter().for_each(save_uses);
+        self.all().iter().for_each(save_uses);
         if self.store.set.is_durable {
             self.remove_all_emptied_directories();
         }
     }
 
     fn keep_up(self: &Arc<Self>) {
-        let (upkeep, mut last_saved, mut next_look) = (&self.expendables.upkeep, Instant::now(), Instant::now());
-        let is_closing = || self.closing.load(SeqCst);
+        let (upkeep, mut last_saved, mut next_look) = (&self.upkeep, Instant::now(), Instant::now());
+        let is_closing = || self.lifecycle.is_closing();
         let mut state = upkeep.state.lock();
         while !is_closing() {
             let waiters = std::mem::take(&mut state.waiters);
@@ -99,15 +105,15 @@ impl Volume {
             drop(state);
             task::scope(|| {
                 self.scan_all();
-                self.expendables.all().into_iter().for_each(|directory| self.trim(directory));
+                self.all().into_iter().for_each(|directory| self.trim(directory));
                 drop(waiters);
             });
-            if next_look < Instant::now() && self.expendables.bytes() > 0 && self.keep_headroom() {
+            if next_look < Instant::now() && self.bytes() > 0 && self.keep_headroom() {
                 next_look = Instant::now() + FREEING_TIME;
             }
             self.remove_emptied_directories();
             if last_saved.elapsed() > SAVE_INTERVAL {
-                self.expendables.all().iter().for_each(save_uses);
+                self.all().iter().for_each(save_uses);
                 last_saved = Instant::now();
             }
             state = upkeep.state.lock();
@@ -125,23 +131,24 @@ impl Volume {
     }
 
     fn scan_all(self: &Arc<Self>) {
-        let state = &self.expendables.upkeep.state;
+        let state = &self.upkeep.state;
         while let Some(top) = { state.lock().unscanned.front().cloned() } {
             let mut directories = vec![top.clone()];
             while let Some(directory) = directories.pop() {
                 match self.scan(&directory, &mut directories).context(|| directory.describe()) {
-                    _ if self.closing.load(SeqCst) => return,
+                    _ if self.lifecycle.is_closing() => return,
                     Err(error) if !matches!(error.errno, Errno::NOENT | Errno::STALE) => {
                         self.store.note_scan_failure(&error)
                     }
                     _ => {}
                 }
             }
-            self.expendables.get(&top).inspect(|directory| directory.is_counted.store(true, SeqCst));
+            self.get(&top).inspect(|directory| directory.is_counted.store(true, SeqCst));
             state.lock().unscanned.pop_front();
+            self.nodes.space_freed.notify(usize::MAX);
         }
         // A directory that is moved meanwhile is queued before the tree is let go.
-        let has_seen_all = || (self.expendables.hold_tree(), state.lock().unscanned.is_empty()).1;
+        let has_seen_all = || (self.hold_tree(), state.lock().unscanned.is_empty()).1;
         if self.store.is_being_scanned() && has_seen_all() {
             _ = self.store.finish_scan().inspect_err(|error| tracing::warn!("cannot finish the scan: {error}"));
             release_freed_memory();
@@ -151,7 +158,7 @@ impl Volume {
     /// Counts the files of one directory, and adds its subdirectories to `directories`.
     fn scan(self: &Arc<Self>, directory: &Arc<Entry>, directories: &mut Vec<Arc<Entry>>) -> Result<()> {
         let mut offset = Some(0);
-        while let Some(start) = offset.filter(|_| !self.closing.load(SeqCst)) {
+        while let Some(start) = offset.filter(|_| !self.lifecycle.is_closing()) {
             let mut listed;
             (listed, offset) = directory.list_some(start)?;
             // Neighbouring inodes share a block of the drive.
@@ -171,7 +178,7 @@ impl Volume {
     fn visit(self: &Arc<Self>, entry: Arc<Entry>, directories: &mut Vec<Arc<Entry>>) -> Result<()> {
         match entry.kind {
             FileType::Directory if self.activate(&entry, None) => self.scan_later([entry]),
-            FileType::Directory if self.expendables.get(&entry).is_none() || self.store.is_being_scanned() => {
+            FileType::Directory if self.get(&entry).is_none() || self.store.is_being_scanned() => {
                 directories.push(entry)
             }
             FileType::RegularFile if !self.discard_if_lost(&entry) => {
@@ -190,8 +197,8 @@ impl Volume {
     }
 
     fn is_empty_since_mount(&self, entry: &Entry) -> Result<bool> {
-        let attributes = self.attributes(entry)?;
-        let is_older = attributes.changed.elapsed().map_or(true, |age| age > self.started.elapsed());
+        let attributes = self.nodes.attributes(entry)?;
+        let is_older = attributes.changed.elapsed().map_or(true, |age| age > self.lifecycle.started.elapsed());
         Ok(attributes.size == 0 && is_older && self.cache.find(entry.id).is_none())
     }
 

@@ -1,15 +1,16 @@
 //! Finding space for a change that the volume or a drive has refused.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::Volume;
+use super::expendable::{Change, Expendables};
+use super::nodes::{Expected, Nodes};
 use crate::base::error::{Errno, Result};
 use crate::base::ranges::Span;
-use crate::cache::CachedFile;
+use crate::cache::{Cache, CachedFile};
 use crate::gpu::DELETED_FILE_CHECK;
-use crate::store::Usage;
+use crate::store::{Store, Usage};
 
 /// A stuck drive must not hang `df`.
 const LONGEST_WAIT_FOR_DF: Duration = Duration::from_secs(1);
@@ -18,21 +19,46 @@ fn is_full<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.errno == Errno::NOSPC)
 }
 
-impl Volume {
+pub struct Space {
+    store: Arc<Store>,
+    cache: Arc<Cache>,
+    nodes: Arc<Nodes>,
+    expendables: Arc<Expendables>,
+    /// A GPU worker has had backing files, and so may hold the space of deleted ones for a moment.
+    has_lent_files: AtomicBool,
+}
+
+impl Space {
+    pub(super) fn new(
+        store: Arc<Store>,
+        cache: Arc<Cache>,
+        nodes: Arc<Nodes>,
+        expendables: Arc<Expendables>,
+    ) -> Arc<Self> {
+        let space = Arc::new(Self { store, cache, nodes, expendables, has_lent_files: false.into() });
+        let weak = Arc::downgrade(&space);
+        _ = space.store.free_space.set(Box::new(move |bytes| weak.upgrade().is_some_and(|space| space.free(bytes))));
+        space
+    }
+
+    pub(super) fn note_lent_files(&self) {
+        self.has_lent_files.store(true, SeqCst);
+    }
+
     /// Tries `action` again after ENOSPC, once expendable files have made way for the bytes that it `needs`, and
     /// then once all space that is only held loosely has been freed.
-    pub(super) fn with_room<T>(self: &Arc<Self>, needs: impl Fn() -> u64, action: impl Fn() -> Result<T>) -> Result<T> {
+    pub(super) fn with_room<T>(&self, needs: impl Fn() -> u64, action: impl Fn() -> Result<T>) -> Result<T> {
         let mut outcome = action();
         // A round that evicts nothing may still find room that another has made.
         let mut idle_rounds = 0;
         while is_full(&outcome) && self.expendables.are_in_use() && idle_rounds < 2 {
-            self.await_purges(|node| node.handles == 0);
+            self.nodes.await_purges(Expected::Closed);
             // What has been deleted counts against the capacity no longer, but it may still fill a drive.
             if self.store.drive_shortfall(needs()).is_ok_and(|bytes| bytes > 0) {
                 self.store.await_deletions(Duration::MAX);
             }
-            idle_rounds = if self.evict_for_space(needs(), 0) { 0 } else { idle_rounds + 1 };
-            self.await_purges(|_| false);
+            idle_rounds = if self.expendables.evict_for_space(needs(), 0) { 0 } else { idle_rounds + 1 };
+            self.nodes.await_purges(Expected::OnlyDeleted);
             outcome = action();
         }
         if !is_full(&outcome) {
@@ -41,7 +67,7 @@ impl Volume {
         for file in self.cache.all_files().iter() {
             _ = file.stored.release_preallocation();
         }
-        self.await_purges(|_| true);
+        self.nodes.await_purges(Expected::EvenOpen);
         self.store.await_deletions(Duration::MAX);
         if self.has_lent_files.load(SeqCst) {
             std::thread::sleep(2 * DELETED_FILE_CHECK);
@@ -50,28 +76,23 @@ impl Volume {
     }
 
     /// The same for reserving `span` of a file, which must also fit the limit of its expendable directory.
-    pub(super) fn with_room_in(
-        self: &Arc<Self>,
-        file: &CachedFile,
-        span: &Span,
-        action: impl Fn() -> Result<()>,
-    ) -> Result<()> {
+    pub(super) fn with_room_in(&self, file: &CachedFile, span: &Span, action: impl Fn() -> Result<()>) -> Result<()> {
         let stored = &file.stored;
-        self.count_growth(&stored.entry, span.end)?;
+        self.expendables.make_room_for_growth(&stored.entry, span.end)?;
         let reserved = self.with_room(|| stored.unreserved_bytes(span), action);
-        reserved.inspect_err(|_| self.count_size(&stored.entry, stored.size()))
+        reserved.inspect_err(|_| self.expendables.note(Change::Resized(&stored.entry, stored.size())))
     }
 
     /// For bytes that have been accepted, and that a drive has then refused. False if no file could make way.
-    pub(super) fn free_space(self: &Arc<Self>, bytes: u64) -> bool {
-        let has_evicted = self.expendables.are_in_use() && self.evict_for_space(0, bytes);
+    fn free(&self, bytes: u64) -> bool {
+        let has_evicted = self.expendables.are_in_use() && self.expendables.evict_for_space(0, bytes);
         self.store.await_deletions(Duration::MAX);
         has_evicted
     }
 
     /// As `df` shows it: a file that has just been deleted no longer counts.
     pub fn usage(&self) -> Result<Usage> {
-        self.await_purges(|node| node.handles == 0);
+        self.nodes.await_purges(Expected::Closed);
         self.store.await_deletions(LONGEST_WAIT_FOR_DF);
         self.usage_now()
     }

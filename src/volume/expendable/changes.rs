@@ -1,0 +1,86 @@
+//! What the rest of the volume tells the expendable directories, and asks of them before a change.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use rustix::fs::FileType;
+
+use super::Expendables;
+use crate::base::error::Result;
+use crate::store::Entry;
+
+/// A directory and a name in it.
+pub type Name<'a> = (&'a Arc<Entry>, &'a OsStr);
+
+pub enum Change<'a> {
+    /// No client can reach a directory without this.
+    LookedUp(&'a Arc<Entry>),
+    /// With its size.
+    Made(&'a Arc<Entry>, u64),
+    /// It has got another name, or its first.
+    Linked(&'a Arc<Entry>),
+    /// It has lost that name.
+    Removed(&'a Arc<Entry>, Name<'a>),
+    /// A rename has happened, and still holds the tree.
+    Moving(&'a Arc<Entry>),
+    /// Each with the name that it had. An exchange moves two.
+    Moved(&'a [(&'a Arc<Entry>, Name<'a>)]),
+    Read(&'a Arc<Entry>),
+    /// It has shrunk to that size, or has not grown as it was to.
+    Resized(&'a Arc<Entry>, u64),
+}
+
+impl Expendables {
+    pub(in crate::volume) fn note(self: &Arc<Self>, change: Change) {
+        match change {
+            Change::LookedUp(entry) | Change::Made(entry, _) if entry.kind == FileType::Directory => {
+                self.note_directory_lookup(entry)
+            }
+            Change::Made(entry, size) if entry.kind == FileType::RegularFile => self.count_made(entry, size),
+            Change::Linked(entry) => {
+                self.place_of(entry).map(|place| place.uncount(entry));
+                self.count_named(entry, None);
+            }
+            Change::Removed(entry, (parent, name)) => {
+                self.place_in(parent, name).map(|place| place.uncount(entry));
+                if self.get(entry).is_some() {
+                    self.directories.write().remove(&entry.id);
+                }
+                self.count_found(entry);
+            }
+            // The mount's scan may have passed the directory that it has been moved to.
+            Change::Moving(entry) if entry.kind == FileType::Directory && self.store.is_being_scanned() => {
+                self.scan_later([entry.clone()])
+            }
+            Change::Moved(moves) => self.count_moves(moves),
+            Change::Read(entry) => self.count_read(entry),
+            Change::Resized(entry, size) => self.count_size(entry, size),
+            Change::LookedUp(_) | Change::Made(..) | Change::Moving(_) => {}
+        }
+    }
+
+    fn count_moves(self: &Arc<Self>, moves: &[(&Arc<Entry>, Name)]) {
+        let uncount = |&(entry, (parent, name)): &(&Arc<Entry>, Name)| {
+            let before = self.place_in(parent, name)?;
+            if entry.kind == FileType::Directory {
+                before.uncount_below();
+            }
+            before.uncount(entry)
+        };
+        for ((entry, _), carried) in moves.iter().zip(moves.iter().map(uncount).collect::<Vec<_>>()) {
+            match entry.kind {
+                FileType::Directory => self.count_below(entry),
+                _ => self.count_named(entry, carried),
+            }
+        }
+    }
+
+    /// For a file that is to get that name. `size` is asked only if there is a limit.
+    pub(in crate::volume) fn refuse_if_over_limit(
+        &self,
+        (parent, name): Name,
+        size: impl FnOnce() -> Result<u64>,
+    ) -> Result<()> {
+        self.place_in(parent, name).map_or(Ok(()), |place| place.refuse_if_larger(size()?))
+    }
+}
