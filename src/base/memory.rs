@@ -38,7 +38,7 @@ mod tests {
     fn every_level_of_either_version_may_set_the_limit() {
         let files = |groups: &str, kind: &str, root: &str| {
             let (root, point, kind, source) = (root.into(), "/c".into(), kind.into(), String::new());
-            let files = limit_files(groups, &[Mount { id: 0, device: (0, 0), root, point, kind, source }]);
+            let files = limit_files(groups, &[Mount { id: 0, device: (0, 0), root, point, kind, source, owner: None }]);
             files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" ")
         };
         let slurm = "5:cpu:/other\n4:hugetlb,memory:/slurm/job_7\n0::/\n";

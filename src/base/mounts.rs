@@ -21,6 +21,8 @@ pub struct Mount {
     pub point: PathBuf,
     pub kind: String,
     pub source: String,
+    /// The user who made it, for FUSE.
+    pub owner: Option<u32>,
 }
 
 impl Mount {
@@ -73,6 +75,7 @@ fn parse(line: &[u8]) -> Option<Mount> {
         point: unescape(fields.get(4)?),
         kind: after_separator(1)?,
         source: after_separator(2)?,
+        owner: after_separator(3)?.split(',').find_map(|option| option.strip_prefix("user_id=")?.parse().ok()),
     })
 }
 
@@ -93,8 +96,8 @@ mod tests {
 
     #[test]
     fn reads_a_mountpoint_with_a_space() {
-        let mount = parse(br"36 35 0:52 / /mnt/a\040b rw shared:1 - fuse.spillfs spillfs rw").unwrap();
+        let mount = parse(br"36 35 0:52 / /mnt/a\040b rw shared:1 - fuse.spillfs spillfs rw,user_id=7").unwrap();
         assert_eq!((mount.device, mount.point.to_str()), ((0, 52), Some("/mnt/a b")));
-        assert!(mount.is_spillfs());
+        assert!(mount.is_spillfs() && mount.owner == Some(7));
     }
 }

@@ -48,7 +48,10 @@ pub struct Block {
     pub wanted: bool,
     /// A client is expected to read it soon, and it will not be fetched again.
     pub is_awaited: bool,
+    /// Prefetched, with no read of the block since.
     pub unread_bytes: u64,
+    /// Prefetched, and not yet matched by as many bytes of reads. Reads beyond that are of bytes that were kept.
+    pub unmatched_bytes: u64,
     pub pin: Option<Pin>,
     pub forecast: Forecast,
     pub priority: Priority,
@@ -83,6 +86,7 @@ impl Block {
             wanted: false,
             is_awaited: false,
             unread_bytes: 0,
+            unmatched_bytes: 0,
             pin: None,
             forecast: Forecast::unknown(now),
             priority: Priority::default(),

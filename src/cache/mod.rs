@@ -47,6 +47,8 @@ pub struct CacheStats {
     pub hits: Counter,
     pub misses: Counter,
     pub hit_bytes: Counter,
+    /// The part of `hit_bytes` that prefetching has just brought from the drive.
+    pub prefetch_hit_bytes: Counter,
     pub miss_bytes: Counter,
     pub evictions: Counter,
     pub used_bytes: Counter,

@@ -9,6 +9,7 @@ use super::reclaim::Purpose;
 use super::shard::Slot;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
+use crate::base::measure::Counter;
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
 use crate::base::task;
@@ -68,9 +69,13 @@ impl Cache {
         requester: Requester,
         waited: &mut bool,
     ) -> Result<SharedBlock<'_>> {
-        let stats = &self.stats;
+        let (stats, prefetched) = (&self.stats, Counter::default());
         let count_use = |block: &mut Block| {
-            stats.prefetch_used_bytes.add(std::mem::take(&mut block.unread_bytes));
+            stats.prefetch_used_bytes.add(block.unread_bytes);
+            block.unmatched_bytes += std::mem::take(&mut block.unread_bytes);
+            let matched = block.unmatched_bytes.min(length(piece) - prefetched.get());
+            block.unmatched_bytes -= matched;
+            prefetched.add(matched);
             block.is_awaited = false;
         };
         let (guard, was_ready) = self.share(file, piece, requester, count_use).await?;
@@ -78,6 +83,7 @@ impl Cache {
         let (count, bytes) = if *waited { (&stats.misses, &stats.miss_bytes) } else { (&stats.hits, &stats.hit_bytes) };
         count.add(1);
         bytes.add(length(piece));
+        stats.prefetch_hit_bytes.add(if *waited { 0 } else { prefetched.get() });
         // Only now is it certain that no failed write-back left stale bytes to be read.
         file.stored.check_intact(piece)?;
         leave_io_thread_to_copy(piece).await;

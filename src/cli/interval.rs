@@ -44,6 +44,17 @@ impl Interval<'_> {
         if good + bad > 0.0 { format!("{:.1}%", 100.0 * good / (good + bad)) } else { "-".into() }
     }
 
+    pub fn hits(&self) -> String {
+        let kept = self.growth("/cache/hit_bytes") - self.growth("/cache/prefetch_hit_bytes");
+        format!(
+            "{} of bytes read: {} kept in the cache, {} fetched in time, {} waited for",
+            self.share("/cache/hit_bytes", "/cache/miss_bytes"),
+            format_size(kept as u64),
+            self.amount("/cache/prefetch_hit_bytes"),
+            self.amount("/cache/miss_bytes"),
+        )
+    }
+
     pub fn traffic(&self, section: &str, name: &str) -> String {
         let seconds = self.growth("/uptime_seconds").max(1e-6);
         let columns = ["read_bytes", "written_bytes"].map(|field| {

@@ -8,6 +8,7 @@ mod doctor;
 mod export;
 mod interval;
 mod job_summary;
+mod keyboard;
 mod manual;
 mod mount;
 mod mount_flags;

@@ -12,7 +12,8 @@ use crate::client::{items, mountpoint, notices, read_stats};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    mountpoint: PathBuf,
+    /// The mount to describe [default: $SPILLFS_DIR, or your only mount]
+    mountpoint: Option<PathBuf>,
 
     /// Print every field, as JSON
     #[arg(long)]
@@ -20,7 +21,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let stats = read_stats(&mountpoint::served(&arguments.mountpoint)?)?;
+    let stats = read_stats(&mountpoint::served_or_default(arguments.mountpoint.as_deref())?)?;
     say(if arguments.json { format!("{stats:#}") } else { summary(&stats, &Value::Null).join("\n") });
     Ok(ExitCode::SUCCESS)
 }
@@ -56,12 +57,7 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.level("/cache/dirty_bytes"),
             it.level("/cache/pinned_bytes"),
         ),
-        format!(
-            "hits      {} of bytes read: {} hit, {} missed",
-            it.share("/cache/hit_bytes", "/cache/miss_bytes"),
-            it.amount("/cache/hit_bytes"),
-            it.amount("/cache/miss_bytes"),
-        ),
+        format!("hits      {}", it.hits()),
         format!(
             "prefetch  {} accurate: {} fetched, {} used, {} wasted",
             it.share("/cache/prefetch_used_bytes", "/cache/prefetch_wasted_bytes"),
@@ -98,9 +94,11 @@ mod tests {
     fn rates_and_shares_cover_only_the_period() {
         let reading = |seconds: u64, read: u64, hit: u64| {
             let stores = serde_json::json!([{"path": "/a", "read_bytes": read << 20}]);
-            serde_json::json!({"uptime_seconds": seconds, "stores": stores, "cache": {"hit_bytes": hit, "miss_bytes": read}})
+            let cache = serde_json::json!({"hit_bytes": hit, "prefetch_hit_bytes": hit / 3, "miss_bytes": read});
+            serde_json::json!({"uptime_seconds": seconds, "stores": stores, "cache": cache})
         };
         let text = summary(&reading(12, 108, 24), &reading(10, 100, 0)).join("\n");
         assert!(text.contains("4 MiB/s     108 MiB") && text.contains("hits      75.0%"), "{text}");
+        assert!(text.contains("16 B kept in the cache, 8 B fetched in time, 8 B waited for"), "{text}");
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::keyboard::Keyboard;
 use super::options::{parse_duration, up_to};
 use super::stats::summary;
 use crate::base::error::{Errno, Error, Result};
@@ -15,23 +16,29 @@ use crate::client::{mountpoint, read_stats};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    mountpoint: PathBuf,
+    /// The mount to watch [default: $SPILLFS_DIR, or your only mount]
+    mountpoint: Option<PathBuf>,
 
     /// Time between frames, as in 2, 0.5s or 200ms
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
     interval: Duration,
 
-    /// Stop after this many frames [default: run until interrupted]
+    /// Stop after this many frames [default: run until q or Ctrl-C]
     #[arg(long, value_name = "N", value_parser = up_to(u32::MAX.into()))]
     count: Option<usize>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mountpoint = mountpoint::served(&arguments.mountpoint)?;
+    let mountpoint = mountpoint::served_or_default(arguments.mountpoint.as_deref())?;
     let gone = || Error::new(Errno::NOTCONN, format!("the daemon of {} is gone", quoted(&mountpoint)));
     let mut before = read_stats(&mountpoint)?;
+    let keyboard = Keyboard::listen();
     for _ in 0..arguments.count.unwrap_or(usize::MAX) {
-        std::thread::sleep(arguments.interval);
+        match &keyboard {
+            Some(keyboard) if keyboard.quits_within(arguments.interval) => break,
+            Some(_) => {}
+            None => std::thread::sleep(arguments.interval),
+        }
         let now = read_stats(&mountpoint).map_err(|error| match error.errno {
             Errno::NOENT | Errno::NOTCONN | Errno::CONNABORTED => gone(),
             _ => error,

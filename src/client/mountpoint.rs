@@ -49,6 +49,28 @@ pub fn served(path: &Path) -> Result<PathBuf> {
     }
 }
 
+/// That mount; or else the one that `SPILLFS_DIR` names, or this user's only one.
+pub fn served_or_default(given: Option<&Path>) -> Result<PathBuf> {
+    let of_job = std::env::var_os("SPILLFS_DIR").filter(|path| !path.is_empty()).map(PathBuf::from);
+    if let Some(path) = given.or(of_job.as_deref()) {
+        return served(path);
+    }
+    let user = rustix::process::getuid().as_raw();
+    let mut own = mounts::all();
+    own.retain(|mount| mount.is_spillfs() && mount.owner == Some(user));
+    // A bind shows the same volume again.
+    own.sort_by_key(|mount| (mount.device, mount.root.as_os_str().len()));
+    own.dedup_by_key(|mount| mount.device);
+    match &own[..] {
+        [] => Err(Error::invalid("you have no spillfs mount here; name another user's, or start one")),
+        [only] => served(&only.point),
+        several => {
+            let points: Vec<String> = several.iter().map(|mount| quoted(&mount.point)).collect();
+            Err(Error::invalid(format!("you have several mounts; name one of {}", points.join(", "))))
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum IfBusy {
     Refuse,

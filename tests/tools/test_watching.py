@@ -4,11 +4,12 @@ import json
 import os
 import pty
 import subprocess
+import termios
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.system import MIB, noise, run
+from support.system import MIB, NOBODY, needs_root, noise, run
 
 TOPICS = ("dirty", "hits", "prefetch", "learner", "stalls", "routes")
 
@@ -42,6 +43,49 @@ def test_top_redraws_on_a_terminal(binary, mount):
     assert os.read(ours, 1 << 16).startswith(b"\x1b[H")
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.parametrize("key", [b"q", b"\x03"])
+def test_a_key_ends_top_and_the_terminal_is_as_before(binary, mount, key):
+    ours, theirs = pty.openpty()
+    before = termios.tcgetattr(theirs)
+    command = ["setsid", "--wait", "--ctty", binary, "top", mount, "--interval", "20ms", "--count", "5000"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs) as top:
+        os.read(ours, 1)
+        os.write(ours, b"x" + key)
+        try:
+            assert top.wait(20) == 0
+        finally:
+            top.kill()
+    assert termios.tcgetattr(theirs) == before
+    os.close(ours)
+    os.close(theirs)
+
+
+@needs_root
+@pytest.mark.parametrize("tool", [("stats",), ("top", "--count=1", "--interval=10ms")])
+def test_the_mount_need_not_be_named(binary, volume, tool):
+    def shown(**variables):
+        done = run(binary, *tool, check=False, env=os.environ | variables, user=NOBODY, group=NOBODY)
+        return done.stdout + done.stderr
+
+    volume().start()
+    assert "you have no spillfs mount" in shown()
+    first = volume(user=NOBODY).start()
+    assert shown().startswith(f"{first.path}: up")
+    second = volume(user=NOBODY).start()
+    assert all(words in shown() for words in ("several mounts", str(first.path), str(second.path)))
+    assert shown(SPILLFS_DIR=str(second.path)).startswith(f"{second.path}: up")
+
+
+def test_hits_that_were_kept_are_told_from_those_that_were_fetched(volume):
+    mount = volume().start("--no-learn")
+    (mount / "tensor").write_bytes(noise(4 * MIB))
+    mount.ctl("evict", "tensor")
+    mount.ctl("prefetch", "tensor")
+    for _ in range(3):
+        run("dd", f"if={mount / 'tensor'}", "of=/dev/null", "bs=64K", "iflag=direct")
+    assert "8 MiB kept in the cache, 4 MiB fetched in time, 0 B waited for" in mount.command("stats", mount).stdout
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
