@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -81,9 +82,20 @@ def binary(workspace):
     """The program under test, also first on PATH."""
     (workspace / "bin").mkdir()
     os.environ["PATH"] = f"{workspace / 'bin'}:{os.environ['PATH']}"
-    return Path(
-        shutil.copy(os.environ.get("SPILLFS_BINARY", REPOSITORY / "target/release/spillfs"), workspace / "bin/spillfs")
-    )
+    return Path(shutil.copy(os.environ.get("SPILLFS_BINARY") or release_build(), workspace / "bin/spillfs"))
+
+
+def release_build():
+    """Tests that pass on an old build would say nothing about the source."""
+    program, advice = REPOSITORY / "target/release/spillfs", "use tests/run, or run `cargo build --release` first"
+    if not program.exists():
+        pytest.exit(f"{program} is missing; {advice}", returncode=2)
+    # Cargo lists the sources here, as a rule for make.
+    for source in re.split(r"(?<!\\) ", program.with_suffix(".d").read_text().strip())[1:]:
+        source = Path(source.replace("\\ ", " "))
+        if not source.exists() or source.stat().st_mtime > program.stat().st_mtime:
+            pytest.exit(f"{source} has changed since the last build; {advice}", returncode=2)
+    return program
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 //! The production cuFile bindings against NVIDIA's own library, which without a GPU works on host buffers.
 //!
-//! Run as root, with `SPILLFS_TEST_CUFILE_DIR` naming the directory that holds `libcufile.so.0`.
+//! `tests/unit/test_real_cufile.py` runs them, or says why it cannot.
 
-use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -31,11 +30,13 @@ const WITH_UDEV_DATA: &str = r#"
 "#;
 
 #[test]
+#[ignore = "needs root and cuFile; tests/unit/test_real_cufile.py runs it"]
 fn the_bindings_work_with_the_real_library() {
     in_a_process_of_its_own("the_bindings_work_with_the_real_library", exercise_bindings);
 }
 
 #[test]
+#[ignore = "needs root and cuFile; tests/unit/test_real_cufile.py runs it"]
 fn the_real_library_can_be_forbidden_its_compatibility_mode() {
     in_a_process_of_its_own("the_real_library_can_be_forbidden_its_compatibility_mode", |_| {
         let opened = Cufile::open(&GpuOptions::default(), CompatMode::Forbidden, &mut Vec::new());
@@ -51,18 +52,10 @@ fn in_a_process_of_its_own(test: &str, work: fn(&Path)) {
     if let Some(scratch) = env::var_os(SCRATCH_DIR) {
         return work(Path::new(&scratch));
     }
-    // Written directly, because the test runner hides what a passing test prints.
-    let skip = |why: &str| writeln!(io::stderr(), "skipped the test against the real cuFile: {why}").unwrap();
-    let Some(library_dir) = env::var_os(LIBRARY_DIR) else { return skip(&format!("{LIBRARY_DIR} is not set")) };
-    if !rustix::process::geteuid().is_root() {
-        return skip("its mount namespace needs root");
-    }
+    let library_dir = env::var_os(LIBRARY_DIR).expect(LIBRARY_DIR);
     let program = env::current_exe().unwrap();
     let scratch = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
     let device = fs::metadata(&scratch).unwrap().dev();
-    if rustix::fs::major(device) == 0 {
-        return skip("the build directory is not on a block device");
-    }
     let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda_double/build.sh");
     assert!(Command::new("timeout").args(["120", build]).arg(scratch.path()).status().unwrap().success());
 
@@ -71,7 +64,7 @@ fn in_a_process_of_its_own(test: &str, work: fn(&Path)) {
         .args(["--signal=KILL", "60", "unshare", "--mount", "--propagation=private", "sh", "-ec", WITH_UDEV_DATA])
         .arg(format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)))
         .arg(program)
-        .args(["--exact", &format!("{module}::{test}")])
+        .args(["--ignored", "--exact", &format!("{module}::{test}")])
         .current_dir(&scratch)
         .env(SCRATCH_DIR, scratch.path())
         .env("LD_LIBRARY_PATH", fs::canonicalize(library_dir).unwrap())

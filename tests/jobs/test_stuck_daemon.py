@@ -23,6 +23,7 @@ from support.system import (
     Child,
     as_user,
     errno_of,
+    fusectl_at,
     is_running,
     needs_root,
     run,
@@ -42,13 +43,6 @@ def live_threads(pid):
             name, rest = path.read_text().split("(", 1)[1].rsplit(") ", 1)
             found.append((name, rest[0]))
     return [(name, state) for name, state in found if state not in "ZX"]
-
-
-@contextlib.contextmanager
-def fusectl_at(path):
-    run("mount", "-t", "fusectl", "fusectl", path)
-    yield Path(path)
-    run("umount", path)
 
 
 def keep_writing_back(path):

@@ -16,7 +16,7 @@ import pytest
 from support.control import Control
 from support.faults import failing
 from support.mounts import flip_a_bit
-from support.system import LIBC, MIB, NOBODY, Child, as_user, errno_of, needs_root, noise, run, wait_until
+from support.system import LIBC, MIB, NOBODY, Child, as_user, errno_of, fusectl_at, needs_root, noise, run, wait_until
 
 ROUNDS = int(os.environ.get("SPILLFS_KILL_ROUNDS", 24))
 DATA = noise(3 * MIB + 5)
@@ -278,15 +278,20 @@ def crash_with_open(mount, descriptor):
     return mount.start()
 
 
-def test_an_earlier_handle_going_away_does_not_unmark_an_overwrite(any_mount):
+@needs_root
+def test_an_earlier_handle_going_away_does_not_unmark_an_overwrite(any_mount, scratch):
     (any_mount / "file").write_bytes(DATA)
     earlier = os.open(any_mount / "file", os.O_RDWR)
     address = LIBC.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, earlier, 0)
     os.close(earlier)
     descriptor = os.open(any_mount / "file", os.O_WRONLY)
     os.write(descriptor, bytes(MIB))
-    LIBC.munmap(ctypes.c_void_p(address), 4096)
-    time.sleep(0.2)
+    (scratch / "fusectl").mkdir()
+    with fusectl_at(scratch / "fusectl") as connections:
+        unanswered = connections / str(os.minor(any_mount.path.stat().st_dev)) / "waiting"
+        # This queues the earlier handle's release, and does not wait for it.
+        LIBC.munmap(ctypes.c_void_p(address), 4096)
+        wait_until(lambda: int(unanswered.read_text()) == 0)
     assert errno_of(open, crash_with_open(any_mount, descriptor) / "file") == errno.EIO
 
 

@@ -121,6 +121,18 @@ def test_a_temporary_file_can_be_given_a_name(any_mount):
     assert (any_mount.start() / "file").read_bytes() == b"named later"
 
 
+@pytest.mark.skipif(KERNEL < (6, 1), reason="FUSE has O_TMPFILE from Linux 6.1 on")
+def test_a_temporary_file_that_is_named_after_its_close_survives_a_crash(any_mount):
+    descriptor = os.open(any_mount, os.O_TMPFILE | os.O_RDWR, 0o600)
+    path = os.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
+    os.write(descriptor, b"named later")
+    os.close(descriptor)
+    assert LIBC.linkat(-100, b"/proc/self/fd/%d" % path, -100, bytes(any_mount / "file"), 0x400) == 0
+    any_mount.kill()
+    os.close(path)
+    assert (any_mount.start() / "file").read_bytes() == b"named later"
+
+
 def test_an_open_file_outlives_the_one_name_it_was_known_by(volume, stores):
     mount = volume(stores).start()
     (mount / "first").write_bytes(b"data")

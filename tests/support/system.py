@@ -1,5 +1,6 @@
 """Paths, users and processes."""
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -140,3 +141,10 @@ def cached_bytes(directory):
     """How much of the files below `directory` is in the page cache."""
     files = [path for path in Path(directory).rglob("*") if path.is_file()]
     return sum(map(int, run("fincore", "--bytes", "--noheadings", "--output", "RES", *files).stdout.split()))
+
+
+@contextlib.contextmanager
+def fusectl_at(path):
+    run("mount", "-t", "fusectl", "fusectl", path)
+    yield Path(path)
+    run("umount", path)

@@ -76,3 +76,32 @@ pub fn decide(event: Event, unfinished: Unfinished, due: Due) -> Action {
     };
     Action { write, records_size }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Closer::*, Due::*, Event::*, *};
+
+    #[test]
+    fn each_event_has_its_action() {
+        let (nobody, others) = (Unfinished::None, Unfinished::Overwriters);
+        for (event, unfinished, due, write, records_size) in [
+            (Close(Writer), nobody, AtClose, Write::All, true),
+            (Close(Writer), nobody, Later, Write::Nothing, true),
+            (Close(Bystander), others, AtClose, Write::All, false),
+            (Sync(Bystander), others, Later, Write::All, false),
+            (Release(Bystander), others, AtClose, Write::Nothing, false),
+            (Release(Bystander), nobody, Later, Write::WhenIdle, true),
+            (TransferEnd, others, AtClose, Write::OwnRange, true),
+            (TransferEnd, Unfinished::Appenders, AtClose, Write::All, true),
+            (Flush, others, Later, Write::All, false),
+            (Naming, nobody, AtClose, Write::All, false),
+            (Naming, others, AtClose, Write::Nothing, false),
+        ] {
+            assert_eq!(
+                decide(event, unfinished, due),
+                Action { write, records_size },
+                "{event:?} {unfinished:?} {due:?}"
+            );
+        }
+    }
+}
