@@ -93,7 +93,7 @@ class _Checkpoint:
         current = self._zero.fp32_partitioned_groups_flat[index]
         if self._with_state and (extra := self._zero.optimizer.state.get(current, {}).keys() - state.keys()):
             raise _refusal(f"it lacks the {min(extra)} that this engine has made already; load it into a new one")
-        sources = {None: weights, **state}
+        sources: dict[str | None, Any] = dict([(None, weights), *state.items()])
         for key, value in sources.items():
             if getattr(value, "shape", None) == (0,) and size:
                 prefix = "" if key is None else f"{key}-"

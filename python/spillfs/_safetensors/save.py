@@ -59,7 +59,12 @@ def save_async(
         publish = functools.partial(draft.publish, _pending.get(draft.path), sync=sync)
         publishing = InThread(publish, "saves")
         future = publishing.future()
-        to_the_end(lambda: (publishing.start(), _pending.update({draft.path: future})))
+
+        def start() -> None:
+            publishing.start()
+            _pending[draft.path] = future
+
+        to_the_end(start)
     future.add_done_callback(functools.partial(_forget, draft.path))
     watched = WatchedFuture(future)
     weakref.finalize(watched, _warn_of_unseen, watched.unseen)

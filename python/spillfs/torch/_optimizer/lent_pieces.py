@@ -37,7 +37,7 @@ class LentPieces:
             if _is_cut(value):
                 if not _is_cut(loan.get(key)) and key not in made:
                     made[key] = distributed(value.new_empty(local_part(parameter).shape), spec_of(parameter))
-                _copy_into(local_part(made.get(key, loan.get(key))), piece.span, value)
+                _copy_into(local_part(made[key] if key in made else loan[key]), piece.span, value)
             elif is_last:
                 loan[key] = value
         if is_last:

@@ -133,7 +133,7 @@ class StateStore:
     def _is_in_stream(self, parameter: object) -> bool:
         if not isinstance(parameter, torch.Tensor) or parameter in self.loans or parameter in self._deleted:
             return False
-        chunks = self.chunks_of.get(parameter, ())
+        chunks = self.chunks_of.get(parameter, [])
         return bool(chunks) and bool(chunks[0].piece_of[parameter].state)
 
     def __contains__(self, key: object) -> bool:
@@ -296,15 +296,14 @@ class StateStore:
                 states: list[State] = [{} for _ in chunk.pieces]
             else:
                 states = chunk.states_in(self.stream.acquire(chunk))
-            sources = []
+            sources: list[torch.Tensor] = []
             for index, piece in enumerate(chunk.pieces):
                 if piece.parameter in returning:
                     has_master = self._has_masters and needs_master(piece.parameter)
                     state = {k: v for k, v in self.loans.get(piece.parameter, {}).items() if has_master or k != MASTER}
                     states[index] = {k: part_of_value(piece, v, has_master=has_master) for k, v in state.items()}
-                    sources += [
-                        piece.part_of(it) for it in map(tensor_in, state.values()) if mappings and _is_large(it)
-                    ]
+                    tensors = [it for it in map(tensor_in, state.values()) if mappings and it is not None]
+                    sources += map(piece.part_of, filter(_is_large, tensors))
             self.stream.store(chunk, states)
             for source in map(local_part, sources):
                 page_out_around(source, mappings)

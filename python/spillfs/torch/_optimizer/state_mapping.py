@@ -66,7 +66,7 @@ class StateMapping(MutableMapping[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return default if key not in self else self[key]  # noqa: SIM401
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         if key not in self:
             return {}.pop(key, *default)
         state = self[key]
