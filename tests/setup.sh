@@ -4,22 +4,8 @@
 export SPILLFS_TEST_CACHE=${SPILLFS_TEST_CACHE:-$HOME/.cache/spillfs-tests}
 export TORCH_EXTENSIONS_DIR=$SPILLFS_TEST_CACHE/extensions DS_ACCELERATOR=cpu PYTHONDONTWRITEBYTECODE=1
 
-install_packages() {
-    local missing=() package
-    if ! command -v dpkg-query >/dev/null; then
-        echo "This is not Debian or Ubuntu, so these are assumed to be installed: $*" >&2
-        return
-    fi
-    for package; do
-        [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
-    done
-    if ((${#missing[@]})); then
-        local as_root=(env DEBIAN_FRONTEND=noninteractive)
-        ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
-        "${as_root[@]}" apt-get update -qq
-        "${as_root[@]}" apt-get install -y -qq "${missing[@]}"
-    fi
-}
+# shellcheck source=mount-scripts/packages.sh
+source mount-scripts/packages.sh
 
 install_python() {
     local venv=$SPILLFS_TEST_CACHE/venv conda=$SPILLFS_TEST_CACHE/conda

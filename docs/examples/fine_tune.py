@@ -28,7 +28,8 @@ swap = os.environ.get("SPILLFS_DIR") or parser.error("SPILLFS_DIR is not set; st
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
-tokens = transformers.AutoTokenizer.from_pretrained(arguments.model)(arguments.text.read_text())["input_ids"]
+tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+tokens = tokenizer(arguments.text.read_text())["input_ids"]
 batches = torch.tensor([tokens], device=device).split(arguments.length, dim=1)
 
 offloader = spillfs.torch.Offloader(swap, arguments.activations)
@@ -49,4 +50,8 @@ for step in range(arguments.steps):
         f"optimizer {optimizer.peak_bytes >> 20} MiB"
     )
 
+directory = str(Path(arguments.output).parent)
+model.config.save_pretrained(directory)
+tokenizer.save_pretrained(directory)
 spillfs.save(model.state_dict(), arguments.output)
+print(f"Load the result with from_pretrained({directory!r}).")

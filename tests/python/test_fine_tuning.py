@@ -41,6 +41,13 @@ def test_the_example_learns_within_both_budgets(jobs):
     assert all(held <= 48 < saved and state <= 128 for _, held, saved, state in rows)
     weights = spillfs.load(jobs.home / "output/model.safetensors", "lm_head.weight")
     assert weights["lm_head.weight"].shape == (50257, 768)
+    reloading = """if True:
+        import spillfs, transformers
+        transformers.AutoTokenizer.from_pretrained("output")
+        model = transformers.AutoModelForCausalLM.from_pretrained("output")
+        print(model.lm_head.weight.equal(spillfs.load("output")["lm_head.weight"]))
+    """
+    assert run_python("-c", reloading, cwd=jobs.home) == "True\n"
     assert jobs.leftovers() == []
 
 
