@@ -181,3 +181,18 @@ def test_the_example_trains_as_it_stands(jobs, launcher):
     output = under_run(jobs, *launcher, REPOSITORY / "docs/examples/train.py")
     first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", output))
     assert last < first - 1 and (jobs.home / "output/model.safetensors").exists() == (launcher == TWO_RANKS)
+
+
+@pytest.mark.long
+def test_the_example_resumes_as_if_it_had_not_stopped(jobs):
+    examples = REPOSITORY / "docs/examples"
+    saving = (examples / "train.py").read_text().replace('save_strategy="no"', "save_steps=3")
+
+    def losses(program, output):
+        (jobs.home / "train.py").write_text(program)
+        options = ("--steps=5", f"--config={examples}/ds_config.json", f"--text={examples}/train.py")
+        return re.findall(r"'loss': '?([\d.]+)", under_run(jobs, *TWO_RANKS, "train.py", f"--output={output}", *options))
+
+    whole = losses(saving, "whole")
+    resumed = losses(saving.replace("train()", "train('whole/checkpoint-3')"), "resumed")
+    assert len(whole) == 5 and resumed == whole[3:]
