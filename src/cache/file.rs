@@ -18,6 +18,9 @@ pub struct CachedFile {
     pub id: u64,
     pub stored: StoredFile,
     pub ranges: RangeLock,
+    /// Held, inside a claim on `ranges`, by a close or a sync from its writer's end until its commit. Another that ran
+    /// in between would take the change for one whose close has returned, and a crash would then lose it and not undo it.
+    pub finishing: async_lock::Mutex<()>,
     /// How many of its blocks are in the cache.
     pub(super) blocks: AtomicU64,
     unclean_blocks: AtomicU64,
@@ -52,6 +55,7 @@ impl Cache {
             id: entry.id,
             stored,
             ranges: RangeLock::default(),
+            finishing: async_lock::Mutex::new(()),
             blocks: 0.into(),
             unclean_blocks: 0.into(),
             became_clean: Event::new(),

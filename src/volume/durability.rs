@@ -21,6 +21,7 @@ impl Handle {
         self.descriptors.note_close();
         let (commits, started) = (&self.volume.commits, Instant::now());
         let _no_writes = self.file.ranges.shared(EVERYTHING).await;
+        let _alone = self.file.finishing.lock().await;
         task::leave_io_thread().await;
         let closer = match self.descriptors.is_finished_by_close_of(process, self.mode.client) {
             true => commits.finish_writer(&self.file, self.id)?,
@@ -46,8 +47,10 @@ impl Handle {
     pub async fn sync(&self) -> Result<()> {
         let (commits, started) = (&self.volume.commits, Instant::now());
         let _no_writes = self.file.ranges.shared(EVERYTHING).await;
+        let alone = self.file.finishing.lock().await;
         task::leave_io_thread().await;
         commits.handle(&self.file, Event::Sync(commits.finish_writer(&self.file, self.id)?)).await?;
+        drop(alone);
         self.file.stored.sync().await?;
         self.report_flush(started, &EVERYTHING)
     }

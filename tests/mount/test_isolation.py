@@ -4,12 +4,12 @@ import contextlib
 import fcntl
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import spillfs
-from support.system import MIB, needs_root, noise, wait_until
+from support.system import MIB, errno_of, is_running, needs_root, noise, wait_until
 
 DATA = noise(3 * MIB)
 FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
@@ -49,6 +49,26 @@ def test_writers_to_a_frozen_drive_leave_the_mount_usable(volume, drive):
     for index, file in enumerate(files):
         os.close(file)
         assert (mount / f"file{index}").read_bytes() == 8 * DATA
+
+
+@needs_root
+def test_a_bystanders_close_during_an_appenders_fsync_does_not_make_a_crash_lose_the_file(volume, drive):
+    drives = [drive("64M") for _ in range(2)]
+    mount = volume([path / "store" for path in drives]).start("--flush", "lazy")
+    (mount / "file").write_bytes(DATA)
+    mount.ctl("sync")
+    appender, bystander = (os.open(mount / "file", os.O_WRONLY | flags) for flags in (os.O_APPEND, 0))
+    os.write(appender, DATA)
+    written = mount.drive_bytes("written")
+    with ThreadPoolExecutor(2) as threads, frozen(drives[1]):
+        threads.submit(os.fsync, appender)
+        wait_until(lambda: mount.drive_bytes("written") > written)
+        # It may wait for the fsync, and so never end.
+        wait([threads.submit(os.close, bystander)], timeout=1)
+        os.kill(mount.pid, 9)
+    wait_until(lambda: not is_running(mount.pid))
+    errno_of(os.close, appender)
+    assert (mount.start() / "file").read_bytes() == DATA
 
 
 @needs_root

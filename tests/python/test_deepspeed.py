@@ -191,7 +191,9 @@ def test_the_example_resumes_as_if_it_had_not_stopped(jobs):
     def losses(program, output):
         (jobs.home / "train.py").write_text(program)
         options = ("--steps=5", f"--config={examples}/ds_config.json", f"--text={examples}/train.py")
-        return re.findall(r"'loss': '?([\d.]+)", under_run(jobs, *TWO_RANKS, "train.py", f"--output={output}", *options))
+        return re.findall(
+            r"'loss': '?([\d.]+)", under_run(jobs, *TWO_RANKS, "train.py", f"--output={output}", *options)
+        )
 
     whole = losses(saving, "whole")
     resumed = losses(saving.replace("train()", "train('whole/checkpoint-3')"), "resumed")

@@ -115,6 +115,7 @@ impl Commits {
             return Ok(());
         }
         let no_writes = file.ranges.shared(EVERYTHING).await;
+        let alone = file.finishing.lock().await;
         task::leave_io_thread().await;
         self.keep_until_committed(file);
         let action = self.decide(file, Event::Release(closer));
@@ -123,7 +124,7 @@ impl Commits {
             return Ok(());
         }
         stored.release_preallocation()?;
-        drop(no_writes);
+        drop((alone, no_writes));
         self.commit_when_clean(file).await
     }
 
