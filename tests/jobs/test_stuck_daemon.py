@@ -65,6 +65,8 @@ class MappedWriter:
             for setting in ("max_ratio", "min_ratio"):
                 Path(f"/sys/class/bdi/0:{self.connection}/{setting}").write_text("50")
         self.child = Child(lambda: keep_writing_back(path), user)
+        # Until it has its files open, detaching the mount would send it to the bare directory.
+        wait_until(self.is_in_write_back)
 
     def is_in_write_back(self):
         return (f"notify-{self.connection}", "D") in live_threads(self.daemon)
