@@ -1,72 +1,67 @@
-//! What `close`, `fsync` and the end of an open file do.
+//! Mending what a crash left, and keeping what a power loss or a failed sync can harm small and known.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::Handle;
-use super::commits::{Closer, Event};
-use crate::base::error::Result;
-use crate::base::ranges::{EVERYTHING, Span};
+use super::Volume;
+use crate::base::error::{Errno, Error, Result};
+use crate::base::process::start_thread;
 use crate::base::task;
+use crate::store::{EPOCH_LENGTH, Entry, Recovery, Scan};
 
-impl Handle {
-    pub fn note_writer(&self, process: u32) {
-        self.descriptors.note_writer(process);
+impl Volume {
+    /// Must come before any change. With `Scan::IfNeeded`, expendable directories are scanned while clients are served.
+    pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+        let mut recovery = self.root.recover(scan, &|| self.lose_unsynced(), progress)?;
+        if self.store.set.writable {
+            self.expendables.restore(&self.root, std::mem::take(&mut recovery.expendable))?;
+        }
+        Ok(recovery)
     }
 
-    /// What `close` does.
-    pub async fn flush(&self, process: u32) -> Result<()> {
-        if !self.mode.writes() {
+    /// From now on, a committed file that is left alone comes to survive a power loss.
+    pub fn start_ending_epochs(self: &Arc<Self>) -> Result<()> {
+        if !self.store.set.is_durable {
             return Ok(());
         }
-        self.descriptors.note_close();
-        let (commits, started) = (&self.volume.commits, Instant::now());
-        let _no_writes = self.file.ranges.shared(EVERYTHING).await;
-        let _alone = self.file.finishing.lock().await;
-        task::leave_io_thread().await;
-        let closer = match self.descriptors.is_finished_by_close_of(process, self.mode.client) {
-            true => commits.finish_writer(&self.file, self.id)?,
-            false => Closer::Bystander,
-        };
-        let committed = commits.handle(&self.file, Event::Close(closer)).await;
-        self.report_flush(started, &EVERYTHING).and(committed)
-    }
-
-    pub(super) async fn finish_transfer(&self, span: &Span) -> Result<()> {
-        let started = Instant::now();
-        let committed = self.volume.commits.end_transfer(&self.file, span).await;
-        self.report_flush(started, span).and(committed)
-    }
-
-    /// Fails if any of `span` is lost.
-    fn report_flush(&self, started: Instant, span: &Span) -> Result<()> {
-        self.volume.counters.flush_latency.record(started.elapsed());
-        self.file.stored.check_intact(span)
-    }
-
-    /// What `fsync` does.
-    pub async fn sync(&self) -> Result<()> {
-        let (commits, started) = (&self.volume.commits, Instant::now());
-        let _no_writes = self.file.ranges.shared(EVERYTHING).await;
-        let alone = self.file.finishing.lock().await;
-        task::leave_io_thread().await;
-        commits.handle(&self.file, Event::Sync(commits.finish_writer(&self.file, self.id)?)).await?;
-        drop(alone);
-        self.file.stored.sync().await?;
-        self.report_flush(started, &EVERYTHING)
-    }
-
-    /// Says that its last descriptor and mapping are gone.
-    pub fn release(&self) {
-        self.descriptors.note_close();
-    }
-
-    pub(super) fn finish_on_drop(&self) {
-        let (commits, file, id) = (self.volume.commits.clone(), self.file.clone(), self.id);
-        let finished = self.descriptors.is_closed().then(|| commits.finish_writer(&file, id).ok()).flatten();
-        task::spawn(async move {
-            if let Err(error) = commits.release(&file, id, finished.unwrap_or(Closer::Bystander)).await {
-                tracing::error!("{}: {error}", file.stored.entry.describe());
+        let (volume, mut due) = (self.clone(), Instant::now());
+        start_thread(move || {
+            loop {
+                // A slow sync must not add to the time that the next files wait.
+                due += EPOCH_LENGTH;
+                std::thread::sleep(due.saturating_duration_since(Instant::now()));
+                if volume.lifecycle.is_closing() {
+                    return;
+                }
+                volume
+                    .end_epoch()
+                    .unwrap_or_else(|error| tracing::warn!("files may not survive a power loss: {error}"));
             }
-        });
+        })
+    }
+
+    pub fn end_epoch(&self) -> Result<()> {
+        self.store.end_epoch(&|| self.lose_unsynced())
+    }
+
+    /// Makes the whole volume durable.
+    pub async fn sync_all(self: &Arc<Self>) -> Result<()> {
+        let (flushed, volume) = (self.commits.flush_all().await, self.clone());
+        task::unblock(move || volume.store.sync(&|| volume.lose_unsynced())).await.and(flushed)
+    }
+
+    /// Follows a failed sync of a store's filesystem.
+    pub(super) fn lose_unsynced(&self) -> Result<()> {
+        let cause = Error::io("a sync of the stores failed before it was durable");
+        let lose = |entry: &Arc<Entry>| match entry.first_unsynced_byte() {
+            Some(start) => self.cache.open(entry)?.stored.try_to_lose(&(start..u64::MAX).into(), &cause),
+            None => Ok(()),
+        };
+        let no_directory_moves = self.expendables.hold_tree();
+        let mut failures = self.root.walk(lose);
+        drop(no_directory_moves);
+        // These include the files that have no name, and those that were moved past the walk.
+        failures.extend(self.store.live_entries().iter().filter_map(|entry| lose(entry).err()));
+        failures.into_iter().find(|error| !matches!(error.errno, Errno::NOENT | Errno::STALE)).map_or(Ok(()), Err)
     }
 }

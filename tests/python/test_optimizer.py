@@ -6,6 +6,7 @@ import functools
 import gc
 import io
 import os
+import weakref
 
 import pytest
 
@@ -209,7 +210,10 @@ def test_an_optimizer_may_be_wrapped_late_and_then_refuses_direct_steps(wrap):
     plain = optim.AdamW(model.parameters())
     schedule = optim.lr_scheduler.ConstantLR(plain, 1)
     train(model, plain, range(2))
-    assert train(model, wrap(plain), range(2, 5)) == trained()
+    first_tensors = [weakref.ref(state["exp_avg"]) for state in plain.state.values() if state["exp_avg"].dim()]
+    optimizer = wrap(plain)
+    assert first_tensors and not any(tensor() is not None for tensor in first_tensors)
+    assert train(model, optimizer, range(2, 5)) == trained()
     schedule.step()
     with pytest.raises(RuntimeError, match="use the one that offload_optimizer gave"):
         plain.step()
@@ -219,7 +223,8 @@ def test_the_process_stays_within_the_budget_through_steps_saving_and_loading(mo
     output = run_python(REPOSITORY / "tests/workloads/optimizer_memory.py", mount.path, scratch / "checkpoint")
     growth = {name: int(nbytes) for name, nbytes in map(str.split, output.splitlines())}
     # The state has 512 MiB, and the budget is 64.
-    assert list(growth) == ["steps", "editing", "saving", "loading", "dcp"] and max(growth.values()) < 128 * MIB, growth
+    assert list(growth) == ["steps", "editing", "saving", "loading", "dcp", "lion", "foreach"]
+    assert max(growth.values()) < 128 * MIB, growth
 
 
 def test_backward_frees_each_gradient_and_spreads_the_writes(wrap):

@@ -4,12 +4,15 @@ import collections
 import copy
 import functools
 import inspect
+import itertools
 import os
 import signal
+import tempfile
 import weakref
 
 import pytest
 
+import spillfs
 from support.system import Child
 
 torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
@@ -345,3 +348,31 @@ def test_a_share_is_of_the_memory_that_the_model_has_moved_to(wrap, monkeypatch)
     assert optimizer.budget > 1000
     monkeypatch.setattr(torch.Tensor, "device", torch.device("cuda", 0))
     assert optimizer.budget == 500
+
+
+WRITES = {
+    "data": lambda tensor: tensor.data.mul_(2),
+    "numpy": lambda tensor: tensor.numpy().__iadd__(1),
+    "after a fork": lambda tensor: (Child(int).result(), tensor.data.add_(1)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("place", ["mount", "directory", "tmpfs"])
+def test_any_write_to_a_snapshot_is_refused_and_no_read_is(wrap, mount, scratch, place, write):
+    with tempfile.TemporaryDirectory(dir={"mount": mount, "directory": scratch, "tmpfs": "/dev/shm"}[place]) as swap:
+        model = Model()
+        optimizer = wrap(optim.AdamW(model.parameters()), directory=swap)
+        train(model, optimizer, [1])
+        for key, is_kept, is_lent in itertools.product(["exp_avg", "step"], [False, True], [False, True]):
+            _loan = is_lent and optimizer.state[model.embedding.weight]
+            snapshot = optimizer.state_dict()
+            assert snapshot["state"][2][key].sum() and copy.deepcopy(snapshot)
+            optimizer.step()
+            snapshot = optimizer.state_dict()
+            write(snapshot["state"][2][key])
+            snapshot = is_kept and snapshot
+            with pytest.raises(RuntimeError, match="changed in place, but they are a copy"):
+                optimizer.step()
+        optimizer.close()
+        spillfs.disconnect()

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import lion_pytorch
+import schedulefree
 import torch
 from torch.distributed import checkpoint as dcp
 
@@ -16,11 +18,11 @@ def memory(field):
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
-def made(sizes):
+def made(sizes, kind=torch.optim.AdamW):
     weights = [torch.ones(size, requires_grad=True) for size in sizes]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    return weights, offload_optimizer(torch.optim.AdamW(weights), directory, "64M")
+    return weights, offload_optimizer(kind(weights), directory, "64M")
 
 
 def report(name):
@@ -57,3 +59,16 @@ dcp.load(state := optimizer.state_dict(), checkpoint_id=f"{checkpoint}.dcp")
 optimizer.load_state_dict(state)
 report("dcp")
 assert optimizer.state[weights[-1]]["exp_avg"].unique().tolist() == torch.tensor([0.1]).tolist()
+
+del state
+for name, kind, sizes in (
+    ("lion", lion_pytorch.Lion, [17 << 18] * 10),
+    ("foreach", schedulefree.AdamWScheduleFree, [1 << 20] * 40),
+):
+    del weights, optimizer
+    weights, optimizer = made(sizes, kind)
+    before = memory("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    getattr(optimizer, "train", int)()
+    optimizer.step(), optimizer.step()
+    report(name)

@@ -32,7 +32,7 @@ from .state_mapping import StateMapping, dict_behind
 from .stream import StateStream
 from .trainers import patch_trainers
 from .update import Updater, with_attributes
-from .whole_step import run_on_masters
+from .whole_step import SpillingForeachResults, run_on_masters
 
 #: GradScaler sets these on an optimizer that unscales for itself.
 _SCALING = ("grad_scale", "found_inf")
@@ -337,7 +337,10 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         if self._updater.has_masters:
             step = functools.partial(run_on_masters, store, self._parameters(), step)
         try:
-            result = with_attributes(self._wrapped, step, **{_IS_IN_USE: True})
+            # Only memory of the host can be a file.
+            is_on_host = self._device is not None and self._device.type == "cpu"
+            with SpillingForeachResults(store) if is_on_host else contextlib.nullcontext():
+                result = with_attributes(self._wrapped, step, **{_IS_IN_USE: True})
         except OSError as error:
             store.failure = f"{type(error).__name__}: {error}"
             raise
@@ -372,8 +375,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A snapshot in the wrapped optimizer's format. Its large tensors map a file that has no name."""
         parameters = self._parameters()
-        states = self._open_store().snapshot(parameters)
-        states |= {each: self._snapshots.watched(states[each]) for each in parameters if each in states}
+        states = self._open_store().snapshot(parameters, self._snapshots)
         # torch fails on the state of a parameter that is in no group.
         kept = {key: it for key, it in states.items() if key in parameters or not isinstance(key, torch.Tensor)}
         state = collections.defaultdict(dict, kept)

@@ -32,11 +32,9 @@ def _storage_users(tensor: torch.Tensor) -> int:
 _ONLY_THE_TENSOR = _storage_users(torch.empty(1, device="cpu"))
 
 
-def _has_views(tensor: Any) -> bool:
+def has_views(tensor: Any) -> bool:
     if spec_of(tensor) is not None:
-        return _references({None: tensor._local_tensor}, None) > _ONLY_THE_HOLDER + 1 or _has_views(
-            tensor._local_tensor
-        )
+        return _references({None: tensor._local_tensor}, None) > _ONLY_THE_HOLDER + 1 or has_views(tensor._local_tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return False
     if tensor._base is None:
@@ -58,4 +56,4 @@ def is_reachable(states: dict[Any, State], parameter: object) -> bool:
         return True
     state = states[parameter]
     tensors = [key for key in state if isinstance(state[key], torch.Tensor)]
-    return any(is_shared(state, key) or _has_views(state[key]) for key in tensors)
+    return any(is_shared(state, key) or has_views(state[key]) for key in tensors)

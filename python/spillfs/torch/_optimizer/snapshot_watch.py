@@ -3,36 +3,62 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from typing import Any
 
 import torch
 
-from .._tensors import is_plain
+from .._tensors import as_bytes, is_plain
+from .mapped import MappedFile
+from .references import has_views
 from .shards import local_part
+from .snapshot import States
 
 
 class SnapshotWatch:
     """In plain PyTorch the entries of `state_dict()` are the state itself, so `dcp.load` into them is enough."""
 
     def __init__(self) -> None:
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        self.has_seen_change = False
+        self._files: weakref.WeakSet[MappedFile] = weakref.WeakSet()
+        #: The bytes of each tensor that is not in a file, and a copy of them.
+        self._in_memory: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._has_seen_change = False
 
-    def watched(self, state: dict[Any, Any]) -> dict[Any, Any]:
-        """The state of one parameter, to be handed out."""
-        tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
-        for alias in filter(is_plain, map(local_part, tensors)):
-            # Assigning to `data` lets go of the storage, but goes on sharing the version counter.
-            alias.data = alias.new_empty(0)
-            self._versions.append((alias, alias._version))
-        watched = _WatchedState(state)
-        watched.watch = self
-        return watched
+    def note_change(self) -> None:
+        self._has_seen_change = True
+
+    def watched(self, states: States, file: MappedFile | None) -> States:
+        """The states to hand out. It looks at their bytes, since a write through `.data` or numpy counts no version."""
+        self._compare_those_in_memory(only_dropped=True)
+        if file is not None:
+            file.watch(self.note_change)
+            self._files.add(file)
+        values = (value for state in states.values() for value in state.values())
+        for local in (local_part(value) for value in values if isinstance(value, torch.Tensor)):
+            # Storage that lies in a file cannot be resized.
+            if is_plain(local) and local.untyped_storage().resizable():
+                data = as_bytes(local.untyped_storage())
+                self._in_memory.append((data, data.clone()))
+        watched = {parameter: _WatchedState(state) for parameter, state in states.items()}
+        for state in watched.values():
+            state.watch = self
+        return dict(watched)
+
+    def _compare_those_in_memory(self, *, only_dropped: bool) -> None:
+        kept = []
+        for data, before in self._in_memory:
+            if only_dropped and has_views(data):
+                kept.append((data, before))
+            elif not torch.equal(data, before):
+                self.note_change()
+        self._in_memory = kept
 
     def check(self) -> None:
         """Before a step. It raises once."""
-        is_changed = self.has_seen_change or any(alias._version != version for alias, version in self._versions)
-        self._versions, self.has_seen_change = [], False
+        self._compare_those_in_memory(only_dropped=False)
+        while self._files:
+            self._files.pop().look_for_changes()
+        is_changed, self._has_seen_change = self._has_seen_change, False
         if is_changed:
             raise RuntimeError(
                 "the entries of the optimizer's state_dict() have been changed in place, but they are a copy; give "
@@ -45,7 +71,7 @@ class _WatchedState(dict[Any, Any]):
 
     def _note_change(self) -> None:
         if self.watch is not None:
-            self.watch.has_seen_change = True
+            self.watch.note_change()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if key not in self or self[key] is not value:

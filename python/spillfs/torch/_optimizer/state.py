@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import mmap
+import warnings
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ..._base.interrupts import deferring_ctrl_c
+from .._paging import file_mappings, page_out_around
 from .chunk import Chunk, State, is_streamed
 from .grouping import MASTER, group, needs_master
 from .loading import check_fits, part_of_value, tensor_in
-from .mapped import MappedFile, file_mappings, page_out_around
+from .mapped import MappedFile
 from .references import is_reachable, is_shared
-from .shards import local_part
+from .shards import distributed, local_part, spec_of
 from .snapshot import Layout, States
+from .snapshot_watch import SnapshotWatch
 from .stream import StateStream
 
 #: A chunk is this share of the budget, but no more than the size at which a drive is as fast as it gets.
@@ -142,15 +146,19 @@ class StateStore:
     def keys(self, parameters: Iterable[torch.Tensor]) -> list[Any]:
         return list(filter(self.__contains__, dict.fromkeys([*parameters, *self.chunks_of, *self.loans])))
 
-    def snapshot(self, parameters: Iterable[torch.Tensor]) -> dict[Any, Any]:
+    def snapshot(self, parameters: Iterable[torch.Tensor], watch: SnapshotWatch) -> dict[Any, Any]:
         """All of it, with the large tensors in a file of their own."""
         self.take_back()
         layout = Layout(self.chunks, self._is_in_stream)
         self._is_reading = True
         self.stream.expect(self.chunks)
-        copies = self._copy(layout, self.new_file() if layout.nbytes else None)
-        for parameter in filter(self.chunks_of.__contains__, self.loans):
-            copies[parameter] = {key: _cloned(value) for key, value in self.loans[parameter].items()}
+        lent = list(filter(self.chunks_of.__contains__, self.loans))
+        file = self.new_file() if layout.nbytes or lent else None
+        copies = self._copy(layout, file)
+        for parameter in lent:
+            assert file is not None
+            copies[parameter] = {key: _copied(value, file) for key, value in self.loans[parameter].items()}
+        copies = watch.watched(copies, file)
         return {key: copies[key] if key in copies else self.loans[key] for key in self.keys(parameters)}
 
     def lend(self, key: Any) -> State:
@@ -179,6 +187,8 @@ class StateStore:
         self.loans.update(copies)
         self._lent_bytes += 0 if is_mapped else layout.nbytes
         self.stream.note_peak(self._lent_bytes)
+        # The optimizer's temporaries for the previous parameter have just been freed.
+        self.stream.heap.trim_if_grown()
 
     def replace(self, key: Any, state: Any) -> None:
         self._count_last()
@@ -235,10 +245,9 @@ class StateStore:
         if is_small or not (is_streamed(tensor, _CPU) and tensor.is_contiguous()) or _address(tensor) in self._mapped:
             self._temporary_bytes += tensor.nbytes if is_small else 0
             return tensor
-        file = self._file = self._file or self.new_file()
-        file.write(offset := file.reserve(tensor.nbytes), tensor)
-        mapped = torch.frombuffer(file.map(offset, tensor.nbytes), dtype=tensor.dtype)
-        return tensor.new_empty(0).set_(mapped.untyped_storage(), 0, tensor.shape, tensor.stride())
+        self._file = self._file or self.new_file()
+        self.stream.heap.trim_if_grown()
+        return self._file.spill(tensor)
 
     def end_step(self, next_order: list[Chunk]) -> None:
         self._temporary_bytes = 0
@@ -276,6 +285,9 @@ class StateStore:
                 self._store(returning, [])
         self._kept_bytes = self._lent_bytes = sum(self._size_of(each) for each in lent)
         self._last = None
+        if self._kept_bytes > self.budget and not self.is_all_lent:
+            message = "the optimizer's budget is exceeded, since that much of its state is in use at one time"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         if not any(each in self.loans for each in lent):
             self._file, self._mapped = None, set()
 
@@ -338,5 +350,9 @@ def _is_large(tensor: Any) -> bool:
     return is_streamed(tensor, _CPU) and local_part(tensor).is_contiguous()
 
 
-def _cloned(value: object) -> object:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+def _copied(value: object, file: MappedFile) -> object:
+    if not isinstance(value, torch.Tensor):
+        return value
+    local = local_part(value)
+    is_large = is_streamed(value, local.device) and local.is_contiguous() and local.nbytes > mmap.PAGESIZE
+    return distributed(file.spill(local), spec_of(value)) if is_large else value.detach().clone()

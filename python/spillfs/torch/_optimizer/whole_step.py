@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from .._foreach import foreach_parts
 from .grouping import MASTER, needs_master
 from .masters import Scratch, follow_weight
 from .shards import spec_of
 from .state import StateStore
 
 T = TypeVar("T")
+
+
+class SpillingForeachResults(TorchFunctionMode):
+    """`foreach` code makes a temporary for every parameter at once. This makes them one by one, and spills them."""
+
+    def __init__(self, store: StateStore) -> None:
+        super().__init__()
+        self._store = store
+
+    def __torch_function__(self, function: Any, _types: object, given: Any = (), named: Any = None) -> Any:
+        name, named = getattr(function, "__name__", ""), named or {}
+        if not name.startswith("_foreach_") or name.endswith("_") or (parts := foreach_parts(given, named)) is None:
+            return function(*given, **named)
+        return tuple(self._store.spilled(function(*some, **options)[0]) for some, options in parts)
 
 
 def run_on_masters(store: StateStore, parameters: Iterable[torch.Tensor], method: Callable[[], T]) -> T:
