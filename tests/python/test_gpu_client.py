@@ -95,10 +95,10 @@ def is_unobtrusive(mount):
     return bool(opens)
 
 
-@pytest.mark.parametrize("words", ["", "nvidia-fs"])
-def test_transfers_neither_synchronise_nor_poll_nor_allocate(volume, double, words):
+@pytest.mark.parametrize("words, flags", [("", ()), ("nvidia-fs", ()), ("nvidia-fs", UNCHECKED)])
+def test_transfers_neither_synchronise_nor_poll_nor_allocate(volume, double, words, flags):
     double.fault(words)
-    assert double.run(is_unobtrusive, volume().start(*UNCHECKED, env=double.environment())) == str(bool(words))
+    assert double.run(is_unobtrusive, volume().start(*flags, env=double.environment())) == str(bool(flags))
 
 
 def follows_its_stream(mount, is_pinned):
@@ -465,7 +465,7 @@ def test_loading_thousands_of_tensors_takes_few_descriptors(mount, double):
 def test_the_bytes_of_a_strided_view_of_one_element_are_found():
     torch = pytest.importorskip("torch", reason="the view is a torch tensor")
     from spillfs._memory.region import memory_of
-    from spillfs._safetensors.save import _bytes_of
+    from spillfs._transfer.staged_writer import _bytes_of
 
     view = torch.arange(6, dtype=torch.int16).view(2, 3)[1:, 1]
     assert _bytes_of(memory_of(view, writable=False)).tolist() == [4, 0]

@@ -85,11 +85,12 @@ class InThread(Operation[T]):
             return
         try:
             assert self._work is not None
-            self.outcome = (self._work(),)
+            outcome: tuple[T] | BaseException = (self._work(),)
         except BaseException as error:
-            self.outcome = error
+            outcome = error
         # Whatever memory it used is free by the time anyone hears of its end.
-        self._work = None
+        self._work, self.outcome = None, outcome
+        del outcome
         self._future.settle(self.outcome)
 
     def drive(self) -> None:

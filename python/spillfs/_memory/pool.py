@@ -121,19 +121,22 @@ class BufferPool:
         # The unused segments are all too small, or of another kind. Keeping them is how a pool grows without end.
         self.empty()
         reserved = self._reserved
-        shared = sum(segment.size for segment in self._segments if segment.use is use and not segment.is_private)
-        # A fork wastes the free part of an ordinary segment, so a process that forks starts again from small ones.
-        has_forked = use is Use.ORDINARY and any(segment.is_private for segment in self._segments)
-        smallest = min(shared, _SMALLEST_SEGMENT) if has_forked else _SMALLEST_SEGMENT
-        wanted = max(length, smallest, min(shared // 8, _LARGEST_SPARE))
-        unit = HUGE_PAGE if wanted >= HUGE_PAGE else mmap.PAGESIZE
-        size = min(-(-wanted // unit) * unit, (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
+        size = min(self._segment_size(length, use), (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
         if size < length:
             return False
         self._segments.append(segment := Segment(size, use))
         self._free[use].add(segment, segment.address, size)
         self._peak_reserved = max(self._peak_reserved, reserved + size)
         return True
+
+    def _segment_size(self, length: int, use: Use) -> int:
+        shared = sum(segment.size for segment in self._segments if segment.use is use and not segment.is_private)
+        # A fork wastes the free part of an ordinary segment, so a process that forks starts again from small ones.
+        has_forked = use is Use.ORDINARY and any(segment.is_private for segment in self._segments)
+        smallest = min(shared, _SMALLEST_SEGMENT) if has_forked else _SMALLEST_SEGMENT
+        wanted = max(length, smallest, min(shared // 8, _LARGEST_SPARE))
+        unit = HUGE_PAGE if wanted >= HUGE_PAGE else mmap.PAGESIZE
+        return -(-wanted // unit) * unit
 
     def _collect(self) -> None:
         while _orphans:
@@ -228,6 +231,13 @@ class BufferPool:
         # The collector can run inside any lock, so the next pool to be used gives the memory back.
         if getattr(self, "_segments", None):
             orphans.append(self)
+
+
+class ExactPool(BufferPool):
+    """It reserves no memory beyond its buffers."""
+
+    def _segment_size(self, length: int, use: Use) -> int:
+        return length
 
 
 class GrowingPool(BufferPool):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import ctypes
 import errno
 import functools
-import mmap
 import os
 import pathlib
 import stat
@@ -20,20 +17,16 @@ from typing import Any
 
 from .._base.errors import about
 from .._base.interrupts import ForkSafeLock, to_the_end
-from .._base.operation import InThread, Operation, Result, WatchedFuture, let_end
+from .._base.operation import InThread, WatchedFuture
 from .._control import fallbacks
 from .._control.location import Path, locate
-from .._memory.buffer import Buffer
-from .._memory.pool import default_pool
-from .._memory.region import Memory, memory_of
-from .._memory.shared import shared_range_holding
+from .._memory.region import memory_of
 from .._transfer import route
 from .._transfer.draft import Draft
-from .._transfer.request import Direction
-from .._transfer.submit import submit
+from .._transfer.staged_writer import StagedWriter
 from . import header
 
-_BUFFER_SIZE, _BUFFERS = 4 << 20, 8
+_BUFFERS = 8
 _CODES = {data_type.name: code for code, data_type in header.DATA_TYPES.items()}
 
 _guard = ForkSafeLock()
@@ -132,46 +125,47 @@ def _lay_out(tensors: Mapping[str, Any]) -> dict[str, header.Entry]:
     return entries
 
 
-def _write_draft(tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool) -> _Writer:
+def _write_draft(
+    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool
+) -> _SavedFile:
     entries = _lay_out(tensors)
     if metadata is not None and not header.is_text(metadata):
         raise TypeError("metadata must map strings to strings")
     framework = "pt" if any(map(_is_torch, tensors.values())) else "np"
     prefix = header.encode(entries, {"format": framework, **(metadata or {})})
-    draft = _Writer(path, may_wait)
+    draft = _SavedFile(path)
     with draft.removed_on_failure():
-        draft.create(len(prefix) + sum(tensor.nbytes for tensor in tensors.values()))
-        draft.append(memory_of(bytearray(prefix), writable=False))
+        size = len(prefix) + sum(tensor.nbytes for tensor in tensors.values())
+        writer = draft.create(size, _BUFFERS if may_wait else None)
+        writer.append(memory_of(bytearray(prefix), writable=False))
         for name in entries:
             tensor = tensors[name]
             if not _is_torch(tensor):
                 tensor = tensor.astype(tensor.dtype.newbyteorder("<"), copy=False)
-            draft.append(memory_of(tensor, writable=False))
-        draft.write_buffer()
+            writer.append(memory_of(tensor, writable=False))
+        writer.start_last_write()
     return draft
 
 
-class _Writer:
-    def __init__(self, path: Path, may_wait: bool) -> None:
-        """Unless it may wait for writes, it takes as much memory as they need."""
-        self._given, self.path, self._may_wait = os.fsdecode(path), _resolved(path), may_wait
+class _SavedFile:
+    def __init__(self, path: Path) -> None:
+        self._given, self.path = os.fsdecode(path), _resolved(path)
         self._draft = Draft()
-        self._writes: collections.deque[tuple[Operation[Result], Buffer | None]] = collections.deque()
-        self._buffer: Buffer | None = None
-        self._written = self._filled = self._size = 0
+        self._writer: StagedWriter | None = None
 
     @contextlib.contextmanager
     def removed_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            let_end(write for write, _ in self._writes)
+            if self._writer:
+                self._writer.give_up()
             self._draft.close()
             if isinstance(error, OSError):
                 raise about(self._given, error) from None
             raise
 
-    def create(self, size: int) -> None:
+    def create(self, size: int, buffers: int | None) -> StagedWriter:
         if os.path.isdir(self._given) or not os.path.basename(self._given):
             raise OSError(errno.EISDIR, "it must name a file, not a directory")
         if fallbacks.is_strict():
@@ -185,54 +179,14 @@ class _Writer:
                 os.fchmod(self._draft.file, mode & 0o777 | stat.S_IWUSR)
         # Writes that extend a file cannot run side by side.
         os.ftruncate(self._draft.file, size)
-        self._size = size
-
-    def append(self, memory: Memory) -> None:
-        done = 0
-        is_aligned = (memory.address | (self._written + self._filled)) % mmap.PAGESIZE == 0
-        is_large = memory.nbytes >= _BUFFER_SIZE
-        if self._may_wait and is_aligned and is_large and shared_range_holding(memory.address, memory.nbytes):
-            self.write_buffer()
-            done = memory.nbytes - memory.nbytes % mmap.PAGESIZE
-            self._start_write(_bytes_of(memory)[:done], None)
-        while done < memory.nbytes:
-            buffer = self._buffer = self._buffer or self._free_buffer()
-            count = min(memory.nbytes - done, buffer.nbytes - self._filled)
-            if memory.stream is None:
-                ctypes.memmove(buffer.address + self._filled, memory.address + done, count)
-            else:
-                staging = sys.modules["torch"].frombuffer(buffer.data, dtype=sys.modules["torch"].uint8)
-                staging[self._filled : self._filled + count].copy_(_bytes_of(memory)[done : done + count])
-            done, self._filled = done + count, self._filled + count
-            if self._filled == buffer.nbytes:
-                self.write_buffer()
-
-    def _free_buffer(self) -> Buffer:
-        while self._writes and (self._may_wait and len(self._writes) >= _BUFFERS or self._writes[0][0].outcome):
-            write, buffer = self._writes.popleft()
-            write.wait()
-            if buffer is not None:
-                return buffer
-        return default_pool().allocate(min(_BUFFER_SIZE, self._size))
-
-    def write_buffer(self) -> None:
-        if self._buffer is not None:
-            self._start_write(self._buffer.data[: self._filled], self._buffer)
-            self._buffer, self._filled = None, 0
-
-    def _start_write(self, data: Any, buffer: Buffer | None) -> None:
-        write = submit(Direction.WRITE, self._draft.file, data, self._written)
-        self._writes.append((write, buffer))
-        self._written += data.nbytes
-        if not self._may_wait:
-            # So that another thread notes its end, and its buffer can serve again.
-            write.future()
+        self._writer = StagedWriter(self._draft.file, size, buffers)
+        return self._writer
 
     def publish(self, earlier: Future[None] | None, *, sync: bool) -> None:
         with self.removed_on_failure():
             try:
-                while self._writes:
-                    self._writes.popleft()[0].wait()
+                assert self._writer is not None
+                self._writer.finish()
                 if sync:
                     os.fsync(self._draft.file)
                 self._draft.finish_writing()
@@ -244,11 +198,3 @@ class _Writer:
             if sync:
                 self._draft.sync_directory()
         self._draft.close()
-
-
-def _bytes_of(memory: Memory) -> Any:
-    """A flat view that keeps the memory alive."""
-    if _is_torch(memory.owner):
-        # A dimension of one element may have any stride, which `view` refuses.
-        return memory.owner.as_strided([memory.owner.numel()], [1]).view(sys.modules["torch"].uint8)
-    return memory.owner.reshape(-1).view("uint8")

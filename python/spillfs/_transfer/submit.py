@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._base.errors import TransferError, about
 from .._base.interrupts import to_the_end
@@ -29,6 +29,7 @@ from .threaded import ThreadedTransfer
 
 _WAITING_POOLS = 8
 
+T = TypeVar("T")
 Operations = list[Operation[Result]]
 
 
@@ -40,18 +41,18 @@ class _Job(NamedTuple):
 
 def read(file: File, into: object, offset: Size = 0) -> Result:
     """Fills a buffer, array or tensor from a path, descriptor or open file. A file that ends too soon is an error."""
-    return _transfer(Direction.READ, file, into, offset)
+    return _transfer(Direction.READ, file, into, offset, _result)
 
 
 def write(file: File, data: object, offset: Size = 0) -> Result:
     """Writes a buffer, array or tensor. A missing file is made; an existing one is never truncated."""
-    return _transfer(Direction.WRITE, file, data, offset)
+    return _transfer(Direction.WRITE, file, data, offset, _result)
 
 
 def read_async(file: File, into: object, offset: Size = 0, *, stream: object = None) -> Future[Result]:
     """As `read`. Leave the memory alone until the future is done, except on the CUDA `stream`, which waits for it."""
     if stream is None:
-        return _transfer_async(Direction.READ, file, into, offset)
+        return _transfer(Direction.READ, file, into, offset, _future)
     memory, start = memory_of(into, writable=True), parse_size(offset, "offset")
     if memory.stream is None or memory.copy_back is not None:
         raise TypeError("a stream can wait only for a read into contiguous CUDA memory")
@@ -71,22 +72,23 @@ def _locate(file: File) -> Location:
 
 def write_async(file: File, data: object, offset: Size = 0) -> Future[Result]:
     """As `write`. Leave the memory unchanged until the future is done."""
-    return _transfer_async(Direction.WRITE, file, data, offset)
+    return _transfer(Direction.WRITE, file, data, offset, _future)
 
 
-def _transfer(direction: Direction, file: File, data: object, offset: Size) -> Result:
+def _result(operation: Operation[Result]) -> Result:
+    return operation.wait()
+
+
+def _future(operation: Operation[Result]) -> Future[Result]:
+    return operation.future()
+
+
+def _transfer(
+    direction: Direction, file: File, data: object, offset: Size, then: Callable[[Operation[Result]], T]
+) -> T:
     started: Operations = []
     try:
-        return submit(direction, file, data, offset, started=started).wait()
-    except BaseException:
-        let_end(started)
-        raise
-
-
-def _transfer_async(direction: Direction, file: File, data: object, offset: Size) -> Future[Result]:
-    started: Operations = []
-    try:
-        return submit(direction, file, data, offset, started=started).future()
+        return then(submit(direction, file, data, offset, started=started))
     except BaseException:
         let_end(started)
         raise

@@ -18,10 +18,11 @@ from .._base.errors import about
 from .._base.operation import Result, in_thread
 from .._cuda import driver
 from .._cuda.streams import handle_of
-from .._memory.pool import BufferPool, default_pool
+from .._memory.pool import BufferPool
 from .._memory.region import memory_of
 from .._memory.segment import Use
 from .._memory.shared import shared_range_holding
+from .._transfer.staged_writer import StagedWriter
 from .._transfer.submit import read, write
 from ._bandwidth import BandwidthMeter
 from ._directory import SwapDirectory
@@ -30,8 +31,6 @@ from ._out_of_memory import is_out_of_memory
 from ._report import Event, EventKind, Report
 from ._swap_log import Cause, Swap, begin_swap
 from ._tensors import as_bytes, identity, is_sole_owner
-
-_PIECE_SIZE = 4 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,14 +87,13 @@ def _allocate(record: SavedStorage) -> torch.Tensor:
 
 def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
     """For ordinary memory, when the budget has no room for a whole copy in the pool."""
+    writer = StagedWriter(path, data.nbytes, buffers=1)
     try:
-        staging = default_pool().tensor(min(data.nbytes, _PIECE_SIZE), torch.uint8)
-    except (MemoryError, OSError):
+        writer.append(memory_of(data, writable=False))
+    except MemoryError:
         return write(path, data)
-    for start in range(0, data.nbytes, _PIECE_SIZE):
-        piece = data[start : start + _PIECE_SIZE]
-        result = write(path, staging[: piece.nbytes].copy_(piece), start)
-    return result._replace(nbytes=data.nbytes)
+    writer.finish()
+    return Result(data.nbytes, "zero-copy")
 
 
 def _once_filled(move: Callable[[str, torch.Tensor], Result], path: str, pinned: torch.Tensor) -> Result:

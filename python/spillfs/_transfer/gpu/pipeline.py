@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import mmap
-import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..._base.operation import Result
 from ..._cuda.streams import CudaEvent
+from ..._memory.staging import Part, StagingRing
 from ..request import Request
 
 CHUNK_SIZE = 8 << 20
@@ -18,37 +18,6 @@ _MOST_IN_FLIGHT = 8
 
 Buffer = TypeVar("Buffer")
 Wait = Callable[[], Result]
-
-
-class StagingBuffers(Generic[Buffer]):
-    """They are never freed, which would synchronise the device."""
-
-    def __init__(self, allocate: Callable[[], Buffer], most: int) -> None:
-        self._allocate, self._most = allocate, most
-        self._free: list[Buffer] = []
-        self._in_use, self._lock = 0, threading.Lock()
-
-    def take(self, *, is_first: bool) -> Buffer | None:
-        """A transfer's first is given whatever others hold, since they may be waiting for a busy stream."""
-        with self._lock:
-            if self._in_use >= self._most and not is_first:
-                return None
-            self._in_use += 1
-            if self._free:
-                return self._free.pop()
-        try:
-            return self._allocate()
-        except BaseException as error:
-            with self._lock:
-                self._in_use -= 1
-            if is_first or not isinstance(error, OSError | MemoryError):
-                raise
-            return None
-
-    def give_back(self, buffer: Buffer) -> None:
-        with self._lock:
-            self._in_use -= 1
-            self._free.append(buffer)
 
 
 class Chunk(NamedTuple):
@@ -63,7 +32,8 @@ class Chunk(NamedTuple):
 
 
 class Stages(Protocol[Buffer]):
-    buffers: StagingBuffers[Buffer]
+    #: It never frees a block, which would synchronise the device.
+    ring: StagingRing[Buffer]
 
     def start_copy(self, chunk: Chunk, buffer: Buffer) -> CudaEvent: ...
 
@@ -78,28 +48,38 @@ def chunks_of(request: Request, address: int) -> Iterator[Chunk]:
         start += size
 
 
+def take_buffer(ring: StagingRing[Buffer], *, is_first: bool) -> Part[Buffer] | None:
+    """A transfer's first is given whatever others hold, since they may be waiting for a busy stream."""
+    try:
+        return ring.take(CHUNK_SIZE, past_limit=is_first)
+    except (OSError, MemoryError):
+        if is_first:
+            raise
+        return None
+
+
 def run(request: Request, address: int, stages: Stages[Buffer]) -> str:
     """Gives the route of most bytes. However it ends, nothing of it is still under way."""
     waiting, routes = collections.deque(chunks_of(request, address)), collections.Counter[str]()
-    copies: collections.deque[tuple[Chunk, Buffer, Callable[[], None]]] = collections.deque()
-    file_ios: collections.deque[tuple[Chunk, Buffer, Wait]] = collections.deque()
-    held: list[Buffer] = []
+    copies: collections.deque[tuple[Chunk, Part[Buffer], Callable[[], None]]] = collections.deque()
+    file_ios: collections.deque[tuple[Chunk, Part[Buffer], Wait]] = collections.deque()
+    held: list[Part[Buffer]] = []
 
-    def copy(chunk: Chunk, buffer: Buffer) -> None:
-        copies.append((chunk, buffer, stages.start_copy(chunk, buffer).wait))
+    def copy(chunk: Chunk, buffer: Part[Buffer]) -> None:
+        copies.append((chunk, buffer, stages.start_copy(chunk, buffer.block).wait))
 
-    def file_io(chunk: Chunk, buffer: Buffer) -> None:
-        file_ios.append((chunk, buffer, stages.start_file_io(chunk, buffer)))
+    def file_io(chunk: Chunk, buffer: Part[Buffer]) -> None:
+        file_ios.append((chunk, buffer, stages.start_file_io(chunk, buffer.block)))
 
-    def finish(_: Chunk, buffer: Buffer) -> None:
+    def finish(_: Chunk, buffer: Part[Buffer]) -> None:
         held.remove(buffer)
-        stages.buffers.give_back(buffer)
+        stages.ring.give_back(buffer)
 
     begin, after_copy, after_file_io = (copy, file_io, finish) if request.is_write else (file_io, finish, copy)
     try:
         while waiting or held:
             has_room = waiting and len(held) < _MOST_IN_FLIGHT
-            if has_room and (spare := stages.buffers.take(is_first=not held)) is not None:
+            if has_room and (spare := take_buffer(stages.ring, is_first=not held)) is not None:
                 held.append(spare)
                 begin(waiting.popleft(), spare)
             # Copies are the quicker stage, so most buffers stay with the drives.
@@ -116,5 +96,5 @@ def run(request: Request, address: int, stages: Stages[Buffer]) -> str:
             with contextlib.suppress(OSError):
                 wait_for_rest()
         for buffer in held:
-            stages.buffers.give_back(buffer)
+            stages.ring.give_back(buffer)
     return routes.most_common(1)[0][0]

@@ -14,8 +14,9 @@ from ..._control.connection import Connection
 from ..._cuda import driver
 from ..._cuda.streams import CudaEvent, Stream
 from ..._memory.region import Memory
+from ..._memory.staging import StagingRing
 from ..request import Request
-from .pipeline import CHUNK_SIZE, Chunk, StagingBuffers, Wait
+from .pipeline import CHUNK_SIZE, Chunk, Wait
 
 _MOST_BUFFERS = 8
 
@@ -54,7 +55,7 @@ _guard = ForkSafeLock()
 _pins: dict[int, Exported] = {}
 os.register_at_fork(after_in_child=_pins.clear)
 #: By context.
-_staging: dict[int, StagingBuffers[Exported]] = {}
+_staging: dict[int, StagingRing[Exported]] = {}
 
 
 def pin(memory: Memory, holder: object) -> None:
@@ -104,8 +105,10 @@ class DaemonStages:
     """Memory that is not pinned may be freed after its transfer, or have no handle, so it is copied on the device."""
 
     def __init__(self, stream: Stream, connection: Connection, descriptor: int) -> None:
-        buffers = StagingBuffers(lambda: Exported(driver.allocate(CHUNK_SIZE), CHUNK_SIZE), _MOST_BUFFERS)
-        self.buffers = _staging.setdefault(stream.context, buffers)
+        ring = StagingRing(
+            lambda size, _: Exported(driver.allocate(size), size), CHUNK_SIZE, _MOST_BUFFERS * CHUNK_SIZE
+        )
+        self.ring = _staging.setdefault(stream.context, ring)
         self._stream, self._connection, self._descriptor = stream, connection, descriptor
 
     def start_copy(self, chunk: Chunk, buffer: Exported) -> CudaEvent:

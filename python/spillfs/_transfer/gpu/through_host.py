@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Iterator
 
 from ..._base.operation import in_thread
 from ..._control import fallbacks
@@ -16,13 +14,16 @@ from ..._cuda.streams import CudaEvent, Stream
 from ..._memory.buffer import Buffer
 from ..._memory.pool import BufferPool
 from ..._memory.region import Memory, memory_of
+from ..._memory.staging import StagingRing
 from .. import files
 from ..request import Request
 from ..route import Place, note_unregistered, place_in
-from .pipeline import CHUNK_SIZE, Chunk, StagingBuffers, Wait
+from .pipeline import CHUNK_SIZE, Chunk, Wait, take_buffer
 
 _MOST_BUFFERS = 16
-_buffers = StagingBuffers(functools.partial(BufferPool().allocate, CHUNK_SIZE), _MOST_BUFFERS)
+_pool = BufferPool()
+_ring = StagingRing(lambda nbytes, _: _pool.allocate(nbytes), CHUNK_SIZE, _MOST_BUFFERS * CHUNK_SIZE)
+os.register_at_fork(after_in_child=_ring.start_anew)
 
 
 def _part_of(buffer: Buffer, chunk: Chunk) -> Memory:
@@ -31,13 +32,8 @@ def _part_of(buffer: Buffer, chunk: Chunk) -> Memory:
 
 class HostStages:
     def __init__(self, stream: Stream, connection: Connection | None, descriptor: int, *, is_on_mount: bool) -> None:
-        self.buffers = _buffers
-        self._stream, self._connection, self._descriptor, self._is_on_mount = (
-            stream,
-            connection,
-            descriptor,
-            is_on_mount,
-        )
+        self.ring, self._stream, self._connection = _ring, stream, connection
+        self._descriptor, self._is_on_mount = descriptor, is_on_mount
 
     def start_copy(self, chunk: Chunk, buffer: Buffer) -> CudaEvent:
         if driver.address_on_device(buffer.address) is None:
@@ -62,15 +58,10 @@ class HostStages:
         Otherwise a crash between two chunks would leave old and new bytes that read without an error.
         """
         first = Chunk(request._replace(nbytes=mmap.PAGESIZE - request.offset % mmap.PAGESIZE), address)
-        with self._one_buffer() as buffer:
-            self.start_copy(first, buffer).wait()
-            os.pwrite(self._descriptor, _part_of(buffer, first).view(), request.offset)
-
-    @contextlib.contextmanager
-    def _one_buffer(self) -> Iterator[Buffer]:
-        buffer = self.buffers.take(is_first=True)
+        buffer = take_buffer(self.ring, is_first=True)
         assert buffer is not None
         try:
-            yield buffer
+            self.start_copy(first, buffer.block).wait()
+            os.pwrite(self._descriptor, _part_of(buffer.block, first).view(), request.offset)
         finally:
-            self.buffers.give_back(buffer)
+            self.ring.give_back(buffer)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import torch
 
 from ..._base.operation import Result
+from ..._memory.staging import Part
 from ..._transfer.submit import read_async, write_async
 from .._directory import SwapDirectory
 from .._heap import HeapTrimmer
+from .._staging import TensorRing, bytes_of
 from .._swap_log import Cause, begin_swap
-from .buffers import Buffers
 from .chunk import Chunk, State
 
 #: Enough for one to be updated while others are read and written.
@@ -25,8 +26,11 @@ _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK = 16, 16 << 20
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
+Buffer = Part[torch.Tensor]
+
+
 class _Transfer(NamedTuple):
-    buffer: torch.Tensor
+    buffer: Buffer
     future: Future[Result]
 
 
@@ -38,7 +42,7 @@ class StateStream:
         #: With the part that the owner keeps for state that it lends.
         self.whole_budget = budget
         self.peak_bytes = 0
-        self._buffers = Buffers()
+        self._ring = TensorRing()
         self.heap = HeapTrimmer(slack=max(budget // _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK))
         #: Those that are resident, or will be once they have been read.
         self._chosen: set[Chunk] = set()
@@ -46,17 +50,19 @@ class StateStream:
         self._resident_bytes = 0
         self._reads: dict[Chunk, _Transfer] = {}
         self._writes: dict[Chunk, _Transfer] = {}
-        self._in_use: dict[Chunk, torch.Tensor] = {}
+        self._in_use: dict[Chunk, Buffer] = {}
         #: Those expected next, in order.
         self._upcoming: dict[Chunk, None] = {}
 
     @property
     def held_bytes(self) -> int:
-        return self._resident_bytes + self._buffers.nbytes
+        return self._resident_bytes + self._ring.nbytes
 
     def memory(self) -> list[torch.Tensor]:
-        moving = [transfer.buffer for transfer in (*self._reads.values(), *self._writes.values())]
-        return [*self._resident.values(), *self._buffers.spare, *self._in_use.values(), *moving]
+        return [*self._resident.values(), *self._ring.blocks]
+
+    def _bytes_of(self, chunk: Chunk) -> torch.Tensor:
+        return bytes_of(self._in_use[chunk]) if chunk in self._in_use else self._resident.get(chunk, _NOTHING)
 
     def expect(self, chunks: Iterable[Chunk]) -> None:
         self._upcoming = dict.fromkeys(chunk for chunk in chunks if chunk.nbytes and chunk not in self._resident)
@@ -78,7 +84,7 @@ class StateStream:
             self._reads[chunk].future.result()
             self._in_use[chunk] = self._reads.pop(chunk).buffer
         self._read_ahead()
-        return self._resident.get(chunk, self._in_use.get(chunk, _NOTHING))
+        return self._bytes_of(chunk)
 
     def acquire_to_overwrite(self, chunk: Chunk) -> None:
         """The same, for a caller that will `store` all of its state anew."""
@@ -92,11 +98,11 @@ class StateStream:
 
     def release(self, chunk: Chunk) -> None:
         if chunk in self._in_use:
-            self._buffers.spare.append(self._in_use.pop(chunk))
+            self._ring.give_back(self._in_use.pop(chunk))
 
     def store(self, chunk: Chunk, states: list[State]) -> None:
         """Takes the chunk's new state, most of which usually lies in place already. It empties `states`."""
-        size_before, buffer = chunk.nbytes, self._resident.get(chunk, self._in_use.get(chunk, _NOTHING))
+        size_before, buffer = chunk.nbytes, self._bytes_of(chunk)
         placed = chunk.lay_out(states)
         states.clear()
         if chunk.nbytes == size_before:
@@ -115,7 +121,7 @@ class StateStream:
         if chunk not in self._in_use:
             return
         if chunk in self._chosen:
-            self._resident[chunk] = buffer[: chunk.nbytes].clone()
+            self._resident[chunk] = buffer.clone()
             self._resident_bytes += chunk.nbytes
             self.note_peak()
             self.release(chunk)
@@ -130,32 +136,32 @@ class StateStream:
             self._resident_bytes -= self._resident.pop(chunk).nbytes
         if not chunk.nbytes:
             return _NOTHING
-        if chunk.nbytes > self._buffers.size:
-            if 2 * self._buffers.size <= self.whole_budget < 2 * chunk.nbytes:
+        if chunk.nbytes > self._ring.block_size:
+            if 2 * self._ring.block_size <= self.whole_budget < 2 * chunk.nbytes:
                 message = f"the optimizer's budget of {self.whole_budget} is exceeded: {chunk.nbytes} bytes of state"
                 warnings.warn(f"{message} cannot be cut, and need twice that", RuntimeWarning, stacklevel=1)
-            self._buffers.size = chunk.nbytes
+            self._ring.block_size = chunk.nbytes
             self._choose(list(self._chosen), buffers=_BUFFERS)
         self._in_use[chunk] = self._await_buffer(chunk)
-        return self._in_use[chunk]
+        return self._bytes_of(chunk)
 
     def arrange(self, order: list[Chunk]) -> None:
         """Chooses the resident chunks, given all in the order of their use."""
-        all_fit = sum(chunk.nbytes for chunk in order) + 2 * self._buffers.size <= self.budget
+        all_fit = sum(chunk.nbytes for chunk in order) + 2 * self._ring.block_size <= self.budget
         self._choose(order, buffers=1 if all_fit else _BUFFERS)
 
     def _choose(self, order: list[Chunk], buffers: int) -> None:
-        room = self.budget - self._buffers.size
-        limit = min(buffers * self._buffers.size, room)
+        room = self.budget - self._ring.block_size
+        limit = min(buffers * self._ring.block_size, room)
         self._chosen = _spread(order, room - limit, head_start=limit // 2)
-        self._buffers.limit = min(limit, self._buffers.limit)
+        self._ring.limit = min(limit, self._ring.limit)
         for chunk in [chunk for chunk in self._resident if chunk not in self._chosen]:
             buffer = self._await_buffer(chunk)
-            buffer[: chunk.nbytes].copy_(self._resident.pop(chunk))
+            bytes_of(buffer).copy_(self._resident.pop(chunk))
             self._resident_bytes -= chunk.nbytes
             self._start_write(chunk, buffer)
-        self._buffers.limit = limit
-        self._buffers.drop_spares(down_to=max(limit, self._buffers.size))
+        self._ring.limit = limit
+        self._ring.free_idle_blocks(down_to=max(limit, self._ring.block_size))
 
     def finish_writes(self) -> None:
         while self._writes:
@@ -166,12 +172,12 @@ class StateStream:
         for transfer in (*self._reads.values(), *self._writes.values()):
             transfer.future.exception()
         self._reads, self._writes, self._in_use, self._upcoming = {}, {}, {}, {}
-        self._buffers.start_anew()
+        self._ring.start_anew()
 
     def forget(self) -> None:
         """Drops all state, whatever has failed."""
         self.drop_buffers()
-        self._resident, self._chosen, self._resident_bytes, self._buffers = {}, set(), 0, Buffers()
+        self._resident, self._chosen, self._resident_bytes, self._ring = {}, set(), 0, TensorRing()
         with contextlib.suppress(OSError):
             for name in os.listdir(self.directory.path):
                 self.directory.delete(os.path.join(self.directory.path, name))
@@ -182,28 +188,28 @@ class StateStream:
     def note_peak(self, extra: int = 0) -> None:
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + extra)
 
-    def _start_read(self, chunk: Chunk, buffer: torch.Tensor, cause: Cause) -> None:
+    def _start_read(self, chunk: Chunk, buffer: Buffer, cause: Cause) -> None:
         self.note_peak()
         swap = begin_swap("in", "optimizer", str(chunk.number), chunk.nbytes, cause, self.held_bytes)
         try:
-            self._reads[chunk] = _Transfer(buffer, read_async(self._path(chunk), buffer[: chunk.nbytes]))
+            self._reads[chunk] = _Transfer(buffer, read_async(self._path(chunk), bytes_of(buffer)))
         except BaseException:
-            self._buffers.spare.append(buffer)
+            self._ring.give_back(buffer)
             raise
         swap.end_with(self._reads[chunk].future)
 
     def _cancel_read(self, chunk: Chunk) -> None:
         self._reads[chunk].future.exception()
-        self._buffers.spare.append(self._reads.pop(chunk).buffer)
+        self._ring.give_back(self._reads.pop(chunk).buffer)
 
-    def _start_write(self, chunk: Chunk, buffer: torch.Tensor) -> None:
+    def _start_write(self, chunk: Chunk, buffer: Buffer) -> None:
         swap = begin_swap("out", "optimizer", str(chunk.number), chunk.nbytes, "ahead", self.held_bytes)
-        self._writes[chunk] = _Transfer(buffer, write_async(self._path(chunk), buffer[: chunk.nbytes]))
+        self._writes[chunk] = _Transfer(buffer, write_async(self._path(chunk), bytes_of(buffer)))
         swap.end_with(self._writes[chunk].future)
 
     def _end_write(self, chunk: Chunk) -> None:
         self._writes[chunk].future.result()
-        self._buffers.spare.append(self._writes.pop(chunk).buffer)
+        self._ring.give_back(self._writes.pop(chunk).buffer)
 
     def _read_ahead(self) -> None:
         for chunk in [chunk for chunk, transfer in self._writes.items() if transfer.future.done()]:
@@ -212,12 +218,12 @@ class StateStream:
         with contextlib.suppress(OSError):
             for chunk in self._upcoming:
                 if chunk not in self._reads:
-                    if chunk in self._writes or (buffer := self._buffers.take(chunk.nbytes, chunk.device)) is None:
+                    if chunk in self._writes or (buffer := self._ring.take(chunk.nbytes, chunk.device)) is None:
                         return
                     self._start_read(chunk, buffer, "ahead")
 
-    def _await_buffer(self, chunk: Chunk) -> torch.Tensor:
-        while (buffer := self._buffers.take(chunk.nbytes, chunk.device)) is None:
+    def _await_buffer(self, chunk: Chunk) -> Buffer:
+        while (buffer := self._ring.take(chunk.nbytes, chunk.device)) is None:
             if self._writes:
                 self._end_write(next(iter(self._writes)))
             else:
