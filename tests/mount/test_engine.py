@@ -63,11 +63,12 @@ def test_each_thread_has_a_ring(volume):
     assert run("ps", "-T", "-o", "comm=", "-p", mount.pid).stdout.count("ring-") == 5
 
 
-def test_validate_checks_every_byte_and_leaves_no_pages(volume, stores):
-    mount = volume(stores).start("--validate")
+@pytest.mark.parametrize("checksum", ["--checksum", "--no-checksum"])
+def test_validate_checks_every_byte_and_leaves_no_pages(volume, stores, checksum):
+    mount = volume(stores).start("--validate", checksum)
     assert round_trip(mount)["engine"]["validated_bytes"] >= 2 * len(DATA)
     data, sums = cached_in_stores(mount)
-    assert data <= 4096 * stores and sums <= len(DATA) // 1024 + 4096
+    assert data <= 4096 * stores and sums <= (len(DATA) // 1024 + 4096 if checksum == "--checksum" else 0)
 
 
 @needs_root
@@ -149,8 +150,9 @@ def test_a_larger_cache_holds_more_small_files(volume):
     assert mount.stats()["cache"]["used_bytes"] == most * 4096
 
 
-def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, stores):
-    mount = volume(stores).start("--cache", "32M", limits={resource.RLIMIT_NOFILE: 1024})
+@pytest.mark.parametrize("checksum", ["--checksum", "--no-checksum"])
+def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, stores, checksum):
+    mount = volume(stores).start("--cache", "32M", checksum, limits={resource.RLIMIT_NOFILE: 1024})
     files = [os.open(mount / str(index), os.O_RDWR | os.O_CREAT) for index in range(500)]
     piece = 168_001
 
@@ -167,7 +169,7 @@ def test_data_ten_times_the_cache_with_500_files_open_stays_in_bounds(volume, st
     for descriptor in files:
         os.close(descriptor)
     data, sums = cached_in_stores(mount)
-    assert data < MIB and sums <= 500 * 4096
+    assert data < MIB and sums <= (500 * 4096 if checksum == "--checksum" else 0)
     assert mount.memory() < (32 + 128) * MIB
 
 

@@ -184,9 +184,10 @@ def test_a_forked_child_gets_its_own_session_and_memory(mount):
 
     def child():
         filled(pool, b"child" * 1000)
-        return spillfs.write(mount / "child", inherited).route, spillfs.write(mount / "plain", filled(pool)).route
+        memories = {"child": inherited, "own": filled(pool), "plain": DATA}
+        return [spillfs.write(mount / name, memory).route for name, memory in memories.items()]
 
-    assert Child(child).result() == ("file", "zero-copy")
+    assert Child(child).result() == ["file", "zero-copy", "file"]
     assert pool.allocate(5000).data == bytes(5000)
     pending.result()
     assert (mount / "child").read_bytes() == (mount / "parent").read_bytes() == DATA

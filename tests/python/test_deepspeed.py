@@ -78,7 +78,8 @@ def test_the_client_trains_with_the_reference_losses_and_no_copy(volume, launche
 def test_an_engine_that_goes_back_to_a_checkpoint_repeats_its_step(volume):
     mount = volume().start("--flush", "lazy")
     found = losses(CLIENT, mount / "swap", "--ckpt", mount / "checkpoint")
-    assert len(found) == 5 and found[3] == found[4] and found[:3] == losses((), "none")
+    expected = losses((), "none", "--steps", "4")
+    assert len(found) == 5 and found == [*expected, expected[-1]]
     assert mount.stats()["learner"]["foreseen_accesses"] > 0
 
 

@@ -140,7 +140,8 @@ def as_user(user, function, groups=()):
 def cached_bytes(directory):
     """How much of the files below `directory` is in the page cache."""
     files = [path for path in Path(directory).rglob("*") if path.is_file()]
-    return sum(map(int, run("fincore", "--bytes", "--noheadings", "--output", "RES", *files).stdout.split()))
+    sizes = run("fincore", "--bytes", "--noheadings", "--output", "RES", *files).stdout.split() if files else []
+    return sum(map(int, sizes))
 
 
 @contextlib.contextmanager
