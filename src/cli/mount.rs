@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use super::mount_flags::MountFlags;
 use crate::base::error::Result;
+use crate::base::terminal::say;
+use crate::client::mountpoint::{self, MountState};
 use crate::store::SetAccess;
 use crate::{daemon, fuse};
 
@@ -29,11 +31,21 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "log")]
     foreground: bool,
 
+    /// For Python's `attach=True`: if spillfs is mounted there already, print "attached" and do nothing
+    #[arg(long, hide = true)]
+    attach: bool,
+
     #[command(flatten)]
     flags: MountFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let may_attach = arguments.attach && !daemon::is_detached();
+    let _one_at_a_time = may_attach.then(|| daemon::lock_parent(&arguments.mountpoint));
+    if may_attach && mountpoint::state(&arguments.mountpoint) == MountState::Served {
+        say("attached");
+        return Ok(ExitCode::SUCCESS);
+    }
     let access = if arguments.scratch { SetAccess::Scratch } else { SetAccess::Create };
     let mut options = arguments.flags.options(&arguments.mountpoint, access)?;
     (options.volume.read_only, options.set.new_store) = (arguments.read_only, arguments.new_store);

@@ -73,7 +73,11 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.growth("/stall/flush_seconds"),
         ),
         format!("routes    {}", it.routes()),
-        format!("space     {} used, {} available", it.level("/space/used_bytes"), it.level("/space/available_bytes")),
+        format!(
+            "space     {} stored, {} available",
+            it.level("/space/stored_bytes"),
+            it.level("/space/available_bytes")
+        ),
         format!(
             "faults    {} drive errors, {} checksum failures, {} lost",
             stores.iter().map(|store| number(store, "/errors")).sum::<f64>(),

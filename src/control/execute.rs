@@ -20,14 +20,14 @@ use crate::base::range_lock::LockMode;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::text::quoted;
 use crate::store::Entry;
-use crate::volume::{AccessMode, Handle, Hint, OpenMode, READ, WRITE, permit, permit_hint};
+use crate::volume::{AccessMode, Handle, Hint, OpenMode, READ, WRITE, hint_tree, permit, permit_hint};
 
 const MOST_ATTEMPTS: usize = 100;
 
 impl Control {
     /// Opens what `find` finds. If that is deleted in between, its name has another file by then, or none.
     pub(super) fn open(&self, mode: OpenMode, find: impl Fn() -> Result<Arc<Entry>>) -> Result<Arc<Handle>> {
-        let mut attempts = std::iter::repeat_with(|| self.volume.open_file(&find()?, mode)).take(MOST_ATTEMPTS);
+        let mut attempts = std::iter::repeat_with(|| Handle::open(&self.volume, &find()?, mode)).take(MOST_ATTEMPTS);
         let is_stale = |opened: &Result<_>| opened.as_ref().is_err_and(|error| error.errno == Errno::STALE);
         attempts.find(|opened| !is_stale(opened)).unwrap_or(Err(Errno::STALE.into()))
     }
@@ -107,16 +107,20 @@ impl Session {
             Command::ListExpendable => self.list_expendable(),
             Command::Unexpendable(path) => self.lift_expendable(caller, &path)?,
             Command::Hint { hint, target, span } => return self.start_hint(caller, hint, &target, span),
-            Command::Step(number) => fields.with("step", volume.mark_step(self.client, number)),
+            Command::Step(number) => fields.with("step", volume.observer.mark_step(self.client, number)),
             Command::Stage(name) => {
-                volume.mark_stage(self.client, name);
+                volume.observer.mark_stage(self.client, name);
                 fields
             }
             Command::Label { path, label } => {
                 let canonical = self
                     .locate(caller, &path)
                     .and_then(|inside| volume.names.canonical(caller, inside.rooted(), WRITE));
-                volume.labels.set(self.uid, canonical.context(|| quoted(&path.path))?, label).map(|()| fields)?
+                volume
+                    .observer
+                    .labels
+                    .set(self.uid, canonical.context(|| quoted(&path.path))?, label)
+                    .map(|()| fields)?
             }
             Command::Plan(path) => {
                 let mode = OpenMode::of(AccessMode::Read);
@@ -131,7 +135,7 @@ impl Session {
                 let (volume, is_privileged) = (volume.clone(), is_administrator(caller));
                 // Anyone may sync, as with sync(1), but the cause of a failure names someone's file.
                 let discreet = move |error: Error| if is_privileged { error } else { error.errno.into() };
-                return later(async move { volume.sync_all().await.map(|()| fields).map_err(discreet) });
+                return later(async move { volume.durability.sync_all().await.map(|()| fields).map_err(discreet) });
             }
             Command::Fallback(fallback) => {
                 control.fallbacks.note(fallback, &volume.notices);
@@ -199,7 +203,7 @@ impl Session {
         }
         let control = self.control.clone();
         permit_hint(caller, &directory.0, hint)?;
-        let covering = control.volume.clone().hint_tree(caller.captured(), directory, hint);
+        let covering = hint_tree(control.volume.clone(), caller.captured(), directory, hint);
         later(async move {
             let _permit = control.bulk_permits.acquire().await;
             let covered = covering.await?;

@@ -49,7 +49,7 @@ use crate::base::mounts::Mount;
 use crate::base::quota::Quota;
 use crate::base::text::escaped;
 use crate::gpu::{GpuOptions, Gpus};
-use crate::volume::Volume;
+use crate::volume::{Volume, stats_of};
 use connection::Connection;
 
 /// What all sessions share.
@@ -133,7 +133,7 @@ impl Control {
     }
 
     pub fn stats(&self) -> Value {
-        let mut stats = self.volume.stats();
+        let mut stats = stats_of(&self.volume);
         stats["mountpoint"] = escaped(&self.mountpoint).into();
         stats["metrics_address"] = json!(self.metrics_address.get());
         stats["job_tasks"] = json!(self.job.get().map(|job| job.tasks()));

@@ -69,7 +69,7 @@ impl Session {
         };
         let handle = match &transfer.target {
             Target::Path(path) if transfer.publishes => {
-                let draft = volume.draft(caller, self.locate(caller, path)?.rooted(), checked.len, self.client)?;
+                let draft = Draft::new(volume, caller, self.locate(caller, path)?.rooted(), checked.len, self.client)?;
                 return Ok((draft.handle.clone(), Some(draft)));
             }
             Target::Open(open) => control.open(mode, || {
@@ -88,7 +88,7 @@ impl Session {
             }
         }?;
         if is_write {
-            volume.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
+            volume.attributes.drop_set_id_unless(handle.entry(), || caller.is_capable(CapabilitySet::FSETID))?;
         }
         Ok((handle, None))
     }

@@ -94,8 +94,9 @@ impl JobMount {
     }
 }
 
-/// The mountpoint itself would become another directory meanwhile. Python's `mount` takes the same lock.
-fn lock_parent(mountpoint: &Path) -> Option<File> {
+/// Lets one process at a time look for a mount and make it. The mountpoint itself cannot carry the lock, since mounting
+/// puts another directory in its place.
+pub fn lock_parent(mountpoint: &Path) -> Option<File> {
     _ = std::fs::create_dir_all(mountpoint.parent()?);
     let (path, directory) = mountpoint.ancestors().skip(1).find_map(|path| Some((path, File::open(path).ok()?)))?;
     let mut last_look = Some((Instant::now(), lock_holder(&directory)));

@@ -13,7 +13,7 @@ mod supervisor;
 
 pub use background::{detach, is_detached};
 pub use job_command::{become_command, run_command};
-pub use job_mount::{Departure, JobMount, JobMountRequest};
+pub use job_mount::{Departure, JobMount, JobMountRequest, lock_parent};
 pub use job_signals::JobSignals;
 pub use options::{DaemonOptions, JobOptions};
 pub use serve::{outlive_job_signals, serve};

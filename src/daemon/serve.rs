@@ -115,12 +115,12 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
 
 fn recover(volume: &Arc<Volume>) -> Result<()> {
     let mut progress = Progress::new();
-    volume.recover(Scan::IfNeeded, |so_far| {
+    volume.durability.recover(Scan::IfNeeded, |so_far| {
         if so_far.files >= 10_000 {
             progress.show(|| format!("scanning the store: {} files", so_far.files));
         }
     })?;
-    volume.start_ending_epochs()
+    volume.durability.start_ending_epochs()
 }
 
 fn make_expendable(options: &DaemonOptions, volume: &Arc<Volume>) -> Result<()> {

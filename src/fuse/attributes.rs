@@ -42,7 +42,7 @@ impl Adapter {
                 or_reply!(reply, file.empty().await);
                 changes.size = None;
             }
-            or_reply!(reply, volume.change(&entry, changes).await);
+            or_reply!(reply, volume.attributes.change(&entry, changes).await);
             let attributes = or_reply!(reply, volume.nodes.attributes(&entry));
             reply.attr(&TTL, &convert::attributes(&attributes));
         };

@@ -49,8 +49,9 @@ impl Adapter {
     pub(super) fn created(&self, caller: &Caller, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
         let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(caller, flags));
         let attributes = convert::attributes(&or_reply!(reply, self.volume.nodes.add_lookup(&entry)));
-        let opened =
-            task::scope(|| self.volume.open_file(&entry, mode).inspect_err(|_| self.volume.nodes.forget(entry.id, 1)));
+        let opened = task::scope(|| {
+            Handle::open(&self.volume, &entry, mode).inspect_err(|_| self.volume.nodes.forget(entry.id, 1))
+        });
         let opened = or_reply!(reply, opened);
         if flags & (libc::O_EXCL | libc::O_TRUNC) != 0 {
             opened.become_author();
@@ -75,11 +76,11 @@ impl Adapter {
         let (volume, table, entry) = (self.volume.clone(), self.opened.clone(), or_reply!(reply, self.entry(inode)));
         let opening = async move {
             if drops_set_id {
-                or_reply!(reply, volume.drop_set_id(&entry));
+                or_reply!(reply, volume.attributes.drop_set_id(&entry));
             }
             let opened = match flags.0 & libc::O_TRUNC {
-                0 => volume.open_file(&entry, mode),
-                _ => volume.open_emptied(&entry, mode).await,
+                0 => Handle::open(&volume, &entry, mode),
+                _ => Handle::open_emptied(&volume, &entry, mode).await,
             };
             let handle = table.add(Opened::File(or_reply!(reply, opened)));
             reply.opened(handle, open_flags);

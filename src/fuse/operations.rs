@@ -251,7 +251,7 @@ impl Filesystem for Adapter {
         match or_reply!(reply, self.opened.get(handle)) {
             Opened::File(file) => {
                 if write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                    or_reply!(reply, self.volume.drop_set_id(file.entry()));
+                    or_reply!(reply, self.volume.attributes.drop_set_id(file.entry()));
                 }
                 file.note_writer(self.opened.process_of(&caller));
                 self.write_file(&file, offset, data, flags, lock_owner, reply);
@@ -337,7 +337,7 @@ impl Filesystem for Adapter {
     fn setxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty) {
         let flags = XattrFlags::from_bits_retain(flags as u32);
         let (entry, name, value) = (or_reply!(reply, self.entry(inode)), name.to_owned(), value.to_vec());
-        self.changing(move |this| finish(reply, this.volume.set_xattr(&entry, &name, &value, flags)));
+        self.changing(move |this| finish(reply, this.volume.attributes.set_xattr(&entry, &name, &value, flags)));
     }
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {

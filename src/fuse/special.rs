@@ -97,9 +97,10 @@ impl Adapter {
                 Ok((Opened::Control(session, stream), streaming))
             }
             _ if mode.writes() => Err(Errno::ACCESS.into()),
-            Kind::Trace => {
-                Ok((Opened::Trace(LineStream::new(self.volume.trace.subscribe()?, &self.blocked_reads)), streaming))
-            }
+            Kind::Trace => Ok((
+                Opened::Trace(LineStream::new(self.volume.observer.trace.subscribe()?, &self.blocked_reads)),
+                streaming,
+            )),
             _ => {
                 let report = Arc::new((Default::default(), self.reports.take(caller.uid, 1)?));
                 Ok((Opened::Report(report), FopenFlags::FOPEN_DIRECT_IO))

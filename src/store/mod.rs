@@ -153,6 +153,9 @@ impl Store {
         self.sync(lose_unsynced)?;
         let needs_scan = self.needs_scan.load(Relaxed) || (self.set.was_unclean && self.is_being_scanned());
         let is_tidy = !needs_scan && namespace::names_in(&self.set.unlinked, |_| true)?.is_empty();
+        if self.set.is_durable {
+            self.save_stored_bytes();
+        }
         self.set.close(is_tidy)
     }
 }

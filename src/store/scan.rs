@@ -87,7 +87,8 @@ impl Entry {
             }
         }
         let sums_change = set.checksum != set.manifest.checksum;
-        if !(scan == Scan::Always || set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change) {
+        let is_needed = set.was_unclean || follows_power_loss || set.capacity.is_some() || sums_change;
+        if scan == Scan::IfNeeded && !is_needed && (!set.is_durable || store.restore_stored_bytes()) {
             return Ok(Recovery::default());
         }
         store.census.begin(store.next_identity.load(Relaxed));

@@ -7,6 +7,7 @@ use rustix::fs::{self, AtFlags, FileType};
 
 use super::Store;
 use super::entry::{Entry, allocated, data_name};
+use super::manifest::{read_small_file, replace_small_file};
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::size::{GIB, format_size};
 
@@ -14,10 +15,11 @@ use crate::base::size::{GIB, format_size};
 const HEADROOM_SHARE: u64 = 50;
 const MOST_HEADROOM: u64 = GIB;
 const FEWEST_FREE_INODES: u64 = 16;
+const USED_FILE: &str = "data/used";
 
 pub(super) struct Space {
     capacity: Option<u64>,
-    /// Exact only with a capacity, which makes the mount count what is there.
+    /// A scan counts it, or it comes from the last clean unmount.
     used: AtomicU64,
 }
 
@@ -53,6 +55,25 @@ pub struct Usage {
 }
 
 impl Store {
+    /// The space that the volume's own files take, which is less than `df` shows where the drives hold other things.
+    pub fn stored_bytes(&self) -> u64 {
+        self.space.used.load(Relaxed)
+    }
+
+    /// Takes over the count of the last clean unmount. False if there is none.
+    pub(super) fn restore_stored_bytes(&self) -> bool {
+        let saved = read_small_file(&self.set.members[0].directory, USED_FILE).ok().flatten();
+        saved.and_then(|text| serde_json::from_slice(&text).ok()).map(|bytes| self.space.count(bytes)).is_some()
+    }
+
+    /// If that fails, or a scan has not finished counting, the next mount counts anew.
+    pub(super) fn save_stored_bytes(&self) {
+        let (directory, text) = (&self.set.members[0].directory, self.stored_bytes().to_string());
+        if self.is_being_scanned() || replace_small_file(directory, USED_FILE, text.as_bytes()).is_err() {
+            _ = fs::unlinkat(directory, USED_FILE, AtFlags::empty());
+        }
+    }
+
     pub fn usage(&self) -> Result<Usage> {
         let mut usage = self.drive_usage()?;
         if let Some(capacity) = self.space.capacity {

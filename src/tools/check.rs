@@ -9,7 +9,7 @@ use crate::base::error::Result;
 use crate::base::size::format_size;
 use crate::base::terminal::Progress;
 use crate::store::{Recovery, Scan, SetAccess};
-use crate::volume::{Clients, LostRanges};
+use crate::volume::{Clients, LostRanges, read_out};
 
 pub struct CheckSummary {
     pub files: u64,
@@ -21,8 +21,9 @@ pub struct CheckSummary {
 pub fn check(stores: &[PathBuf], access: SetAccess, mut on_damage: impl FnMut(String)) -> Result<CheckSummary> {
     let volume = offline::open(stores, access, "being checked")?;
     let mut scanning = Progress::new();
-    let recovery =
-        volume.recover(Scan::Always, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
+    let recovery = volume
+        .durability
+        .recover(Scan::Always, |so_far| scanning.show(|| format!("scanning: {} files", so_far.files)))?;
     drop(scanning);
 
     let mut tally = FileProgress::of("reading", &volume, std::slice::from_ref(&volume.root));
@@ -30,7 +31,7 @@ pub fn check(stores: &[PathBuf], access: SetAccess, mut on_damage: impl FnMut(St
         if entry.kind != FileType::RegularFile {
             return Ok(());
         }
-        let lost = volume.read_out(entry, LostRanges::Skip, |_, bytes| {
+        let lost = read_out(&volume, entry, LostRanges::Skip, |_, bytes| {
             tally.advance(0, bytes.len() as u64);
             Ok(())
         })?;

@@ -15,7 +15,7 @@ use crate::base::terminal::complain;
 use crate::base::text::quoted;
 use crate::client::mountpoint::resolved;
 use crate::store::{Attributes, Entry, SetAccess};
-use crate::volume::{LostRanges, Volume};
+use crate::volume::{LostRanges, Volume, read_out};
 
 const SALVAGED_SUFFIX: &str = ".salvaged";
 
@@ -122,7 +122,7 @@ impl Export<'_> {
         let file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         let mut steps = || {
             file.set_len(attributes.size)?;
-            let bad = self.volume.read_out(entry, self.lost, |offset, bytes| {
+            let bad = read_out(self.volume, entry, self.lost, |offset, bytes| {
                 self.tally.advance(0, bytes.len() as u64);
                 Ok(file.write_all_at(bytes, offset)?)
             })?;

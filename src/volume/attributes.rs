@@ -6,9 +6,12 @@ use std::time::SystemTime;
 
 use rustix::fs::{FileType, XattrFlags};
 
-use super::Volume;
+use super::kernel::Kernel;
 use super::names::SET_GID;
+use super::space::Space;
+use super::truncation::Truncation;
 use crate::base::error::{Errno, Result};
+use crate::cache::Cache;
 use crate::store::{Entry, Owner};
 
 const SET_UID: u32 = 0o4000;
@@ -29,14 +32,15 @@ fn without_set_id(mode: u32) -> u32 {
     mode & !(SET_UID | if mode & GROUP_EXECUTE != 0 { SET_GID } else { 0 })
 }
 
-impl Volume {
-    pub fn set_xattr(
-        self: &Arc<Self>,
-        entry: &Arc<Entry>,
-        name: &OsStr,
-        value: &[u8],
-        flags: XattrFlags,
-    ) -> Result<()> {
+pub struct Attributes {
+    pub(super) cache: Arc<Cache>,
+    pub(super) kernel: Arc<Kernel>,
+    pub(super) space: Arc<Space>,
+    pub(super) truncation: Arc<Truncation>,
+}
+
+impl Attributes {
+    pub fn set_xattr(&self, entry: &Arc<Entry>, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
         let set = || entry.set_xattr(name, value, flags);
         self.space.with_room(
             || 0,
@@ -49,12 +53,12 @@ impl Volume {
         )
     }
 
-    pub async fn change(self: &Arc<Self>, entry: &Arc<Entry>, changes: Changes) -> Result<()> {
+    pub async fn change(&self, entry: &Arc<Entry>, changes: Changes) -> Result<()> {
         if let Some(size) = changes.size {
             if entry.kind != FileType::RegularFile {
                 return Err(Errno::INVAL.into());
             }
-            self.truncate(&self.cache.open(entry)?, size, None).await?;
+            self.truncation.truncate(&self.cache.open(entry)?, size, None).await?;
         }
         if changes.mode.or(changes.uid).or(changes.gid).is_some() {
             let old = entry.owner();

@@ -39,7 +39,7 @@ impl Handle {
 
     /// Fails if any of `span` is lost.
     fn report_flush(&self, started: Instant, span: &Span) -> Result<()> {
-        self.volume.counters.flush_latency.record(started.elapsed());
+        self.volume.observer.counters.flush_latency.record(started.elapsed());
         self.file.stored.check_intact(span)
     }
 

@@ -3,15 +3,27 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Volume;
+use super::commits::Commits;
+use super::expendable::Expendables;
+use super::lifecycle::Lifecycle;
 use crate::base::error::{Errno, Error, Result};
 use crate::base::process::start_thread;
 use crate::base::task;
-use crate::store::{EPOCH_LENGTH, Entry, Recovery, Scan};
+use crate::cache::Cache;
+use crate::store::{EPOCH_LENGTH, Entry, Recovery, Scan, Store};
 
-impl Volume {
+pub struct Durability {
+    pub(super) store: Arc<Store>,
+    pub(super) root: Arc<Entry>,
+    pub(super) cache: Arc<Cache>,
+    pub(super) lifecycle: Arc<Lifecycle>,
+    pub(super) commits: Arc<Commits>,
+    pub(super) expendables: Arc<Expendables>,
+}
+
+impl Durability {
     /// Must come before any change. With `Scan::IfNeeded`, expendable directories are scanned while clients are served.
-    pub fn recover(self: &Arc<Self>, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
+    pub fn recover(&self, scan: Scan, progress: impl FnMut(&Recovery)) -> Result<Recovery> {
         let mut recovery = self.root.recover(scan, &|| self.lose_unsynced(), progress)?;
         if self.store.set.writable {
             self.expendables.restore(&self.root, std::mem::take(&mut recovery.expendable))?;
@@ -24,18 +36,16 @@ impl Volume {
         if !self.store.set.is_durable {
             return Ok(());
         }
-        let (volume, mut due) = (self.clone(), Instant::now());
+        let (this, mut due) = (self.clone(), Instant::now());
         start_thread(move || {
             loop {
                 // A slow sync must not add to the time that the next files wait.
                 due += EPOCH_LENGTH;
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
-                if volume.lifecycle.is_closing() {
+                if this.lifecycle.is_closing() {
                     return;
                 }
-                volume
-                    .end_epoch()
-                    .unwrap_or_else(|error| tracing::warn!("files may not survive a power loss: {error}"));
+                this.end_epoch().unwrap_or_else(|error| tracing::warn!("files may not survive a power loss: {error}"));
             }
         })
     }
@@ -46,8 +56,8 @@ impl Volume {
 
     /// Makes the whole volume durable.
     pub async fn sync_all(self: &Arc<Self>) -> Result<()> {
-        let (flushed, volume) = (self.commits.flush_all().await, self.clone());
-        task::unblock(move || volume.store.sync(&|| volume.lose_unsynced())).await.and(flushed)
+        let (flushed, this) = (self.commits.flush_all().await, self.clone());
+        task::unblock(move || this.store.sync(&|| this.lose_unsynced())).await.and(flushed)
     }
 
     /// Follows a failed sync of a store's filesystem.

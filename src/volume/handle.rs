@@ -43,42 +43,42 @@ pub(super) fn new_writer_id() -> u64 {
     NEXT.fetch_add(1, SeqCst)
 }
 
-impl Volume {
-    pub fn open_file(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
-        let handle = self.open_as(entry, mode, entry.path())?;
+impl Handle {
+    pub fn open(volume: &Arc<Volume>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Self>> {
+        let handle = Self::open_as(volume, entry, mode, entry.path())?;
         if !mode.reads() {
             return Ok(handle);
         }
         // Some clients check nothing but `open`.
         if let Err(error) = handle.file.stored.check_intact(&EVERYTHING) {
-            return Err(if self.expendables.discard_damaged(entry) { Errno::STALE.into() } else { error });
+            return Err(if volume.expendables.discard_damaged(entry) { Errno::STALE.into() } else { error });
         }
         if handle.size() > 0 {
-            self.expendables.note(Change::Read(entry));
+            volume.expendables.note(Change::Read(entry));
         }
         Ok(handle)
     }
 
     /// `path` is for labels, the learner and the trace.
     pub(super) fn open_as(
-        self: &Arc<Self>,
+        volume: &Arc<Volume>,
         entry: &Arc<Entry>,
         mode: OpenMode,
         path: Option<PathBuf>,
-    ) -> Result<Arc<Handle>> {
+    ) -> Result<Arc<Self>> {
         match entry.kind {
             FileType::RegularFile => {}
             FileType::Directory => return Err(Errno::ISDIR.into()),
             _ => return Err(Error::invalid("it is not a regular file")),
         }
         if mode.writes() {
-            self.lifecycle.check_writable()?;
+            volume.lifecycle.check_writable()?;
         }
-        let (file, kernel_pages) = self.nodes.open(entry, mode)?;
+        let (file, kernel_pages) = volume.nodes.open(entry, mode)?;
         let path: Arc<Path> = path.unwrap_or_else(|| format!("/unlinked/{}", entry.id).into()).into();
-        Ok(Arc::new(Handle {
+        Ok(Arc::new(Self {
             id: new_writer_id(),
-            volume: self.clone(),
+            volume: volume.clone(),
             file,
             mode,
             path_hash: stable_hash(&*path),
@@ -91,18 +91,16 @@ impl Volume {
     }
 
     /// Opens with `O_TRUNC`.
-    pub async fn open_emptied(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Handle>> {
+    pub async fn open_emptied(volume: &Arc<Volume>, entry: &Arc<Entry>, mode: OpenMode) -> Result<Arc<Self>> {
         // With O_RDONLY, the kernel looks for a running program only after we have emptied the file.
-        if !mode.writes() && self.nodes.is_executing(entry) {
+        if !mode.writes() && volume.nodes.is_executing(entry) {
             return Err(Errno::TXTBSY.into());
         }
-        let handle = self.open_as(entry, mode, entry.path())?;
+        let handle = Self::open_as(volume, entry, mode, entry.path())?;
         handle.empty().await?;
         Ok(handle)
     }
-}
 
-impl Handle {
     pub fn mode(&self) -> OpenMode {
         self.mode
     }
@@ -110,7 +108,7 @@ impl Handle {
     /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.
     pub async fn empty(&self) -> Result<()> {
         self.become_author();
-        self.volume.truncate(&self.file, 0, self.mode.writes().then(|| self.as_overwriter())).await
+        self.volume.truncation.truncate(&self.file, 0, self.mode.writes().then(|| self.as_overwriter())).await
     }
 
     /// Its client has asked for a file with nothing in it.

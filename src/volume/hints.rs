@@ -96,67 +96,65 @@ pub fn permit_hint(caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()
     }
 }
 
-impl Volume {
-    /// Applies a hint to every file below a directory that the caller may use. It comes with the caller's path for it.
-    pub async fn hint_tree(
-        self: Arc<Self>,
-        caller: Credentials,
-        top: (Arc<Entry>, PathBuf),
-        hint: Hint,
-    ) -> Result<Covered> {
-        let volume = self.clone();
-        let (files, mut covered) = task::unblock(move || volume.files_below(&caller, top, hint)).await?;
-        let apply = async |(entry, path, span): HintTarget| {
-            let applied = async { self.open_file(&entry, OpenMode::default())?.hint(hint, &span).await };
-            match applied.await {
-                Err(error) if error.errno == Errno::STALE => Ok(0),
-                other => other.context(|| quoted(path)),
-            }
-        };
-        let outcomes: Vec<Result<u64>> = stream::iter(files).map(apply).buffer_unordered(16).collect().await;
-        for bytes in outcomes {
-            covered.bytes += bytes?;
-            covered.files += 1;
+/// Applies a hint to every file below a directory that the caller may use. It comes with the caller's path for it.
+pub async fn hint_tree(
+    volume: Arc<Volume>,
+    caller: Credentials,
+    top: (Arc<Entry>, PathBuf),
+    hint: Hint,
+) -> Result<Covered> {
+    let walker = volume.clone();
+    let (files, mut covered) = task::unblock(move || files_below(&walker, &caller, top, hint)).await?;
+    let apply = async |(entry, path, span): HintTarget| {
+        let applied = async { Handle::open(&volume, &entry, OpenMode::default())?.hint(hint, &span).await };
+        match applied.await {
+            Err(error) if error.errno == Errno::STALE => Ok(0),
+            other => other.context(|| quoted(path)),
         }
-        Ok(covered)
+    };
+    let outcomes: Vec<Result<u64>> = stream::iter(files).map(apply).buffer_unordered(16).collect().await;
+    for bytes in outcomes {
+        covered.bytes += bytes?;
+        covered.files += 1;
     }
+    Ok(covered)
+}
 
-    fn files_below(
-        &self,
-        caller: &Credentials,
-        top: (Arc<Entry>, PathBuf),
-        hint: Hint,
-    ) -> Result<(Vec<HintTarget>, Covered)> {
-        let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
-        let mut room = self.cache.holding_limit();
-        while let Some((directory, directory_path)) = directories.pop() {
-            let mut listed = directory.list().unwrap_or_default();
-            listed.sort_by(|a, b| a.name.cmp(&b.name));
-            // Only a file that the cache knows has anything to evict, flush or unpin.
-            let is_of_use = |kind, id| {
-                kind == FileType::Directory
-                    || (kind == FileType::RegularFile && (hint.loads() || self.cache.find(id).is_some()))
-            };
-            for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
-                let Ok(entry) = directory.lookup(&item.name) else { continue };
-                let path = directory_path.join(&item.name);
-                if permit_hint(caller, &entry, hint).is_err() {
-                    covered.skipped += 1;
-                } else if entry.kind == FileType::Directory {
-                    directories.push((entry, path));
-                } else if hint.loads() {
-                    let size = self.nodes.attributes(&entry)?.size;
-                    if size > room {
-                        files.push((entry, path, 0..room));
-                        return if hint == Hint::Pin { Err(self.cache.pin_refusal()) } else { Ok((files, covered)) };
-                    }
-                    room = room.saturating_sub(round_up(size, PAGE));
-                    files.push((entry, path, 0..size));
-                } else {
-                    files.push((entry, path, EVERYTHING));
+fn files_below(
+    volume: &Volume,
+    caller: &Credentials,
+    top: (Arc<Entry>, PathBuf),
+    hint: Hint,
+) -> Result<(Vec<HintTarget>, Covered)> {
+    let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
+    let mut room = volume.cache.holding_limit();
+    while let Some((directory, directory_path)) = directories.pop() {
+        let mut listed = directory.list().unwrap_or_default();
+        listed.sort_by(|a, b| a.name.cmp(&b.name));
+        // Only a file that the cache knows has anything to evict, flush or unpin.
+        let is_of_use = |kind, id| {
+            kind == FileType::Directory
+                || (kind == FileType::RegularFile && (hint.loads() || volume.cache.find(id).is_some()))
+        };
+        for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
+            let Ok(entry) = directory.lookup(&item.name) else { continue };
+            let path = directory_path.join(&item.name);
+            if permit_hint(caller, &entry, hint).is_err() {
+                covered.skipped += 1;
+            } else if entry.kind == FileType::Directory {
+                directories.push((entry, path));
+            } else if hint.loads() {
+                let size = volume.nodes.attributes(&entry)?.size;
+                if size > room {
+                    files.push((entry, path, 0..room));
+                    return if hint == Hint::Pin { Err(volume.cache.pin_refusal()) } else { Ok((files, covered)) };
                 }
+                room = room.saturating_sub(round_up(size, PAGE));
+                files.push((entry, path, 0..size));
+            } else {
+                files.push((entry, path, EVERYTHING));
             }
         }
-        Ok((files, covered))
     }
+    Ok((files, covered))
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::access::{Direction, Origin};
 use super::handle::new_writer_id;
 use super::observation::AccessGuard;
-use super::write::checked_span;
+use super::truncation::checked_span;
 use super::{AssuredTurns, FlushMode, Handle, Opener};
 use crate::base::error::Result;
 use crate::base::range_lock::Claim;

@@ -1,9 +1,12 @@
 //! The filesystem, usable without a mount. Every route to a file's bytes passes here.
 
 mod access;
+mod allocate;
 mod attributes;
+mod closing;
 mod coherence;
 mod commits;
+mod counters;
 mod durability;
 mod expendable;
 mod handle;
@@ -16,6 +19,7 @@ mod listing;
 mod names;
 mod nodes;
 mod observation;
+mod observer;
 mod open_mode;
 mod page_cache;
 mod paths;
@@ -24,13 +28,12 @@ mod publish;
 mod read;
 mod read_out;
 mod recent;
-mod recovery;
-mod resize;
 mod space;
 mod stats;
 mod trace;
 mod transfer;
 mod transfer_limits;
+mod truncation;
 mod write;
 
 use std::sync::Arc;
@@ -40,7 +43,7 @@ pub use attributes::Changes;
 pub use commits::FlushMode;
 pub use expendable::{DirectoryStats, Limit};
 pub use handle::Handle;
-pub use hints::{Hint, permit_hint};
+pub use hints::{Hint, hint_tree, permit_hint};
 pub use kernel::KernelCache;
 pub use labels::Label;
 pub use listing::Listing;
@@ -48,7 +51,8 @@ pub use open_mode::{AccessMode, OpenMode, Opener};
 pub use paths::{READ, Resolved, RootedPath, WRITE, permit};
 pub use publish::Draft;
 pub use read::Destination;
-pub use read_out::LostRanges;
+pub use read_out::{LostRanges, read_out};
+pub use stats::stats_of;
 pub use transfer::Chunking;
 pub use transfer_limits::AssuredTurns;
 pub use write::{QueuedWrite, Source, WriteRequest};
@@ -101,15 +105,16 @@ pub struct Volume {
     pub listings: listing::Listings,
     pub prefetcher: Arc<prefetcher::Prefetcher>,
     transfers: transfer_limits::TransferLimits,
-    pub trace: trace::Trace,
-    pub labels: labels::Labels,
-    counters: stats::VolumeCounters,
+    truncation: Arc<truncation::Truncation>,
+    pub attributes: attributes::Attributes,
+    pub durability: Arc<durability::Durability>,
+    pub observer: observer::Observer,
     /// Bytes of writes that were copied aside to wait for their range.
     parked_bytes: Counter,
 }
 
 impl Volume {
-    /// Opens the stores and starts the engine. Call [`Self::recover`] next.
+    /// Opens the stores and starts the engine. Call `durability.recover` next.
     pub fn open(set: &SetOptions, engine: EngineOptions, options: VolumeOptions) -> Result<Arc<Self>> {
         spare_threads::reserve().context(|| "cannot start threads; raise `ulimit -u`")?;
         let notices = Arc::new(Notices::default());
@@ -138,7 +143,30 @@ impl Volume {
         let space = space::Space::new(store.clone(), cache.clone(), nodes.clone(), expendables.clone());
         let prefetcher =
             prefetcher::Prefetcher::new(&options, root.clone(), cache.clone(), nodes.clone(), lifecycle.clone());
+        let prefetcher = Arc::new(prefetcher);
+        let truncation = Arc::new(truncation::Truncation {
+            lifecycle: lifecycle.clone(),
+            cache: cache.clone(),
+            commits: commits.clone(),
+            expendables: expendables.clone(),
+            space: space.clone(),
+        });
         Ok(Arc::new(Self {
+            attributes: attributes::Attributes {
+                cache: cache.clone(),
+                kernel: kernel.clone(),
+                space: space.clone(),
+                truncation: truncation.clone(),
+            },
+            durability: Arc::new(durability::Durability {
+                store: store.clone(),
+                root: root.clone(),
+                cache: cache.clone(),
+                lifecycle: lifecycle.clone(),
+                commits: commits.clone(),
+                expendables: expendables.clone(),
+            }),
+            observer: observer::Observer::new(options.users, lifecycle.clone(), prefetcher.clone()),
             names: names::Names {
                 lifecycle: lifecycle.clone(),
                 cache: cache.clone(),
@@ -148,11 +176,7 @@ impl Volume {
                 space: space.clone(),
             },
             listings: listing::Listings::new(options.users),
-            prefetcher: Arc::new(prefetcher),
             transfers: transfer_limits::TransferLimits::new(store.set.members.len()),
-            trace: Default::default(),
-            labels: labels::Labels::new(options.users),
-            counters: Default::default(),
             parked_bytes: Counter::default(),
             options,
             store,
@@ -165,6 +189,8 @@ impl Volume {
             nodes,
             expendables,
             space,
+            prefetcher,
+            truncation,
         }))
     }
 
@@ -192,6 +218,6 @@ impl Volume {
         let flushed = task::block_on(self.commits.flush_all());
         self.cache.wake_prefetchers();
         self.expendables.close();
-        self.store.close(&|| self.lose_unsynced()).and(flushed)
+        self.store.close(&|| self.durability.lose_unsynced()).and(flushed)
     }
 }

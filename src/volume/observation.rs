@@ -1,4 +1,4 @@
-//! Shows each access and each mark to the learner, the trace and the stats.
+//! Shows each access of an open file to the learner and the observer.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -65,25 +65,10 @@ impl AccessGuard {
 impl Drop for AccessGuard {
     fn drop(&mut self) {
         let (volume, access, wait) = (&self.volume, &self.access, self.started.elapsed());
-        let label = volume.labels.of(&access.path);
+        let label = volume.observer.labels.of(&access.path);
         volume.cache.apply_prediction(&self.file, &self.prediction, label.priority());
         self.client.finish((volume.options.clock)(&volume.lifecycle.started));
         volume.prefetcher.start_fetching(&self.client, access.client);
-        volume.trace.record(access, &label, wait, volume.lifecycle.started.elapsed());
-        volume.counters.count(access, wait);
-    }
-}
-
-impl Volume {
-    /// Without a number, the step after the last.
-    pub fn mark_step(&self, client: u32, number: Option<u64>) -> u64 {
-        self.prefetcher.predictor.mark_step(client);
-        self.trace.mark(client, self.lifecycle.started.elapsed(), |marks| {
-            (marks.step, marks.stage) = (number.or(Some(marks.step.map_or(0, |last| last.saturating_add(1)))), None);
-        })
-    }
-
-    pub fn mark_stage(&self, client: u32, name: String) {
-        self.trace.mark(client, self.lifecycle.started.elapsed(), |marks| marks.stage = Some(name));
+        volume.observer.record(access, &label, wait);
     }
 }

@@ -18,24 +18,22 @@ pub struct Draft {
     name: OsString,
 }
 
-impl Volume {
+impl Draft {
     /// Makes the missing directories of `path`. EEXIST if it leads to anything.
-    pub fn draft(self: &Arc<Self>, caller: &Credentials, path: RootedPath, size: u64, client: u32) -> Result<Draft> {
-        self.lifecycle.check_writable()?;
-        let Resolved::Absent(parent, name) = self.names.resolve_with(caller, path, MissingDirectories::Make)? else {
+    pub fn new(volume: &Arc<Volume>, caller: &Credentials, path: RootedPath, size: u64, client: u32) -> Result<Self> {
+        volume.lifecycle.check_writable()?;
+        let Resolved::Absent(parent, name) = volume.names.resolve_with(caller, path, MissingDirectories::Make)? else {
             return Err(Errno::EXIST.into());
         };
         path.refuse_as_directory()?;
-        let owner = self.names.permit_making(caller, &parent, &name, NewEntry::File)?;
-        self.expendables.refuse_if_over_limit((&parent, &name), || Ok(size))?;
-        let entry = self.names.make_draft(&parent, owner)?;
+        let owner = volume.names.permit_making(caller, &parent, &name, NewEntry::File)?;
+        volume.expendables.refuse_if_over_limit((&parent, &name), || Ok(size))?;
+        let entry = volume.names.make_draft(&parent, owner)?;
         let mode = OpenMode { access: AccessMode::Write, opener: Opener::Draft, client };
-        let handle = self.open_as(&entry, mode, parent.path().map(|directory| directory.join(&name)))?;
-        Ok(Draft { handle, parent, name })
+        let handle = Handle::open_as(volume, &entry, mode, parent.path().map(|directory| directory.join(&name)))?;
+        Ok(Self { handle, parent, name })
     }
-}
 
-impl Draft {
     /// EEXIST if another has been quicker.
     pub async fn publish(self) -> Result<()> {
         let Self { handle, parent, name } = self;

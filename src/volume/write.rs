@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::Handle;
 use super::access::{Direction, Origin};
+use super::truncation::checked_span;
 use crate::base::blocking_limit::BlockingLimit;
-use crate::base::error::{Errno, Error, Result};
+use crate::base::error::{Error, Result};
 use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span, widen};
 use crate::base::size::MIB;
@@ -14,13 +15,7 @@ use crate::cache::{Room, Supply};
 use crate::engine::PAGE;
 use crate::store::Writer;
 
-/// Leaves room to round any offset up to a block.
-const LARGEST_FILE: u64 = 1 << 62;
 const MOST_PARKED_BYTES: u64 = 64 * MIB;
-
-pub(super) fn checked_span(offset: u64, len: u64) -> Result<Span> {
-    Ok(offset..offset.checked_add(len).filter(|&end| end <= LARGEST_FILE).ok_or(Errno::FBIG)?)
-}
 
 /// Where the bytes of a write come from.
 #[derive(Clone, Copy, PartialEq)]

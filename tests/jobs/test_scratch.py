@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,3 +135,13 @@ def test_ranks_that_attach_share_a_scratch_mount_until_the_last_leaves(jobs):
     assert (second / "file").read_bytes() == b"shared"
     second.unmount()
     assert jobs.leftovers() == []
+
+
+def test_of_ranks_that_attach_at_once_one_makes_the_mount(volume):
+    mount = volume()
+    with ThreadPoolExecutor(6) as ranks:
+        made = list(ranks.map(lambda _: spillfs.mount(mount.path, mount.stores, attach=True, cache="8M"), range(6)))
+    mount.pid = mount.stats()["pid"]
+    still_mounted = [(each.unmount(), mount.is_mounted())[1] for each in made]
+    mount.pid = None
+    assert not still_mounted[-1] and mount.log().count("INFO mounted") == 1

@@ -9,7 +9,8 @@ import pytest
 from support.system import REPOSITORY
 
 SOURCE, PACKAGE = REPOSITORY / "src", REPOSITORY / "python/spillfs"
-LAYERS = re.findall(r"^\| `src/(\w+)`", (REPOSITORY / "docs/architecture.md").read_text(), re.MULTILINE)
+ARCHITECTURE = (REPOSITORY / "docs/architecture.md").read_text()
+LAYERS = re.findall(r"^\| `src/(\w+)`", ARCHITECTURE, re.MULTILINE)
 
 
 def without_tests(file):
@@ -17,7 +18,6 @@ def without_tests(file):
 
 
 def siblings_used_by(file):
-    """What `mod.rs` itself defines is the directory's own type, which any of its files may extend."""
     exported = re.findall(r"^(?:pub )?use (\w+)::(.*?);", (file.parent / "mod.rs").read_text(), re.M | re.S)
     homes = {name: module for module, names in exported for name in re.findall(r"\w+", names)}
     paths = re.findall(r"\bsuper::(\w+|\{.*?\};)", without_tests(file), re.DOTALL)
@@ -56,6 +56,14 @@ def test_a_layer_uses_only_those_below_it(layer):
 def test_rust_files_import_in_no_circle(directory):
     files = [file for file in directory.glob("*.rs") if file.stem != "mod"]
     assert circle_in({file.stem: siblings_used_by(file) for file in files}) is None
+
+
+def test_the_volume_has_one_block_of_methods_and_no_component_knows_it():
+    texts = [re.sub(r"//.*", "", without_tests(file)) for file in (SOURCE / "volume").rglob("*.rs")]
+    assert sum(text.count("impl Volume ") for text in texts) == 1
+    components = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| `[A-Z][^|]*", ARCHITECTURE, re.MULTILINE)))
+    homes = [text for name in components for text in texts if re.search(rf"\b(impl|struct) {name}\b", text)]
+    assert len(homes) >= len(components) > 10 and not any(re.search(r"\b(Volume|Handle)\b", text) for text in homes)
 
 
 def test_python_modules_and_subpackages_import_in_no_circle():

@@ -3,13 +3,14 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import termios
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.system import MIB, NOBODY, needs_root, noise, run
+from support.system import MIB, NOBODY, needs_root, noise, run, wait_until
 
 TOPICS = ("dirty", "hits", "prefetch", "learner", "stalls", "routes")
 
@@ -108,3 +109,26 @@ def test_metrics_parse_with_an_awkward_store_name(volume, scratch):
     assert written == {store["path"]: 2 * MIB for store in mount.stats()["stores"]} and len(written) == 2
     assert by_name["spillfs_cache_dirty_bytes"].type == "gauge"
     assert by_name["spillfs_engine_completion_latency_seconds"].type == "summary"
+
+
+def test_space_is_the_volumes_own_however_it_was_last_stopped(any_mount):
+    def stored():
+        return any_mount.stats()["space"]["stored_bytes"]
+
+    assert stored() == 0
+    for name in "ab":
+        (any_mount / name).write_bytes(bytes(3 * MIB))
+    both = stored()
+    assert 6 * MIB <= both < 6.1 * MIB
+    assert re.search(r"space +6\S* MiB stored", any_mount.command("stats", any_mount).stdout)
+    any_mount.restart()
+    assert stored() == both
+    (any_mount / "a").unlink()
+    wait_until(lambda: stored() == both // 2)
+    any_mount.kill()
+    any_mount.start()
+    assert stored() == both // 2
+    any_mount.stop()
+    (any_mount.stores[0] / "data/used").unlink()
+    any_mount.start()
+    assert stored() == both // 2

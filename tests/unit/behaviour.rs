@@ -58,8 +58,10 @@ fn truncating_a_loss_away_heals_the_file() {
         fixture.put("file", &[1; BLOCK]);
         let file = fixture.writer("file");
         failing(fixture, 0, Operation::Write, || file.write(BLOCK as u64, &[2; BLOCK])).unwrap();
-        block_on(fixture.volume.change(file.handle().entry(), Changes { size: Some(100), ..Changes::default() }))
-            .unwrap();
+        block_on(
+            fixture.volume.attributes.change(file.handle().entry(), Changes { size: Some(100), ..Changes::default() }),
+        )
+        .unwrap();
         assert_eq!(fixture.contents("file").unwrap(), [1; 100]);
     });
 }

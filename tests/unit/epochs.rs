@@ -15,7 +15,7 @@ fn on_each_layout(test: fn(&TestVolume)) {
 }
 
 fn end_epochs(fixture: &TestVolume, count: u32) {
-    (0..count).for_each(|_| fixture.volume.end_epoch().unwrap());
+    (0..count).for_each(|_| fixture.volume.durability.end_epoch().unwrap());
 }
 
 #[test]
@@ -66,14 +66,14 @@ fn what_a_failed_sync_may_have_dropped_is_lost() {
         for name in ["synced", "appended"] {
             fixture.put(name, b"old");
         }
-        block_on(fixture.volume.sync_all()).unwrap();
+        block_on(fixture.volume.durability.sync_all()).unwrap();
         fixture.put("new", b"new");
         let appended = fixture.writer("appended");
         appended.write(3, b"more").and_then(|()| appended.close()).unwrap();
         fixture.drive.freeze().behaviour.failed_filesystem_syncs = 1;
-        assert!(block_on(fixture.volume.sync_all()).is_err());
+        assert!(block_on(fixture.volume.durability.sync_all()).is_err());
         fixture.put("later", b"later");
-        block_on(fixture.volume.sync_all()).unwrap();
+        block_on(fixture.volume.durability.sync_all()).unwrap();
         assert_eq!(appended.read(0, 3).unwrap(), b"old");
         for volume in [fixture, &fixture.crashed(), &fixture.after_power_loss()] {
             assert_eq!(["new", "appended"].map(|name| volume.contents(name).unwrap_err().errno), [Errno::IO; 2]);

@@ -9,7 +9,7 @@ use crate::base::ranges::{cut, widen};
 use crate::base::task::block_on;
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
-use crate::volume::{AccessMode, Chunking, Direction, OpenMode};
+use crate::volume::{AccessMode, Chunking, Direction, OpenMode, stats_of};
 
 const BLOCK: u64 = 64 << 10;
 const PAGE: u64 = 4096;
@@ -191,7 +191,7 @@ fn a_new_order_is_learned_and_no_order_stops_the_prefetching() {
         assert!(after_three_passes(&fixture, &pass) <= 0.6);
         let mut random = |count| replay(&fixture, &(0..count).map(|_| read(rng.u8(..128), 0)).collect::<Vec<_>>());
         random(50);
-        let prefetched = || fixture.volume.stats()["cache"]["prefetched_bytes"].clone();
+        let prefetched = || stats_of(&fixture.volume)["cache"]["prefetched_bytes"].clone();
         let before = prefetched();
         random(2000);
         assert_eq!(prefetched(), before);

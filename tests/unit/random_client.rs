@@ -13,7 +13,7 @@ use crate::base::ranges::{EVERYTHING, Span, length};
 use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
 use crate::store::YOUNG_EPOCHS;
-use crate::volume::{AccessMode, Changes, Chunking, Direction, Hint, OpenMode};
+use crate::volume::{AccessMode, Changes, Chunking, Direction, Handle, Hint, OpenMode};
 
 pub const LARGEST: u64 = 100_000;
 const MOST_HANDLES: usize = 4;
@@ -167,7 +167,7 @@ impl RandomClient {
             5 if self.is_alone => {
                 self.log.push("sync the volume".into());
                 let before = self.files.clone();
-                let went_well = self.mover.went_well(&block_on(fixture.volume.sync_all()));
+                let went_well = self.mover.went_well(&block_on(fixture.volume.durability.sync_all()));
                 for file in self.names.values().filter_map(|had| *had.last().unwrap()) {
                     self.files[file].sync(None);
                     self.files[file].has_failed |= !went_well;
@@ -190,7 +190,7 @@ impl RandomClient {
     fn let_epochs_end(&mut self, fixture: &TestVolume) {
         let count = self.mover.rng.u32(1..=YOUNG_EPOCHS + 1);
         self.log.push(format!("{count} epochs end"));
-        (0..count).for_each(|_| fixture.volume.end_epoch().unwrap());
+        (0..count).for_each(|_| fixture.volume.durability.end_epoch().unwrap());
         self.files.iter_mut().for_each(|file| file.leave_alone());
     }
 
@@ -206,7 +206,8 @@ impl RandomClient {
         if self.mover.rng.u8(..5) == 0 {
             self.log.push("with O_TRUNC".into());
             let mode = OpenMode::of(AccessMode::Write);
-            opened = Opened::of(block_on(fixture.volume.open_emptied(opened.handle().entry(), mode)).unwrap());
+            opened =
+                Opened::of(block_on(Handle::open_emptied(&fixture.volume, opened.handle().entry(), mode)).unwrap());
             self.files[file].empty_for(number);
         }
         self.handles.push(OpenFile { number, file, opened });
@@ -243,7 +244,7 @@ impl RandomClient {
             fixture.remove(name);
         }
         if let Some((file, entry)) = victim {
-            let opened = volume.open_file(&entry, OpenMode::of(AccessMode::Read)).map(Opened::of);
+            let opened = Handle::open(volume, &entry, OpenMode::of(AccessMode::Read)).map(Opened::of);
             let bytes = opened.and_then(|opened| opened.read(0, LARGEST));
             assert!(
                 !self.mover.went_well(&bytes) || self.files[file].contents.is(&bytes.unwrap()),
@@ -287,7 +288,7 @@ impl RandomClient {
                 let new_size = if mover.rng.u8(..4) == 0 { 0 } else { span.start };
                 tell(&format!("truncate to {new_size}"));
                 let changes = Changes { size: Some(new_size), ..Changes::default() };
-                let result = block_on(fixture.volume.change(handle.entry(), changes));
+                let result = block_on(fixture.volume.attributes.change(handle.entry(), changes));
                 file.truncate(new_size as usize);
                 if result.is_err() && handle.size() != new_size {
                     file.contents = before.contents.clone();

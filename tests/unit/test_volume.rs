@@ -101,7 +101,7 @@ impl TestVolume {
             clock: setup.clock.unwrap_or(|_| Duration::ZERO),
         };
         let volume = Volume::from_parts(set, engine, pool, options, notices).unwrap();
-        volume.recover(Scan::IfNeeded, |_| ()).unwrap();
+        volume.durability.recover(Scan::IfNeeded, |_| ()).unwrap();
         Self { volume, drive, setup, home }
     }
 
@@ -145,7 +145,7 @@ impl TestVolume {
             }
             other => other,
         };
-        Ok(Opened::of(self.volume.open_file(&entry?, mode)?))
+        Ok(Opened::of(Handle::open(&self.volume, &entry?, mode)?))
     }
 
     /// Makes the file if it is missing. The handle can read too, even after a loss.

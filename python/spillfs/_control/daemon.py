@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import os
 import pathlib
 import shutil
@@ -12,7 +11,7 @@ import site
 import subprocess
 import sysconfig
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._base.errors import MountError
@@ -121,20 +120,20 @@ def mount(
         _pass_on_warnings(run_program("end-stuck-daemons").stderr)
     path = os.fsdecode(os.path.realpath(mountpoint))
     made, messages = Mount(pathlib.Path(path)), ""
-    # The holder of a scratch mount takes the lock itself.
-    with _one_at_a_time(made.path) if attach and not is_scratch else contextlib.nullcontext():
-        live = _live_stats(path) if attach or is_scratch else None
-        if live is not None and not attach:
-            raise MountError(f"spillfs is mounted at {path!r} already; pass attach=True to use that mount")
-        if live is not None:
-            _check_stores(path, live, stores)
-        if is_scratch and (live is None or live.get("job_tasks") is not None):
-            made._end, messages = _hold_scratch(f"--mountpoint={path}", *flags)
-            atexit.register(made.unmount)
-        elif live is None:
-            messages = run_program("mount", path, *flags).stderr
-        else:
-            made._end = lambda: None
+    live = _live_stats(path) if attach or is_scratch else None
+    if live is None and not is_scratch:
+        done = run_program("mount", path, *flags, *(["--attach"] if attach else []))
+        # Another rank may have been quicker.
+        messages, live = done.stderr, _live_stats(path) if done.stdout.strip() == "attached" else None
+    if live is not None and not attach:
+        raise MountError(f"spillfs is mounted at {path!r} already; pass attach=True to use that mount")
+    if live is not None:
+        _check_stores(path, live, stores)
+    if is_scratch and (live is None or live.get("job_tasks") is not None):
+        made._end, messages = _hold_scratch(f"--mountpoint={path}", *flags)
+        atexit.register(made.unmount)
+    elif live is not None:
+        made._end = lambda: None
     if live is None:
         # Whatever volume this process had there before, it has now asked for this one.
         disconnect(path)
@@ -147,20 +146,6 @@ def _pass_on_warnings(log: str) -> None:
     for line in log.splitlines():
         if " WARN " in line:
             warnings.warn(line.split(" WARN ", 1)[1], stacklevel=3)
-
-
-@contextlib.contextmanager
-def _one_at_a_time(mountpoint: pathlib.Path) -> Iterator[None]:
-    """The lock that `spillfs run` takes."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            mountpoint.parent.mkdir(parents=True, exist_ok=True)
-            directory = os.open(next(up for up in mountpoint.parents if os.access(up, os.R_OK)), os.O_RDONLY)
-            stack.callback(os.close, directory)
-            fcntl.flock(directory, fcntl.LOCK_EX)
-            # A child that another thread forks meanwhile would keep it.
-            stack.callback(fcntl.flock, directory, fcntl.LOCK_UN)
-        yield
 
 
 def _live_stats(path: str) -> dict[str, Any] | None:

@@ -1,64 +1,14 @@
-//! Truncation, `fallocate` and holes.
-
-use std::sync::Arc;
+//! `fallocate` and holes.
 
 use rustix::fs::FallocateFlags;
 
-use super::expendable::Change;
-use super::write::checked_span;
-use super::{Handle, Volume};
+use super::Handle;
+use super::truncation::checked_span;
 use crate::base::error::{Errno, Result};
-use crate::base::ranges::{EVERYTHING, Span, narrow, overlap, round_up};
+use crate::base::ranges::{EVERYTHING, Span, narrow, overlap};
 use crate::base::task;
-use crate::cache::{CachedFile, Room, Supply};
-use crate::engine::{PAGE, Requester};
-use crate::store::{Growth, Writer};
-
-impl Volume {
-    /// A `rewriter` opened the file with `O_TRUNC`, and is unfinished until it closes it.
-    pub(super) async fn truncate(
-        self: &Arc<Self>,
-        file: &Arc<CachedFile>,
-        size: u64,
-        rewriter: Option<Writer>,
-    ) -> Result<()> {
-        checked_span(size, 0)?;
-        let _alone = file.ranges.exclusive(EVERYTHING).await;
-        self.lifecycle.check_writable()?;
-        task::leave_io_thread().await;
-        let (stored, old) = (&file.stored, file.stored.size());
-        let is_part_of_a_change = stored.has_intent() || rewriter.is_some();
-        let prepare =
-            || rewriter.map_or_else(|| stored.prepare_truncate(size), |writer| stored.prepare_rewrite(writer));
-        let prepared = self.space.with_room_in(file, &(size..size), prepare);
-        let steps = async {
-            prepared?;
-            let tail = size..round_up(size, PAGE).min(old);
-            // Otherwise the drive's own truncation zeroes it.
-            if self.store.set.checksum || !self.cache.cached(file, &tail).is_empty() {
-                self.zero_in_cache(file, &tail).await?;
-            }
-            if size < old {
-                self.cache.discard(file, &(round_up(size, PAGE)..u64::MAX)).await;
-                self.cache.flush(file, &tail).await;
-                task::leave_io_thread().await;
-            }
-            self.space.with_room(|| 0, || stored.truncate(size))
-        };
-        let outcome = steps.await;
-        task::leave_io_thread().await;
-        self.expendables.note(Change::Resized(&stored.entry, stored.size()));
-        if is_part_of_a_change { outcome } else { outcome.and(self.commits.end_reshaping(file)) }
-    }
-
-    /// Zeroes part of one page, unless it is a hole. An intent must be on record.
-    async fn zero_in_cache(&self, file: &Arc<CachedFile>, span: &Span) -> Result<()> {
-        if span.is_empty() || file.stored.occupied(span).is_empty() {
-            return Ok(());
-        }
-        self.cache.write(file, span, Requester::DAEMON, Room::WaitForIt, Supply::Zeros).await.map(drop)
-    }
-}
+use crate::engine::PAGE;
+use crate::store::Growth;
 
 impl Handle {
     pub async fn allocate(&self, offset: u64, len: u64, flags: FallocateFlags) -> Result<()> {
@@ -103,7 +53,7 @@ impl Handle {
         }
         for edge in edges.iter().filter(|edge| !self.file.stored.occupied(edge).is_empty()) {
             self.prepare_write(edge, None).await?;
-            self.volume.zero_in_cache(&self.file, edge).await?;
+            self.volume.truncation.zero_in_cache(&self.file, edge).await?;
         }
         Ok(())
     }
