@@ -1,9 +1,10 @@
 //! Keeps glibc's allocator inside the daemon's memory bound.
 #![allow(unsafe_code)]
 
-/// Left alone, it raises its thresholds after large blocks were freed, until each thread may keep 64 MiB unused.
+/// By default glibc raises its mmap and trim thresholds when large blocks are freed, until each thread's arena may keep
+/// 64 MiB unused. Setting the thresholds turns that off.
 pub fn bound_unused_memory() {
-    // Above a request's buffer, so that those are still reused without a page fault.
+    // Larger than a request's buffer, so that request buffers are still reused without a page fault.
     #[cfg(target_env = "gnu")]
     for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
         // SAFETY: it takes no pointer, and leaves all live allocations alone.
@@ -11,7 +12,8 @@ pub fn bound_unused_memory() {
     }
 }
 
-/// What a thread has freed between live allocations stays that thread's, so structures that come and go would add up.
+/// Returns free pages to the kernel. Otherwise memory that is freed between live allocations stays in its thread's
+/// arena, and short-lived structures add up.
 pub fn release_freed_memory() {
     // SAFETY: it takes no pointer, and leaves all live allocations alone.
     #[cfg(target_env = "gnu")]

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-/// When no turn has begun or ended for this long, those who hold them count as stuck.
+/// When no turn has begun or ended for this long, the threads that hold turns count as stuck.
 const PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct BlockingLimit {
-    /// The turns that are free, and when that last changed.
+    /// The number of free turns, and when that number last changed.
     state: Mutex<(usize, Instant)>,
     freed: Condvar,
 }
@@ -21,7 +21,7 @@ impl BlockingLimit {
         Self { state: Mutex::new((turns, Instant::now())), freed: Condvar::new() }
     }
 
-    /// Without one, the work must go to another thread.
+    /// Waits for a turn. `None` if the threads that hold them are stuck; the work must then go to another thread.
     pub fn turn(&self) -> Option<Turn<'_>> {
         let mut state = self.state.lock();
         while state.0 == 0 {

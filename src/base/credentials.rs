@@ -6,7 +6,8 @@ use rustix::thread::CapabilitySet;
 
 use super::process::Caller;
 
-/// Read from /proc when first needed. That must be while the caller waits, and so still has its thread id.
+/// A caller's groups, capabilities and umask, read from /proc when first needed. That must happen before the caller is
+/// answered, since its thread id may be reused afterwards.
 #[derive(Clone)]
 pub struct Credentials {
     pub caller: Caller,
@@ -19,13 +20,13 @@ struct Details {
     groups: Vec<u32>,
     capabilities: CapabilitySet,
     umask: Option<u32>,
-    /// The users and the groups that its user namespace has, unless that is ours.
+    /// The uid and gid ranges that the caller's user namespace maps. `None` if that namespace is the daemon's.
     namespace: Option<[Vec<std::ops::Range<u64>>; 2]>,
 }
 
 impl Details {
     fn read(caller: &Caller) -> Option<Self> {
-        // An io_uring worker can act with other credentials than it shows.
+        // An io_uring worker can act with other credentials than /proc shows for it.
         let status = caller.status().filter(|status| status.fuid == caller.uid)?;
         let numbers = |text: &str| text.split_whitespace().flat_map(str::parse).collect::<Vec<u32>>();
         let maps_of = |process: &str| {
@@ -51,7 +52,7 @@ impl Credentials {
         Self { caller, details: OnceLock::new() }
     }
 
-    /// The daemon's, whichever pid namespace /proc is of.
+    /// The daemon's own credentials. Works even if /proc belongs to another pid namespace.
     pub fn own() -> Self {
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let thread = std::fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok());
@@ -62,7 +63,7 @@ impl Credentials {
         self.details.get_or_init(|| Details::read(&self.caller)).as_ref()
     }
 
-    /// For work that goes on after the caller has been answered.
+    /// Reads /proc at once, for work that goes on after the caller has been answered.
     pub fn captured(&self) -> Self {
         self.details();
         self.clone()
@@ -77,12 +78,12 @@ impl Credentials {
         self.details().and_then(|details| details.umask).unwrap_or(0o077)
     }
 
-    /// Whether it has any of `wanted` in our own user namespace.
+    /// Whether the caller has any of `wanted` in the daemon's user namespace.
     pub fn is_capable(&self, wanted: CapabilitySet) -> bool {
         self.details().is_some_and(|details| details.capabilities.intersects(wanted) && details.namespace.is_none())
     }
 
-    /// Whether it has any of `wanted` over a file, whose user and group its namespace must have.
+    /// Whether the caller has any of `wanted` over a file. Its user namespace must map the file's uid and gid.
     pub fn is_capable_over(&self, wanted: CapabilitySet, uid: u32, gid: u32) -> bool {
         let has = |ids: &[std::ops::Range<u64>], id: u32| ids.iter().any(|range| range.contains(&id.into()));
         self.details().is_some_and(|details| {

@@ -1,4 +1,4 @@
-//! An error is an errno for the client and a cause for the person.
+//! An error has an errno, for the client program, and a message, for the user.
 
 use std::{fmt, io};
 

@@ -10,13 +10,13 @@ use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
-    /// One shard of it.
+    /// One shard of the cache.
     Cache,
     Pool,
     Learner,
     Nodes,
     Descriptors,
-    /// That of one drive.
+    /// One drive's queue.
     Queue,
 }
 
@@ -27,7 +27,7 @@ pub struct GlobalLock<T> {
 }
 
 pub struct Guard<'a, T> {
-    /// First, so that it ends before the lock is released.
+    /// Declared first, so that the timing ends before the lock is released.
     #[cfg(test)]
     _timing: meter::Timing<'a>,
     guard: MutexGuard<'a, T>,

@@ -7,14 +7,14 @@ use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
 use super::error::Result;
 
-/// A duplicate that every program inherits which is started while it is open.
+/// Duplicates `file` without close-on-exec, so every program that is started while the duplicate is open inherits it.
 pub fn inheritable(file: impl AsFd) -> Result<OwnedFd> {
     let copy = fcntl_dupfd_cloexec(file, 3)?;
     fcntl_setfd(&copy, FdFlags::empty())?;
     Ok(copy)
 }
 
-/// Takes one over, and keeps it from this process's own children. Call it once for each number.
+/// Takes ownership of an inherited descriptor, and sets close-on-exec on it. Call this once for each number.
 pub fn take_inherited(number: RawFd) -> Result<OwnedFd> {
     // SAFETY: the first call fails for a number that is not open, and nothing else owns an inherited descriptor.
     unsafe {

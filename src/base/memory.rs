@@ -13,7 +13,8 @@ pub fn memory_limit() -> u64 {
     limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
 }
 
-/// Those that may hold a limit, given the text of /proc/self/cgroup. A container's mount may begin below the top.
+/// The cgroup files that may hold a memory limit, given the text of /proc/self/cgroup. A container's cgroup mount may
+/// show only a subtree.
 fn limit_files(groups: &str, mounts: &[Mount]) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for (controllers, own) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')) {

@@ -30,7 +30,7 @@ impl Mount {
         self.kind == "fuse.spillfs" || (self.kind == "fuse" && self.source == "spillfs")
     }
 
-    /// Where it is now, unless it has been unmounted or covered.
+    /// The mount's current path. `None` if it has been unmounted, or covered by another mount.
     pub fn present_point(&self) -> Option<PathBuf> {
         let is_same = |other: &Self| (other.id, other.device) == (self.id, self.device);
         let point = all().into_iter().find(is_same)?.point;

@@ -10,7 +10,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::error::{Context, Result};
 
-/// With the number of its connection, the name of a daemon's thread while the kernel may keep it waiting for the others.
+/// While a thread of the daemon is in a page invalidation, which can block until other threads answer the kernel, its
+/// name is this prefix and the number of the FUSE connection.
 pub const NOTIFYING_THREAD: &str = "notify-";
 
 /// What a FUSE request says of its sender.
@@ -22,7 +23,7 @@ pub struct Caller {
     pub thread: u32,
 }
 
-/// If /proc is that of an outer pid namespace, our numbers lead to other processes there.
+/// False if /proc belongs to an outer pid namespace, where our pids would name other processes.
 static HAS_OWN_PROC: LazyLock<bool> =
     LazyLock::new(|| status_of("self").is_some_and(|status| status.nspid.is_none_or(|numbers| numbers.len() == 1)));
 
@@ -40,7 +41,7 @@ impl Caller {
     }
 }
 
-/// A process's name, which comes first, may hold any byte, and the parser takes only UTF-8.
+/// Converts the text lossily, since the process's name in it may hold any byte and the parser takes only UTF-8.
 pub fn status_of(pid: impl std::fmt::Display) -> Option<Status> {
     let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
     Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
@@ -59,7 +60,7 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// This program again, even if its file has been replaced since.
+/// A command that runs this same executable, even if its file has been replaced since it started.
 pub fn own_subcommand(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("spillfs").arg(name);
@@ -79,7 +80,7 @@ pub fn stat_of(pid: impl std::fmt::Display) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
-/// False for one that has exited, even if nobody has reaped it.
+/// False for a process that has exited, even if nobody has reaped it.
 pub fn is_running(pid: u32) -> bool {
     stat_of(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
 }
@@ -94,7 +95,7 @@ pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
-/// Takes whatever the hard limits allow.
+/// Raises the soft limits on open files and locked memory to the hard limits.
 pub fn raise_limits() {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;

@@ -12,7 +12,7 @@ use super::error::{Errno, Error, Result};
 pub enum Users {
     #[default]
     One,
-    /// Each may have three quarters of what the others leave, so that there is some for the next.
+    /// Each user may take only part of what the others leave, so that some is left for the next user.
     Many,
 }
 
@@ -27,14 +27,14 @@ impl Users {
 pub struct Quota {
     pub limit: u64,
     users: Users,
-    /// In all, and by user id.
+    /// The total, and the amount of each user id.
     used: Mutex<(u64, HashMap<u32, u64>)>,
     /// Completes "at most N ...".
     what: &'static str,
     errno: Errno,
 }
 
-/// Given back on drop.
+/// An amount taken from a quota, and given back on drop.
 pub struct Share {
     quota: Arc<Quota>,
     user: u32,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::base::ranges::{Span, length, overlap};
 
-/// This many of the claims just before one are looked through before the index is.
+/// A search for a conflict scans this many of the preceding claims before it turns to the index.
 const NEAREST: usize = 16;
 
 #[derive(Clone, Default)]
@@ -29,11 +29,12 @@ impl LockMode {
     }
 }
 
-/// Mode, the power of two above the length, start, end and number. The bound on the length says how far back a
-/// search for overlaps must look.
+/// (mode, length class, start, end, claim number). The class is the log2 of a bound on the length, which says how far
+/// back a search for overlaps must look.
 type IndexKey = (LockMode, u32, u64, u64, u64);
 
-/// A waiting claim follows one earlier conflict at a time, so that no release looks through the whole queue.
+/// A waiting claim is listed as a follower of one earlier, conflicting claim. A release rechecks only its followers,
+/// and not the whole queue.
 #[derive(Default)]
 struct Queue {
     claims: BTreeMap<u64, QueuedClaim>,
@@ -54,7 +55,8 @@ fn index_key(span: &Span, mode: LockMode, number: u64) -> IndexKey {
 }
 
 impl Queue {
-    /// A claim before `number` that overlaps `span` in one of `modes`; a late one, as they end roughly in order.
+    /// A claim before `number` that overlaps `span` in one of `modes`. Prefers a recent claim: claims end roughly in
+    /// order, so a follower of that one is rechecked least often.
     fn conflict_before(&self, number: u64, span: &Span, modes: &[LockMode]) -> Option<u64> {
         let mut earlier = self.claims.range(..number).rev();
         let conflicts = |claim: &QueuedClaim| modes.contains(&claim.mode) && !overlap(&claim.span, span).is_empty();
@@ -135,7 +137,7 @@ impl Claim {
         self.lock.0.lock().claims.get(&self.number).is_some_and(|claim| claim.granted)
     }
 
-    /// For a write: whether nothing but plain writes stands between it and its range.
+    /// For a write: whether the claim is granted, or waits only for plain writes.
     pub fn follows_only_writes(&self) -> bool {
         let (queue, others) = (self.lock.0.lock(), [LockMode::Shared, LockMode::Exclusive]);
         let ours = queue.claims.get(&self.number);
@@ -162,7 +164,7 @@ impl Drop for Claim {
         queue.index.remove(&index_key(&gone.span, gone.mode, self.number));
         gone.followers.into_iter().for_each(|follower| queue.grant_or_follow(follower));
         if queue.claims.is_empty() {
-            // An empty tree keeps a node, and every cached file has a lock.
+            // An emptied `BTreeMap` keeps a node allocated, which adds up because every cached file has a lock.
             *queue = Queue::default();
         }
     }

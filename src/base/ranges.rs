@@ -42,7 +42,7 @@ pub fn cut(span: &Span, unit: u64) -> impl Iterator<Item = Span> + use<> {
     })
 }
 
-/// Disjoint ranges that never touch. Unlike the set inside, it takes empty spans.
+/// Disjoint ranges that never touch. Unlike `RangeSet`, it accepts empty spans.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ranges(RangeSet<u64>);
 

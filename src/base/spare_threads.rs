@@ -31,7 +31,7 @@ pub fn run(work: Work) {
     pool.queue.push_back(work);
     WORK_QUEUED.notify_one();
     if pool.queue.len() > pool.idle && pool.threads < MOST {
-        // Failing that, the work waits for a thread to come free.
+        // If no thread can be started, the work waits for a thread to come free.
         _ = start_thread(pool);
     }
 }

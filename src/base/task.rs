@@ -1,7 +1,7 @@
 //! Tasks that run on whichever thread woke them.
 //!
-//! A completion thus carries its request to the reply with no hand-over. A wake-up only queues the
-//! task, and the queue is drained when the enclosing [`scope`] ends, so waking under a lock is safe.
+//! The thread that sees an I/O completion thus also sends the reply, with no switch to another thread. A wake-up only
+//! queues the task, and the queue is drained when the enclosing [`scope`] ends, so waking under a lock is safe.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -17,7 +17,7 @@ thread_local! {
     static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
     static DRIVES_IO: Cell<bool> = const { Cell::new(false) };
     static HAS_IO_UNDER_WAY: Cell<bool> = const { Cell::new(true) };
-    /// The task that is being polled wants to go on elsewhere.
+    /// The task that is being polled has asked to continue on a spare thread.
     static IS_LEAVING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -68,7 +68,7 @@ pub fn this_thread_drives_io() {
     DRIVES_IO.set(true);
 }
 
-/// An I/O thread with nothing under way has time for a copy.
+/// Records whether this I/O thread has requests in flight. Without any, it can copy data without delaying I/O.
 pub fn note_io_under_way(is_any: bool) {
     HAS_IO_UNDER_WAY.set(is_any);
 }
@@ -89,7 +89,8 @@ pub async fn leave_io_thread() {
         if !DRIVES_IO.get() {
             return Poll::Ready(());
         }
-        // A wake-up from the other thread could come before this poll has ended, and would then queue the task here.
+        // The task wakes itself, and the flag makes `schedule` move it. A wake-up from a spare thread could come before
+        // this poll has ended, and would then queue the task on this thread again.
         IS_LEAVING.set(true);
         context.waker().wake_by_ref();
         Poll::Pending
@@ -111,7 +112,7 @@ pub async fn in_parallel<T: Send + 'static>(future: impl Future<Output = T> + Se
     result.await.expect("tasks are never cancelled")
 }
 
-/// Bounds how many spare threads a kind of task keeps busy. One that waits does not count.
+/// Bounds how many spare threads a kind of task keeps busy. A task stops counting when it first waits.
 pub struct Workers(Arc<Semaphore>);
 
 impl Workers {
@@ -144,7 +145,7 @@ pub async fn noting_waits<T>(future: impl Future<Output = T>) -> (T, bool) {
     (output.await, polls > 1)
 }
 
-/// Gives the first failure only once every part has ended, since one that was dropped could leave I/O behind.
+/// Gives the first failure only once every part has ended, since dropping a part could leave its I/O in flight.
 pub async fn run_all<E>(parts: impl Stream<Item = Result<(), E>>) -> Result<(), E> {
     parts.fold(Ok(()), |so_far, part| std::future::ready(so_far.and(part))).await
 }

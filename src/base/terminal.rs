@@ -35,7 +35,7 @@ impl Progress {
         }
     }
 
-    /// Makes way for other output.
+    /// Erases the status line, so that other output can be printed.
     pub fn clear(&self) {
         if self.is_terminal && self.shown.is_some() {
             _ = write!(stderr(), "\r\x1b[K");

@@ -99,7 +99,8 @@ fn through_engine(
     let buffers = ((options.queue_depth * options.io_threads.max(files.len())) as u64)
         .min(LARGEST_POOL.min(job.size).div_ceil(block));
     let pool = Pool::new(buffers * block, block, notices)?;
-    // The rings keep these open past our exit, so the bench's own files would keep a mount busy.
+    // The rings keep their `locks` open past this process's exit. The bench's own files would then keep a mount busy,
+    // so a placeholder is given.
     let placeholder = File::open("/dev/null")?;
     let numa_nodes = files.iter().map(|file| node_of_device(rustix::fs::fstat(file).ok()?.st_dev)).collect();
     let drives = Drives { locks: vec![placeholder.as_fd(); files.len()], numa_nodes, sector: PAGE as usize };

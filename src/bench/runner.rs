@@ -161,7 +161,7 @@ impl Runner {
 
 struct DaemonReading {
     stats: Value,
-    /// With that of its GPU workers.
+    /// Includes the CPU time of its GPU workers.
     cpu_seconds: f64,
 }
 

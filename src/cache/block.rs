@@ -16,7 +16,7 @@ pub type Key = (u64, u64);
 pub enum Order {
     Clean,
     Dirty,
-    /// Dirty, and likely to be overwritten where it is, so only a lack of room writes it.
+    /// Dirty, and likely to be overwritten in the cache, so it is written back only when its room is needed.
     Rewritten,
 }
 
@@ -29,7 +29,7 @@ pub struct Rank {
 
 pub struct Block {
     pub file: Arc<CachedFile>,
-    /// `None` while taken.
+    /// `None` while a task has taken the buffer to change it.
     pub buffer: Option<Arc<Buffer>>,
     pub size: u64,
     /// Whole pages, by file offset. A valid page is zero past the end of the file.
@@ -42,9 +42,9 @@ pub struct Block {
     pub writer: Requester,
     /// Covers all that was written since it came into the cache.
     pub written: Span,
-    /// Some of that was written twice.
+    /// Part of `written` was written more than once.
     pub is_rewritten: bool,
-    /// Someone waits to take it, so new readers hold back.
+    /// A task waits to take the buffer, so new readers hold back.
     pub wanted: bool,
     /// A client is expected to read it soon, and it will not be fetched again.
     pub is_awaited: bool,
@@ -55,22 +55,22 @@ pub struct Block {
     pub pin: Option<Pin>,
     pub forecast: Forecast,
     pub priority: Priority,
-    /// When the access began that gave it its forecast.
+    /// The start of the access that gave the block its forecast.
     pub ranked_at: u64,
-    /// How its shard has it on record.
+    /// The rank under which its shard lists the block.
     pub listed_rank: Option<Rank>,
     pub is_listed_unclean: bool,
     pub waiters: Vec<Waker>,
 }
 
-/// What a pinned block was counted as.
+/// The pool slot and the size that a pin was charged for.
 pub struct Pin {
     pub slot: usize,
     pub size: u64,
 }
 
 impl Block {
-    /// One that is taken, by the caller.
+    /// A block with no buffer, which counts as taken by the caller.
     pub fn new(file: Arc<CachedFile>, now: u64) -> Self {
         Self {
             file,
@@ -109,7 +109,8 @@ impl Block {
         self.buffer.take().and_then(Arc::into_inner)
     }
 
-    /// Only a block that could be evicted or written right now has one, so no search passes over any.
+    /// `None` unless the block could be evicted or written back at once, so a search for a victim never has to skip a
+    /// block.
     pub fn rank(&self) -> Option<Rank> {
         let Forecast { next_use, tick } = self.forecast;
         let order = match self.dirty.is_empty() {

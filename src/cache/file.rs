@@ -18,8 +18,9 @@ pub struct CachedFile {
     pub id: u64,
     pub stored: StoredFile,
     pub ranges: RangeLock,
-    /// Held, inside a claim on `ranges`, by a close or a sync from its writer's end until its commit. Another that ran
-    /// in between would take the change for one whose close has returned, and a crash would then lose it and not undo it.
+    /// A close or a sync holds this, inside a claim on `ranges`, from finishing its writer until it commits. Otherwise
+    /// a second close in between would record the change as closed, and a crash would then lose the change where it
+    /// should undo it.
     pub finishing: async_lock::Mutex<()>,
     /// How many of its blocks are in the cache.
     pub(super) blocks: AtomicU64,
@@ -80,12 +81,12 @@ impl CachedFile {
         }
     }
 
-    /// Nothing of it is dirty or being written.
+    /// No block of the file is dirty or being written.
     pub fn is_clean(&self) -> bool {
         self.unclean_blocks.load(SeqCst) == 0
     }
 
-    /// Waits, without writing anything, until it has been clean for a moment.
+    /// Waits, without writing anything, until the file has been clean for a moment.
     pub async fn until_clean(&self) {
         let change = self.became_clean.listen();
         if !self.is_clean() {

@@ -14,7 +14,7 @@ use crate::base::size::KIB;
 use crate::base::task;
 use crate::engine::{Buffer, Requester};
 
-/// An I/O thread copies this much in less time than it takes to hand the task over.
+/// An I/O thread copies this much in less time than it takes to move the task to another thread.
 const SMALL_COPY: u64 = 128 * KIB;
 
 pub async fn leave_io_thread_to_copy(piece: &Span) {
@@ -59,7 +59,7 @@ pub struct ExclusiveBlock {
 }
 
 impl ExclusiveBlock {
-    /// Done outside the lock, since it copies.
+    /// Copies the old, smaller buffer into the new one. Call it with no shard locked.
     pub fn carry_over(&mut self) {
         if let Some(old) = self.smaller_buffer.take() {
             self.buffer[..old.len()].copy_from_slice(&old);
@@ -84,7 +84,7 @@ pub struct Request<'a> {
     pub index: u64,
     /// The least that its buffer must hold.
     pub size: u64,
-    /// A buffer for it, which is got with no shard locked.
+    /// A buffer for the block, allocated beforehand because allocating needs the shard unlocked.
     pub spare: Option<Buffer>,
 }
 
@@ -140,7 +140,7 @@ impl Cache {
                     slot.wait(context.waker());
                 }
                 drop(slot);
-                // Whoever has the block may need a buffer to finish.
+                // Hold no buffer while waiting: the task that has the block may need one to finish.
                 self.return_spare(&mut request);
                 if is_busy { Poll::Pending } else { Poll::Ready(outcome.ok()) }
             });
@@ -171,7 +171,7 @@ impl Cache {
         (taken, result)
     }
 
-    /// Ends a change.
+    /// Returns a taken buffer to its block.
     pub(super) fn put_back(&self, taken: ExclusiveBlock) -> Slot<'_> {
         let (buffer, mut slot) = (Arc::new(taken.buffer), self.slot(taken.key));
         if let Some(block) = slot.block() {

@@ -77,15 +77,17 @@ pub struct Cache {
     now: AtomicU64,
     block_count: Counter,
     writing_bytes: Counter,
-    /// Being fetched or written for nobody who waits.
+    /// Bytes of fetches and write-backs in flight that no client waits for.
     background_bytes: Counter,
-    /// How much the cache has lately been too small by. That much is worth writing before its room is needed.
+    /// How many bytes the cache has recently been short of. That much dirty data is worth writing back before its room
+    /// is needed.
     shortage: AtomicU64,
     room_for_readers: Event,
     room_for_writers: Event,
     /// Something has changed that a declined prefetch may have been waiting for.
     progress: Event,
-    /// Readers that hold several blocks at once are limited, or they could hold them all and starve.
+    /// Limits the readers that hold several blocks at once, which could otherwise hold every block and deadlock waiting
+    /// for more.
     wide_reads: async_lock::Semaphore,
 }
 
@@ -128,7 +130,7 @@ impl Cache {
         for (indices, forecast) in &prediction.runs {
             for index in self.candidates(file, indices) {
                 let mut slot = self.slot((file.id, index));
-                // Accesses end in any order, and the one that began last knows best.
+                // Accesses end in any order, so keep the forecast of the access that began last.
                 if let Some(block) = slot.block().filter(|block| block.ranked_at <= prediction.tick) {
                     block.forecast = forecast.later_by((index - indices.start) * self.block_size());
                     (block.ranked_at, block.priority) = (prediction.tick, priority);

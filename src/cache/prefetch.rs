@@ -1,4 +1,4 @@
-//! Fetching blocks before they are asked for. It never waits, and yields to demand.
+//! Fetching blocks before they are asked for. A prefetch never waits, and yields to reads and writes.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub struct Prefetch {
     pub distance: Option<u64>,
 }
 
-/// It cannot be started now; try again after the next change.
+/// The prefetch cannot start yet. Try again after [`Cache::next_change`].
 pub struct Declined;
 
 impl Cache {
@@ -74,7 +74,7 @@ impl Cache {
         self.background_bytes.add(background_bytes);
         let (cache, file) = (self.clone(), file.clone());
         task::spawn(async move {
-            // A failure shows when the block is asked for.
+            // The error is ignored: a client that asks for the block reads it again, and gets the error then.
             let (taken, _) = cache.fill(&file, taken, &missing, requester).await;
             drop((cache.put_back(taken), claim));
             cache.end_background_work(background_bytes);
@@ -88,7 +88,8 @@ impl Cache {
             && (requester != Requester::Background || self.background_bytes.get() < self.background_limit())
     }
 
-    /// Takes the block, and gives what it lacks of `pages`. `None` if that is nothing, or is on its way.
+    /// Takes the block, and gives the parts of `pages` that it lacks. `None` if it lacks none, or another task is
+    /// filling it.
     fn take_missing(
         &self,
         request: &mut Request,

@@ -28,8 +28,8 @@ enum Found<'a> {
 }
 
 impl Cache {
-    /// Makes `piece`, inside one block and the file, valid and holds it. Says whether that took no wait.
-    /// `on_share` sees the block as it is handed over.
+    /// Reads `piece` into the cache if need be, and holds its block. `piece` must lie inside one block and inside the
+    /// file. The flag is true if the call did not wait. `on_share` sees the block as it is handed over.
     pub(super) async fn share(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
@@ -84,7 +84,8 @@ impl Cache {
         count.add(1);
         bytes.add(length(piece));
         stats.prefetch_hit_bytes.add(if *waited { 0 } else { prefetched.get() });
-        // Only now is it certain that no failed write-back left stale bytes to be read.
+        // Check again with the block held: a write-back may have failed meanwhile, which leaves stale bytes on the
+        // drive.
         file.stored.check_intact(piece)?;
         leave_io_thread_to_copy(piece).await;
         Ok(guard)

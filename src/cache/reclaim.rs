@@ -15,22 +15,23 @@ const LEAST_MEAN_BLOCK: u64 = 64 << 10;
 /// The number of blocks that a cache may hold beyond that.
 const EXTRA_SMALL_BLOCKS: u64 = 16_384;
 const MOST_WRITES_AHEAD_A_DRIVE: u64 = 32;
-/// Writers leave this part of the cache clean while they wait for the drives, so that a stuck drive stops no reader.
+/// Writers leave one part in this many of the cache clean while they wait for the drives, so that a stuck drive stops
+/// no reader.
 const CLEAN_RESERVE: u64 = 16;
-/// A block that was expected to be read this many caches' worth of traffic ago is not awaited any more.
+/// A block stops counting as awaited once its expected read is overdue by this many times the cache's size, in ticks.
 const PATIENCE: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Read,
     Write,
-    /// One that can go straight to the drive instead.
+    /// A write that can go straight to the drive instead.
     OptionalWrite,
     /// For a block wanted after this many ticks. It displaces nothing that is wanted sooner.
     Prefetch(u64),
 }
 
-/// The block of an order that goes first.
+/// The block that is first in line in an eviction order.
 #[derive(Clone, Copy)]
 pub struct Victim<'a> {
     shard: &'a Shard,
@@ -40,7 +41,7 @@ pub struct Victim<'a> {
 }
 
 impl Victim<'_> {
-    /// The least goes first.
+    /// The victim with the lowest value goes first.
     fn value(&self) -> (Class, Reverse<u64>) {
         (self.class, Reverse(self.idle))
     }
@@ -78,7 +79,8 @@ impl Cache {
             {
                 return Some(buffer);
             }
-            // Writes that end during the search leave better victims than it finds.
+            // Read before the search, since a write-back that ends during it may leave a better victim than the search
+            // finds.
             let was_writing = self.writing_bytes.get();
             let victim = self.victim(Order::Clean, purpose.least_idle());
             self.write_ahead(victim, purpose);
@@ -105,7 +107,7 @@ impl Cache {
         _ = self.shortage.fetch_update(Relaxed, Relaxed, |so_far| Some((so_far + bytes).min(self.pool.size())));
     }
 
-    /// A small write may be for a drive that works, and gets half the reserve.
+    /// A small write may use half of the clean reserve, since it may be for a drive that is not stuck.
     fn is_too_dirty_for(&self, size: u64) -> bool {
         let reserve = self.pool.size() / CLEAN_RESERVE / if size < self.block_size() { 2 } else { 1 };
         self.writing_bytes.get() > 0
@@ -123,7 +125,7 @@ impl Cache {
         };
         match purpose {
             Purpose::Read => true,
-            // Rather than give up such a block, it waits for the writes ahead of it.
+            // Rather than evict a wanted block, a writer waits for the write-backs in flight, if there are enough.
             Purpose::Write => !is_wanted || self.writing_bytes.get().max(was_writing) < self.most_writing_ahead(),
             Purpose::OptionalWrite | Purpose::Prefetch(_) => !is_awaited,
         }
@@ -134,7 +136,7 @@ impl Cache {
         (self.pool.blocks() / 8).clamp(1, MOST_WRITES_AHEAD_A_DRIVE * drives) * self.block_size()
     }
 
-    /// The first of an order that is expected to lie idle for at least `least_idle`.
+    /// The first block in `order` that is expected to lie idle for at least `least_idle`.
     pub(super) fn victim(&self, order: Order, least_idle: u64) -> Option<Victim<'_>> {
         let now = self.now();
         Class::ALL.into_iter().find_map(|class| {
@@ -152,9 +154,11 @@ impl Cache {
         }
     }
 
-    /// Starts to write the dirty blocks that should go before the `clean` one, so that they can next time.
+    /// Starts to write back the dirty blocks that rank ahead of the `clean` victim, so that they can be evicted next
+    /// time.
     fn write_ahead(self: &Arc<Self>, clean: Option<Victim>, purpose: Purpose) {
-        // The writes under way may all be to a drive that is stuck.
+        // A reader with no clean victim always starts one write-back, since those in flight may all be to a stuck
+        // drive.
         let mut is_needed = clean.is_none() && purpose == Purpose::Read;
         let has_capacity = || match purpose {
             Purpose::Read | Purpose::Write => self.writing_bytes.get() < self.most_writing_ahead(),

@@ -1,4 +1,4 @@
-//! Deciding by hand what is in the cache: loading, pinning and dropping ranges.
+//! Explicit control of what is in the cache: loading, pinning and dropping ranges.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const MOST_SMALL_PINS: u64 = 8192;
 #[derive(Default)]
 pub struct Pins {
     blocks: u64,
-    /// How many lie in each slot of the pool that has any.
+    /// The number of pinned blocks in each slot of the pool that has any.
     by_slot: HashMap<usize, u32>,
 }
 
@@ -68,7 +68,8 @@ impl Cache {
         loaded.inspect_err(|_| self.unpin_each(file, newly_pinned.into_inner()))
     }
 
-    /// Pins count by the slots they lie in, so that scattered small ones cannot keep large buffers from forming.
+    /// Pins are charged by the pool slots that they lie in. Otherwise scattered small pins could keep the buddy
+    /// allocator from ever forming a whole block.
     pub(super) fn pin_block(&self, block: &mut Block, slot: usize) -> bool {
         let (pins, most_slots) = (&mut *self.pins.lock(), self.pool.blocks() / 2);
         let has_slot = pins.by_slot.contains_key(&slot) || (pins.by_slot.len() as u64) < most_slots;

@@ -169,7 +169,7 @@ impl Cache {
         span.start / self.block_size()..span.end.max(span.start).div_ceil(self.block_size())
     }
 
-    /// Calls `visit` with each shard that may hold some of a file's blocks, and with the keys of those.
+    /// Calls `visit` with each shard that may hold some of a file's blocks, and with the range of keys to look in.
     fn in_shards(&self, file: &CachedFile, indices: &Span, mut visit: impl FnMut(&ShardState, std::ops::Range<Key>)) {
         let shards = if file.blocks.load(SeqCst) == 0 { 0 } else { self.shards.len() };
         for index in indices.clone().take(shards) {
@@ -194,7 +194,7 @@ impl Cache {
         found
     }
 
-    /// In order.
+    /// The indices of the blocks in `span` that are dirty or being written, sorted.
     pub(super) fn unclean_blocks(&self, file: &CachedFile, span: &Span) -> Vec<u64> {
         let mut found = Vec::new();
         if !file.is_clean() {

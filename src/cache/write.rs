@@ -24,7 +24,7 @@ pub enum Room {
 pub enum Supply<'a> {
     Zeros,
     Bytes(&'a [u8]),
-    /// From this offset on.
+    /// A client's memory, from this offset on.
     Shared(&'a SharedMemory, usize),
 }
 

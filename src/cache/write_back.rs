@@ -10,7 +10,7 @@ use crate::base::task;
 use crate::engine::{BACKGROUND_BYTES_IN_FLIGHT, Requester};
 use crate::store::KnownSums;
 
-/// A block that was used this few blocks ago may still be being filled.
+/// A block that has been idle for fewer than this many blocks' worth of ticks may still be being filled.
 const LEAST_IDLE_BLOCKS: u64 = 4;
 
 impl Cache {
@@ -19,7 +19,7 @@ impl Cache {
         self.start_write_back_with(block, index, requester, KnownSums::default());
     }
 
-    /// The same, given sums of some of the block's present bytes.
+    /// Like `start_write_back`, given checksums that are already known for some of the block's current pages.
     pub(super) fn start_write_back_with(
         self: &Arc<Self>,
         block: &mut Block,
@@ -50,7 +50,8 @@ impl Cache {
         });
     }
 
-    /// Twice what the drives are given, so that they have more at hand. Each block counts whole.
+    /// The most background I/O to have started: twice what the drives take at once, so that their queues never run
+    /// empty. A partial block counts as a whole one.
     pub(super) fn background_limit(&self) -> u64 {
         let enough = 2 * BACKGROUND_BYTES_IN_FLIGHT.min(64 * self.block_size()).max(self.block_size());
         (enough * self.store.engine.queues.drives() as u64).min(self.pool.size() / 8).max(self.block_size())
@@ -63,7 +64,7 @@ impl Cache {
     }
 
     /// Writes the dirty blocks that are next in line, if their room is likely to be needed or most of the cache is
-    /// dirty. It keeps to half the limit, so that a prefetcher, which fills all of it, goes first.
+    /// dirty. It uses only half of `background_limit`, so that prefetching, which may use all of it, has priority.
     pub(super) fn clean_in_background(self: &Arc<Self>) {
         while !self.writes_behind && self.background_bytes.get() * 2 < self.background_limit() {
             let waiting = self.stats.dirty_bytes.get().saturating_sub(self.writing_bytes.get());
@@ -89,7 +90,8 @@ impl Cache {
 
     /// Returns once what was dirty in `span` is on the drive or recorded as lost.
     pub async fn flush(self: &Arc<Self>, file: &CachedFile, span: &Span) {
-        // Last first: they finish roughly in order, so this waits once rather than for each.
+        // Wait for the last block first: blocks finish roughly in order, so the task sleeps once and not for each
+        // block.
         for index in self.start_flush(file, span).into_iter().rev() {
             self.wait_until((file.id, index), |block| {
                 self.start_write_back(block, index, block.writer);

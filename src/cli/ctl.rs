@@ -34,9 +34,10 @@ fn check(line: &[u8], mountpoint: &Path, is_given_as_such: bool) -> Result<()> {
     let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let cause = match words.next().unwrap_or_default().to_ascii_lowercase().as_slice() {
         _ if line.len() > LONGEST_LINE => format!("a line has at most {LONGEST_LINE} bytes"),
-        // Its reply would come only after lines that wait for that reply.
+        // `ctl` waits for each line's reply before it sends the next, and a batch is answered only after its `end`.
         b"batch" => "a batch needs a program's own session and buffers".into(),
-        // Whoever takes `.` for the directory that they gave would lose the whole volume.
+        // Paths start at the mountpoint. A user who gave a subdirectory, and meant it by `.`, would make the whole
+        // volume expendable.
         b"expendable" | b"unexpendable" if !is_given_as_such && words.next().is_some() => {
             format!("paths start at the mountpoint, so give {} itself, and the directory's path", quoted(mountpoint))
         }
@@ -49,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mountpoint = mountpoint::served(&arguments.mountpoint)?;
     let is_given_as_such = mountpoint::resolved(&arguments.mountpoint)? == mountpoint;
     let mut client = ControlClient::open(&mountpoint)?;
-    // For absolute paths.
+    // Tells the daemon where the mount is, so that absolute paths work.
     client.call(format!("hello {}", quoted(&mountpoint)).as_bytes())?;
     let lines: Box<dyn Iterator<Item = std::io::Result<Vec<u8>>>> = match arguments.command.as_slice() {
         [] => Box::new(std::io::stdin().lock().split(b'\n')),

@@ -8,7 +8,7 @@ use super::interval::{Interval, number};
 use crate::base::size::{MIB, format_size};
 use crate::client::{items, notices};
 
-/// Less is no reason to change anything.
+/// Below these thresholds no advice is given.
 const NOTABLE_BYTES: f64 = (256 * MIB) as f64;
 const NOTABLE_SECONDS: f64 = 1.0;
 const NOTABLE_SHARE_OF_TIME: f64 = 0.1;

@@ -102,14 +102,14 @@ fn public_command() -> clap::Command {
         .subcommands(whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
 }
 
-/// Even resolving the path of such a daemon's mount would hang, and it keeps its stores locked.
+/// A killed daemon that cannot exit keeps its stores locked, and even resolving the path of its mount would hang.
 fn guard_against_stuck_daemons(command: &Command) {
     use Command::*;
     if matches!(command, Run(_) | JobHolder(_) | Mount(_) | Unmount(_) | Check(_) | Export(_) | EndStuckDaemons) {
         end_stuck_daemons();
     }
     if matches!(command, Unmount(_) | Ctl(_) | Stats(_) | Top(_) | Timeline(_) | Doctor(_)) {
-        // These work without it.
+        // These commands still work if the watching thread cannot start.
         _ = watch_for_stuck_daemons(None);
     }
 }
@@ -123,7 +123,7 @@ pub fn run() -> ExitCode {
         std::process::abort();
     }));
     let command = Arguments::parse().command;
-    // What a job prints is its own.
+    // A job's standard error belongs to its command, so only warnings go there.
     let is_part_of_job = matches!(command, Command::Run(_) | Command::JobDaemon(_) | Command::JobHolder(_));
     log::start(if is_part_of_job { LevelFilter::WARN } else { LevelFilter::INFO });
     guard_against_stuck_daemons(&command);

@@ -56,7 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     daemon::serve(&options).map(|()| ExitCode::SUCCESS)
 }
 
-/// The same for the bench, except that it unmounts if the bench is killed.
+/// Like `run`, for the bench's daemon, which unmounts if the bench is killed.
 pub fn run_as_child(arguments: &Arguments) -> Result<ExitCode> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
     run(arguments)

@@ -111,7 +111,7 @@ pub fn supervise(signal_pipe: i32, session: i32, command: &[OsString]) -> ExitCo
 fn run_job(Arguments { flags, command }: &Arguments) -> Result<Option<ExitCode>> {
     let (signals, mountpoint) = (JobSignals::catch()?, flags.choose_mountpoint()?);
     let variables = flags.variables(&mountpoint)?;
-    // The daemon's command line leaves the command out, so that `pkill -f` spares it.
+    // The daemon's command line leaves the command out, so that `pkill -f COMMAND` spares the daemon.
     let typed: Vec<OsString> = std::env::args_os().skip(2).collect();
     let Some(mount) = flags.enter(&mountpoint, &typed[..typed.len() - command.len()])? else { return Ok(None) };
     let status = daemon::run_command(signals, &mount.session, command, &variables);

@@ -43,7 +43,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             Errno::NOENT | Errno::NOTCONN | Errno::CONNABORTED => gone(),
             _ => error,
         })?;
-        // A successor's counters start again from zero. In a container it has the same pid.
+        // A restarted daemon's counters start again from zero. In a container it may have the same pid, so check the
+        // uptime too.
         let uptime = |stats: &Value| stats["uptime_seconds"].as_f64().unwrap_or(0.0);
         if now["pid"] != before["pid"] || uptime(&now) - uptime(&before) < arguments.interval.as_secs_f64() {
             return Err(gone());

@@ -49,7 +49,7 @@ pub fn served(path: &Path) -> Result<PathBuf> {
     }
 }
 
-/// That mount; or else the one that `SPILLFS_DIR` names, or this user's only one.
+/// The mount that `given` lies in; or else the one that `SPILLFS_DIR` names, or this user's only one.
 pub fn served_or_default(given: Option<&Path>) -> Result<PathBuf> {
     let of_job = std::env::var_os("SPILLFS_DIR").filter(|path| !path.is_empty()).map(PathBuf::from);
     if let Some(path) = given.or(of_job.as_deref()) {
@@ -74,7 +74,7 @@ pub fn served_or_default(given: Option<&Path>) -> Result<PathBuf> {
 #[derive(Clone, Copy)]
 pub enum IfBusy {
     Refuse,
-    /// It leaves the tree at once, and lasts until its last file is closed.
+    /// The mount leaves the tree at once, and lasts until its last file is closed.
     Detach,
 }
 

@@ -1,4 +1,4 @@
-//! The processes around a mount: its daemon, and those that keep it. Only those that /proc shows are found.
+//! The processes around a mount: its daemon, and those that keep it busy. Only processes that /proc shows are found.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ pub(super) fn all() -> impl Iterator<Item = u32> {
     std::fs::read_dir("/proc").into_iter().flatten().filter_map(|item| item.ok()?.file_name().to_str()?.parse().ok())
 }
 
-/// The daemon's number here, which differs from its own if it has a pid namespace of its own.
+/// The daemon's pid in this process's namespace, which differs from the pid in its stats if it runs in another.
 pub fn daemon_process(stats: &Value) -> Option<u32> {
     let (own_number, namespace) = (stats["pid"].as_u64()? as u32, stats["pid_namespace"].as_str());
     if namespace.is_none() || namespace == pid_namespace_of("self").as_deref() {

@@ -1,7 +1,7 @@
-//! Ending the connection of a killed daemon that cannot die.
+//! Aborting the FUSE connection of a killed daemon that cannot exit.
 //!
-//! A thread that has the kernel drop pages waits, beyond the reach of signals, until the daemon has read or written
-//! them. If the daemon is killed meanwhile, that thread keeps the connection open, and whatever touches the mount hangs.
+//! A thread that invalidates pages sleeps uninterruptibly until the daemon has read or written them. If the daemon is
+//! killed meanwhile, that thread keeps the connection open, and whatever touches the mount hangs.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -31,7 +31,8 @@ pub fn end_stuck_daemons() {
     processes::all().for_each(end_if_stuck);
 }
 
-/// The same from now on, for one daemon or for all, so that this process gets errors from a mount and never hangs.
+/// Keeps checking in the background, for one daemon or for all, so that this process gets errors from a mount and never
+/// hangs.
 pub fn watch_for_stuck_daemons(only: Option<u32>) -> Result<()> {
     start_thread(move || {
         loop {

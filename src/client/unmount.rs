@@ -29,7 +29,7 @@ pub fn unmount(mountpoint: &Path, if_busy: IfBusy) -> Result<()> {
     let outcome = match mountpoint::state(mountpoint) {
         MountState::NotMounted => Ok(()),
         MountState::Dead => mountpoint::detach(mountpoint, IfBusy::Detach),
-        // Whoever was given one directory is not to end the whole volume.
+        // Unmounting a bind of one directory must not stop the whole volume.
         MountState::Served if mount.root != Path::new("/") => detach(&mount, if_busy),
         MountState::Served => stop(&mount, if_busy),
     };

@@ -42,7 +42,7 @@ impl Batch {
         Ok(())
     }
 
-    /// `None` if it was refused, and so has had its answer.
+    /// `None` if the batch was refused, and so has already been answered.
     pub fn start(self, session: &Arc<Session>, caller: &Credentials) -> Option<Result<Started>> {
         let transfers = self.transfers?;
         let is_absolute = |target: &Target| matches!(target, Target::Path(given) if given.path.is_absolute());

@@ -32,7 +32,7 @@ fn inspect(caller: &Caller, number: u32) -> Result<Descriptor> {
     let path = |area: &str| format!("/proc/{}/{area}/{number}", caller.thread);
     let handle =
         fs::open(path("fd"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|errno| explain(errno.into()))?;
-    // Without this flag a FUSE file would be asked for its attributes, and it may be ours.
+    // Without `STATX_DONT_SYNC`, a FUSE file's daemon would be asked for its attributes, and that may be this daemon.
     let cached_only = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let status = fs::statx(&handle, "", cached_only, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
     let info = std::fs::read_to_string(path("fdinfo")).map_err(|error| explain(error.into()))?;
@@ -55,7 +55,8 @@ impl Descriptor {
     }
 }
 
-/// Opening anything else could block, or have effects. So could asking its filesystem what it is.
+/// Whether the file is a memfd, or lies on tmpfs or hugetlbfs. Judged by its device number, because opening any other
+/// file, or calling `statfs` on it, could block or have side effects.
 fn is_shared_memory(caller: &Caller, status: &Statx) -> bool {
     let device = (status.stx_dev_major, status.stx_dev_minor);
     // The memfds of each page size share one device.
@@ -80,7 +81,7 @@ pub fn open_memory(caller: &Caller, number: u32) -> Result<OwnedFd> {
     if descriptor.status.stx_uid != caller.uid || !descriptor.allows(OFlags::RDWR) {
         return Err(Error::new(Errno::PERM, "the memory must be the caller's own, and open for reading and writing"));
     }
-    // A lease on the file would make this wait.
+    // Without `O_NONBLOCK`, a lease (`F_SETLEASE`) on the file would block the open.
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
     fs::open(descriptor_path(&descriptor.handle), flags, Mode::empty()).context(|| "cannot open the memory")
 }
@@ -90,7 +91,7 @@ pub struct OpenFile {
     pub id: u64,
     pub reads: bool,
     pub writes: bool,
-    /// If not, those two may be another file's.
+    /// If false, `reads` and `writes` may describe another file.
     pub is_verified: bool,
 }
 
@@ -112,7 +113,7 @@ pub fn is_whole_write(caller: &Caller, len: u64) -> bool {
         return true;
     }
     let read = || std::fs::read_to_string(format!("/proc/{}/syscall", caller.thread)).unwrap_or_default();
-    // It may not have gone to sleep on its request yet.
+    // The caller may not have gone to sleep on its request yet.
     let retry = |text: &String| {
         text.starts_with("running").then(|| std::thread::sleep(Duration::from_micros(100))).map(|()| read())
     };

@@ -26,7 +26,7 @@ impl CheckedTransfer {
         if at + len > size {
             return Err(Error::invalid(format!("{len} bytes at {at} do not fit buffer {number}, which has {size}")));
         }
-        // Before a file is made for it.
+        // Checked this early so that a transfer from a bad buffer does not create its file.
         buffer.check_reaches(at + len)?;
         Ok(Self { transfer, buffer, len, _using })
     }

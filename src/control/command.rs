@@ -26,7 +26,7 @@ const VERBS: &str = "prefetch, evict, flush, pin, unpin, sync, expendable, unexp
 #[derive(Debug, PartialEq)]
 pub struct GivenPath {
     pub path: PathBuf,
-    /// Why it is refused unless it exists.
+    /// If the path looks mistyped, the reason. It is then refused unless it exists.
     pub typo: Option<String>,
 }
 
@@ -38,7 +38,7 @@ pub enum Target {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OpenTarget {
-    /// One of the caller's own.
+    /// A descriptor of the calling process.
     Descriptor(u32),
     Handle(FileHandleName),
 }
@@ -84,7 +84,8 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// A batch opens its files after its caller has been answered, and in any order.
+    /// A batch opens its files in any order, after the caller's write has returned. So it takes no descriptors, which
+    /// may be closed by then, and no plain writes, whose order matters.
     pub fn fits_a_batch(&self) -> bool {
         matches!(self.target, Target::Path(_)) && (self.publishes || !self.direction.is_write())
     }

@@ -25,7 +25,8 @@ use crate::volume::{AccessMode, Handle, Hint, OpenMode, READ, WRITE, hint_tree, 
 const MOST_ATTEMPTS: usize = 100;
 
 impl Control {
-    /// Opens what `find` finds. If that is deleted in between, its name has another file by then, or none.
+    /// Opens what `find` finds. Tries again if that file is deleted before it is open, since its name may lead to
+    /// another file by then.
     pub(super) fn open(&self, mode: OpenMode, find: impl Fn() -> Result<Arc<Entry>>) -> Result<Arc<Handle>> {
         let mut attempts = std::iter::repeat_with(|| Handle::open(&self.volume, &find()?, mode)).take(MOST_ATTEMPTS);
         let is_stale = |opened: &Result<_>| opened.as_ref().is_err_and(|error| error.errno == Errno::STALE);
@@ -215,7 +216,7 @@ impl Session {
     }
 }
 
-/// Whether it may hear of any file: it can read them all, in the mount or in the stores.
+/// Whether the caller may be told any file's name, because it can read them all anyway, in the mount or in the stores.
 fn is_administrator(caller: &Credentials) -> bool {
     let daemon = rustix::process::geteuid();
     (caller.caller.uid == daemon.as_raw() && !daemon.is_root())

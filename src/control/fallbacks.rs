@@ -1,4 +1,5 @@
-//! Why clients have taken a slower route. They name a cause and the words are ours, so none can forge a notice.
+//! Why clients have taken a slower route. A client only names a cause, and the text comes from here, so no client can
+//! forge a notice.
 
 use std::collections::BTreeMap;
 

@@ -16,7 +16,7 @@ const MOST_UNREAD: usize = 1 << 20;
 /// Once all sessions together have this much unread, each may have only `ASSURED_UNREAD`.
 const MOST_UNREAD_IN_ALL: u64 = 8 << 20;
 const ASSURED_UNREAD: usize = 8 << 10;
-/// What a pending ticket then counts as.
+/// Under that limit, a pending ticket counts as a reply of this many bytes.
 const USUAL_REPLY: usize = 128;
 
 impl Session {
@@ -65,7 +65,7 @@ impl Session {
         unread > most_unread || (is_scarce && unread + self.tickets.used() as usize * USUAL_REPLY > ASSURED_UNREAD)
     }
 
-    /// At close: a shell's `printf` may leave its last line open.
+    /// Runs at `close`, and ends the last line, since a shell's `printf` may leave out the newline.
     pub fn flush(self: &Arc<Self>, caller: &Caller) -> Result<()> {
         if self.replies.is_some() || caller.uid != self.uid {
             return Ok(());

@@ -9,7 +9,7 @@ use crate::base::error::{Errno, Error, Result};
 /// What a task compares with its own before it takes the mount for its job's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobIdentity {
-    /// The scheduler's, or "none".
+    /// The scheduler's job id, or "none".
     pub id: String,
     /// A digest of the mount flags.
     pub flags: String,
@@ -25,7 +25,7 @@ pub struct Job {
 pub struct Membership(Option<Arc<Job>>);
 
 impl Job {
-    /// The first membership is that of whoever starts the daemon.
+    /// Also gives a first membership, which keeps the job alive until the task that started the daemon has joined.
     pub fn start(identity: JobIdentity, on_end: impl Fn() + Send + Sync + 'static) -> (Arc<Self>, Membership) {
         let job = Arc::new(Self { identity, tasks: Mutex::new(1), on_end: Box::new(on_end) });
         (job.clone(), Membership(Some(job)))

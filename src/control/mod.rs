@@ -71,12 +71,12 @@ pub struct Control {
     sessions: Arc<Quota>,
     tickets: Arc<Quota>,
     buffers: Arc<Quota>,
-    /// Each keeps a descriptor open.
+    /// Buffers that are not sealed have a limit of their own, since each keeps a descriptor open.
     shrinkable_buffers: Arc<Quota>,
     registered_bytes: Arc<Quota>,
-    /// Plans and whole directories take memory and a thread each.
+    /// Limits the plans being loaded and the hints on whole directories, since each takes memory and a thread.
     bulk_permits: Arc<async_lock::Semaphore>,
-    /// Of all sessions' replies.
+    /// The unread bytes of all sessions' replies.
     unread_bytes: Arc<Counter>,
     commands: Counter,
     failures: Counter,
@@ -127,7 +127,7 @@ impl Control {
         self.mount.get().map(|mount| mount.device)
     }
 
-    /// A directory above it may have been renamed. `None` once it has been detached.
+    /// The mountpoint's current path, which changes if a directory above it is renamed. `None` once it is detached.
     pub fn present_mountpoint(&self) -> Option<PathBuf> {
         self.mount.get()?.present_point()
     }

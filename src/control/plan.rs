@@ -65,7 +65,7 @@ pub async fn load(session: Arc<Session>, caller: Credentials, handle: Arc<Handle
     .await
 }
 
-/// Blocks.
+/// Reads a file of the volume with blocking calls.
 struct FileReader<'a> {
     handle: &'a Handle,
     offset: u64,
@@ -80,7 +80,7 @@ impl Read for FileReader<'_> {
     }
 }
 
-/// With their numbers. The file is never in memory whole.
+/// The plan's lines, with their numbers. The file is never in memory whole.
 fn lines(handle: &Handle) -> Result<impl Iterator<Item = (u64, Result<Vec<u8>>)>> {
     let mut file = BufReader::with_capacity(MIB as usize, FileReader { handle, offset: 0 });
     let start = file.fill_buf()?;
@@ -99,7 +99,8 @@ fn lines(handle: &Handle) -> Result<impl Iterator<Item = (u64, Result<Vec<u8>>)>
     Ok((1..).zip(std::iter::from_fn(next_line)))
 }
 
-/// A trace shows one call as several requests, which may cut a block in two.
+/// Joins adjacent requests into one access, since a trace shows one call as several requests, which may cut a block in
+/// two.
 fn joined(mut requests: impl Iterator<Item = Result<PlannedAccess>>) -> impl Iterator<Item = Result<PlannedAccess>> {
     let mut recent = VecDeque::<PlannedAccess>::new();
     std::iter::from_fn(move || {

@@ -1,7 +1,7 @@
 //! Fetches a client's memory from the socket that it has bound in `.spillfs`.
 //!
-//! A child process does it. A daemon that waits on its own mount cannot be killed, and so does one that closes a
-//! file of that mount, which a client might send.
+//! A child process does this, because a daemon that waits on its own mount cannot be killed. Connecting to the socket
+//! would be such a wait, and so would closing a file of the mount, which a client might send.
 
 use std::ffi::OsStr;
 use std::io::{IoSlice, IoSliceMut, Read, Write};
@@ -22,7 +22,7 @@ use crate::volume::SPECIAL_DIRECTORY;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// Blocks. The client is sent `token` first, by which it knows that this is for its own session.
+/// This call blocks. The client is first sent `token`, by which it knows that the request is for its own session.
 pub fn fetch(mountpoint: &Path, name: &OsStr, token: &[u8]) -> Result<OwnedFd> {
     let (mut ours, theirs) = UnixStream::pair()?;
     ours.write_all(token)?;
@@ -48,7 +48,8 @@ pub fn fetch(mountpoint: &Path, name: &OsStr, token: &[u8]) -> Result<OwnedFd> {
 
 /// The child's side.
 pub fn run_receiver(socket: &Path) -> ExitCode {
-    // The thread that started it waits for it.
+    // The signal fires when the parent *thread* ends. That thread waits for this process, so it ends first only if the
+    // daemon dies.
     _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let sent = match take_from_client(socket) {
         Ok(memory) => send(b"ok", Some(&memory)),
@@ -60,7 +61,7 @@ pub fn run_receiver(socket: &Path) -> ExitCode {
 fn take_from_client(socket: &Path) -> Result<OwnedFd> {
     let mut token = Vec::new();
     std::io::stdin().read_to_end(&mut token)?;
-    // The path of a socket has at most 107 bytes.
+    // Connect by a relative name, since the path of a socket has at most 107 bytes.
     let (directory, name) = socket.parent().zip(socket.file_name()).ok_or(Errno::INVAL)?;
     let connected = std::env::set_current_dir(directory).and_then(|()| UnixStream::connect(name));
     let mut client = connected.context(|| "the daemon cannot connect to the socket")?;
@@ -83,7 +84,7 @@ fn receive(stream: &UnixStream) -> Result<(Vec<u8>, Option<OwnedFd>)> {
     Ok((bytes, descriptor))
 }
 
-/// To the daemon.
+/// Sends to the daemon, over the socket that is standard input.
 fn send(bytes: &[u8], memory: Option<&OwnedFd>) -> Result<()> {
     let descriptors: Vec<_> = memory.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -23,7 +23,7 @@ impl Fields {
         self
     }
 
-    /// For text as the stats have it.
+    /// For text that is already escaped, as paths in the stats are.
     pub fn with_escaped(mut self, key: &str, text: &str) -> Self {
         _ = write!(self.0, " {key}=\"{text}\"");
         self
@@ -56,7 +56,7 @@ pub fn line(ticket: u64, outcome: &Result<Fields>) -> String {
     }
 }
 
-/// A long path gives way, since the cause comes last.
+/// Cuts out the middle of a long message, since that is a path, and the cause comes last.
 fn shortened(message: String) -> String {
     let letters: Vec<char> = message.chars().collect();
     match letters.len().checked_sub(LONGEST_MESSAGE / 2) {

@@ -22,7 +22,7 @@ use crate::volume::AssuredTurns;
 
 pub const MOST_TICKETS: u64 = 4096;
 
-/// Of the session's tickets, and of the mount's.
+/// A ticket's share of the session's quota, and of the mount's.
 pub type TicketShares = (Share, Share);
 
 pub struct Session {
@@ -50,14 +50,15 @@ pub(super) struct Input {
     pub unreported: Option<Error>,
 }
 
-/// One whose `end` has not come yet.
+/// A batch whose `end` has not come yet.
 pub(super) struct Batch {
     pub ticket: u64,
     /// `None` once it has been refused.
     pub transfers: Option<Vec<(CheckedTransfer, TicketShares)>>,
 }
 
-/// A number that no process has, so that the learner and the drives' queues still tell clients apart.
+/// An id for a client whose pid the daemon cannot see. No process has that number, and with it the learner and the
+/// drives' queues still tell clients apart.
 fn unseen_client() -> u32 {
     const FIRST: u32 = 1_000_000_000;
     static COUNT: AtomicU32 = AtomicU32::new(0);

@@ -24,7 +24,7 @@ struct Socket {
 }
 
 pub struct Sockets {
-    /// With the last number given.
+    /// The sockets, and the last number that was given to one.
     by_name: Mutex<(HashMap<OsString, Socket>, u64)>,
     quota: Arc<Quota>,
 }
@@ -55,7 +55,7 @@ impl Sockets {
         Some(self.by_name.lock().0.get(name)?.number)
     }
 
-    /// It stays until [`Self::remove`].
+    /// Takes the socket for its one use. It then does not expire, and stays until [`Self::remove`].
     pub(super) fn claim(&self, name: &OsStr, user: u32) -> Result<()> {
         let sockets = &mut self.by_name.lock().0;
         let socket = sockets.get_mut(name).filter(|socket| socket.user == user && !socket.is_claimed);

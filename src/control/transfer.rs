@@ -37,7 +37,7 @@ impl Session {
         })
     }
 
-    /// Opens the file and takes a place among its commands. What it gives moves the bytes.
+    /// Opens the file and takes a place among its commands. The future that it returns moves the bytes.
     pub(super) fn open_transfer(
         self: &Arc<Self>,
         caller: &Credentials,
@@ -96,7 +96,7 @@ impl Session {
     async fn transfer(&self, handle: &Arc<Handle>, checked: &CheckedTransfer) -> Result<Transferred> {
         let Transfer { at, direction, chunking, .. } = checked.transfer;
         let (buffer, span) = (&checked.buffer, checked.span());
-        // A write that fails part way loses its range.
+        // Check the buffer again before starting, since a write that fails part way loses its range.
         buffer.check_reaches(at + length(&span))?;
         let lease = handle.lease(span.start, length(&span), direction, self.turns.clone()).await?;
         let (bytes, mut tally) = (length(&lease.span), Vec::new());

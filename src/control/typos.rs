@@ -1,4 +1,4 @@
-//! Spots a bare path that has more likely swallowed a mistyped option or a comment.
+//! Spots a bare path that more likely includes a mistyped option or a comment.
 
 use super::words::{KEYS, is_size_unit, shown};
 use crate::base::size::parse_size;
@@ -12,7 +12,7 @@ fn is_unit(word: &str) -> bool {
     is_size_unit(word.as_bytes()) || word.to_lowercase().trim_end_matches('s').ends_with("byte")
 }
 
-/// The key that `word` is, or is a slip for.
+/// The key that `word` is, or is a misspelling of.
 fn key_like(word: &str) -> Option<&'static str> {
     let word = word.trim_start_matches('-').to_lowercase();
     let is_close = |key: &&str| {
@@ -21,7 +21,8 @@ fn key_like(word: &str) -> Option<&'static str> {
     KEYS.into_iter().find(|key| *key == word).or_else(|| KEYS.into_iter().find(is_close))
 }
 
-/// For the name of an expendable directory, which would be made, and have no limit.
+/// Whether the name of an expendable directory seems to include a mistyped limit. Such a directory would otherwise be
+/// made, with no limit.
 pub fn has_swallowed_a_limit(name: &str) -> bool {
     let is_limit = |word: &&str| {
         is_among(word, &["limit", "off", "list"]) || word.contains(char::is_alphabetic) && word.parse::<Limit>().is_ok()

@@ -19,7 +19,7 @@ const MOST_MOUNTS: usize = 16;
 pub struct View {
     /// The directory whose `.spillfs` the session was opened in.
     root: Arc<Entry>,
-    /// The client's path for that, if it has said.
+    /// The client's path for `root`, if it gave one with `hello`.
     pub declared_path: OnceLock<PathBuf>,
     /// The volume's mounts in the client's namespace.
     mounts: OnceLock<Vec<Mount>>,
@@ -48,7 +48,7 @@ impl View {
             .get_or_init(|| mounts::seen_by(caller.thread).into_iter().filter(is_ours).take(MOST_MOUNTS).collect())
     }
 
-    /// A doubtful path is taken only if it exists.
+    /// A path that looks mistyped is accepted only if it exists.
     pub fn locate<'a>(
         &'a self,
         control: &Control,

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use super::log;
 use crate::base::error::{Context, Error, Result};
 
-/// Set for the copy of this program that stays behind.
+/// Set for the copy of this program that becomes the daemon.
 const DETACHED: &str = "SPILLFS_DETACHED";
 const READY: &[u8] = b"ready";
 

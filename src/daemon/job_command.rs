@@ -26,7 +26,8 @@ pub fn run_command(
     let (reader, mut writer) = std::io::pipe()?;
     let handed_over = [inheritable(reader)?, inheritable(session)?];
     let mut supervisor = own_subcommand("job-supervisor");
-    // A signal that reaches it and this process is taken to have reached the command. So `pkill -f spillfs` must not.
+    // A signal that reaches both the supervisor and this process is assumed to have reached the command too. So the
+    // supervisor's name leaves out "spillfs", or `pkill -f spillfs` would signal both and not the command.
     supervisor.arg0("supervisor").args(handed_over.each_ref().map(|file| file.as_raw_fd().to_string()));
     supervisor.arg("--").args(command).envs(variables.iter().cloned());
     signals.outlive();

@@ -19,7 +19,7 @@ use crate::client::{ControlClient, daemon_process, end_stuck_daemons, field, rea
 use crate::control::JobIdentity;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// A process that holds up the others for this long is named.
+/// A process that holds the lock for this long is named in a warning.
 const NOTABLE_HOLD: Duration = Duration::from_secs(10);
 /// How long a mount whose job has ended may take to go.
 const LONGEST_ENDING: Duration = Duration::from_secs(30);
@@ -34,10 +34,10 @@ pub struct JobMountRequest {
 }
 
 pub struct JobMount {
-    /// The job may rename a directory above it.
+    /// Kept in place of a path, since the job may rename a directory above the mountpoint.
     mount: Option<Mount>,
     stores: Vec<PathBuf>,
-    /// The membership lasts as long, so it ends however this process does.
+    /// The task is a member of the job while this session is open, so it leaves however this process ends.
     pub session: ControlClient,
     daemon: Option<u32>,
 }
@@ -58,7 +58,8 @@ impl JobMount {
         let session = match join_if_mounted(&mountpoint, &identity).context(about)? {
             Some(session) => session,
             None => {
-                // The pipe stands for this task until it has joined.
+                // The daemon stops when its job has no task, and this task cannot join before the mount exists. So the
+                // daemon counts the open pipe on its standard input as a task.
                 daemon.stdin(Stdio::piped());
                 let Some(_with_its_pipe) = background::start(daemon)? else { return Ok(None) };
                 join(&mountpoint, &identity).context(about)?

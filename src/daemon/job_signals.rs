@@ -9,7 +9,7 @@ use signal_hook::iterator::Signals;
 use crate::base::error::Result;
 use crate::base::process::{start_thread, status_of, unblock_signals};
 
-/// Those that users and schedulers send to a job, often to all its processes at once.
+/// The signals that users and schedulers send to a job, often to all its processes at once.
 pub const JOB_SIGNALS: [i32; 6] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
 /// A shell reports death by a signal as this plus its number.
 pub const SIGNALLED: i32 = 128;
@@ -24,7 +24,7 @@ pub fn is_ignored_by(pid: impl std::fmt::Display, signal: i32) -> bool {
 }
 
 impl JobSignals {
-    /// Until [`Self::outlive`], a signal ends this process, even if it is a container's first.
+    /// Until [`Self::outlive`], a signal ends this process, even if it is a container's pid 1.
     pub fn catch() -> Result<Self> {
         // What `nohup` ignores stays ignored, and the command inherits that.
         let caught: Vec<i32> = JOB_SIGNALS.into_iter().filter(|&signal| !is_ignored_by("self", signal)).collect();
@@ -32,7 +32,7 @@ impl JobSignals {
         for &signal in &caught {
             signal_hook::flag::register_conditional_shutdown(signal, SIGNALLED + signal, is_starting.clone())?;
         }
-        // If this is ignored, the kernel discards the statuses of children.
+        // If SIGCHLD is ignored, the kernel discards the statuses of children.
         signal_hook::flag::register(SIGCHLD, Arc::default())?;
         Ok(Self { signals: Signals::new(caught)?, is_starting })
     }
@@ -45,7 +45,7 @@ impl JobSignals {
         self.signals.pending().for_each(drop);
     }
 
-    /// Hands each to `take`, on a thread of its own.
+    /// Hands each signal to `take`, on a thread of its own.
     pub(super) fn listen(mut self, take: impl FnMut(i32) + Send + 'static) -> Result<()> {
         start_thread(move || {
             unblock_signals();

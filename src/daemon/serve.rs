@@ -65,7 +65,7 @@ fn tell_systemd() -> Option<()> {
     UnixDatagram::unbound().ok()?.send_to_addr(b"READY=1", &address.ok()?).ok().map(drop)
 }
 
-/// A job that is told to end may need its swap space until it has.
+/// Ignores the job's signals, since a job that is told to end may need its swap space until it has ended.
 pub fn outlive_job_signals() -> Result<()> {
     _ = rustix::process::setsid();
     Ok(JOB_SIGNALS.into_iter().try_for_each(|signal| signal_hook::flag::register(signal, Arc::default()).map(drop))?)
@@ -86,7 +86,8 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     raise_limits();
     bound_unused_memory();
     let listener = options.metrics.map(metrics_server::listen).transpose()?;
-    // A signal must not leave a scratch volume behind, but may cut short another's wait for its stores, or its scan.
+    // For a scratch volume, catch signals from here on, so that none leaves its directories behind. For any other
+    // volume a signal may still interrupt the wait for the stores, or the scan.
     let is_scratch = options.set.access == SetAccess::Scratch;
     let signals = is_scratch.then(|| catch_signals(options)).transpose()?;
     let scratch = is_scratch.then(|| ScratchSpace::create(options)).transpose()?;
@@ -99,7 +100,7 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
     let started = recover(&volume).and_then(|()| {
         make_expendable(options, &volume)?;
         std::env::set_current_dir("/")?;
-        // Caught before the mount exists, so that no signal leaves a dead one.
+        // Caught before the mount exists, so that no signal leaves a dead mount.
         start_serving(options, &control, signals.map_or_else(|| catch_signals(options), Ok)?, listener)
     });
     let endings = started.inspect_err(|_| _ = volume.shut_down(Clients::Gone))?;

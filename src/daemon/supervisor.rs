@@ -1,8 +1,8 @@
 //! The process between `spillfs run` and its command. It passes signals on, and lasts until all that the command has
 //! started has ended, so that none of them outlives the volume.
 //!
-//! A process cannot tell whether a signal was sent to it alone or to its whole group. But `run` reports its own here,
-//! so one that both have seen went to the group, and the command has it already.
+//! A process cannot tell whether a signal was sent to it alone or to its whole group. But `run` reports the signals
+//! that it gets to this process. A signal that both have seen went to the group, so the command has it already.
 
 use std::ffi::OsString;
 use std::io::{PipeReader, Read};
@@ -20,10 +20,10 @@ use crate::base::inherited::take_inherited;
 use crate::base::process::{own_subcommand, start_thread};
 use crate::base::terminal::complain;
 
-/// The most time between the two sightings of a signal to the whole group.
+/// The most time between `run` and the supervisor seeing one signal to the whole group.
 const PAIRING_TIME: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// A command that ends this soon after it was told to may have left its workers saving.
+/// A command that ends this soon after it was told to may have left workers that are still saving their state.
 const TIME_TO_OBEY: Duration = Duration::from_secs(60);
 /// After the command's end: how long its orphans have to end by themselves, and then after SIGTERM.
 const TIME_BEFORE_TERM: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ struct Received {
     signal: Signal,
     time: Instant,
     reached_group: bool,
-    /// Those that have been given it.
+    /// The processes that it has been passed on to.
     told: Vec<Pid>,
 }
 
@@ -55,7 +55,7 @@ impl Received {
         Self { signal, time, reached_group, told: Vec::new() }
     }
 
-    /// At most once.
+    /// Sends the signal to `pid`, unless that process has had it already.
     fn pass_on(&mut self, pid: Pid) {
         let has_it = self.reached_group && process::getpgid(Some(pid)) == Ok(process::getpgrp());
         if !has_it && !self.told.contains(&pid) {
@@ -69,9 +69,9 @@ struct Supervisor {
     events: mpsc::Receiver<Event>,
     command: Pid,
     ending: Option<(WaitStatus, Instant)>,
-    /// Signals that only one of the two has seen so far.
+    /// Signals that only `run` or only the supervisor has seen so far.
     unpaired: Vec<(Witness, Signal, Instant)>,
-    /// The latest of each kind.
+    /// The latest signal of each number.
     received: Vec<Received>,
 }
 
@@ -84,7 +84,8 @@ pub fn supervise(signal_pipe: RawFd, session: RawFd, command: &[OsString]) -> Re
     wrapper.arg(std::process::id().to_string()).arg("--").args(command);
     signals.outlive();
     let command = Pid::from_child(&wrapper.spawn().context(|| "cannot start the command")?);
-    // Those came too early for the command, and are passed on when `run` reports them.
+    // Signals caught so far came before the command existed. Forget them, so that they are passed on when `run` reports
+    // them.
     signals.forget_caught();
 
     let (sender, events) = mpsc::channel();
@@ -179,7 +180,7 @@ impl Supervisor {
             match overdue < TIME_BEFORE_KILL {
                 _ if is_patient => {}
                 true => orphans.into_iter().for_each(|pid| term.pass_on(pid)),
-                // Without a /proc of their own pid namespace they cannot be found.
+                // Give up: without a /proc of this pid namespace, the orphans cannot be found.
                 false if orphans.is_empty() => return,
                 false => orphans.into_iter().for_each(|pid| _ = process::kill_process(pid, Signal::KILL)),
             }
@@ -196,7 +197,7 @@ fn explain(orphans: &[Pid], is_patient: bool) {
     complain(format!("the command has left processes running ({}); {fate}", pids.join(", ")));
 }
 
-/// With the orphans that this process has inherited.
+/// This process's children, including the orphans that it has inherited.
 fn children() -> Vec<Pid> {
     let listed = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
     let only_asking = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

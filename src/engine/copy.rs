@@ -1,6 +1,7 @@
-//! Large copies that go past the processor's caches, since nobody reads them back soon.
+//! Large copies with non-temporal stores, which bypass the CPU's caches, since the data is not read back soon.
 //!
-//! `memcpy` does this only for sizes well above a block, and reads each line that it is about to overwrite.
+//! `memcpy` uses such stores only for sizes well above a block. Below that it loads each cache line that it is about to
+//! overwrite.
 #![allow(unsafe_code)]
 
 use super::PAGE;
@@ -14,7 +15,7 @@ pub fn copy_bulk(to: &mut [u8], from: &[u8]) {
     unsafe { copy_raw(to.as_mut_ptr(), from.as_ptr(), to.len()) }
 }
 
-/// The same, and has `inspect` read each page just before it is copied, so that memory is read only once.
+/// Like [`copy_bulk`], and has `inspect` read each page just before it is copied, so that memory is read only once.
 pub fn copy_bulk_inspecting(to: &mut [u8], from: &[u8], mut inspect: impl FnMut(&[u8])) {
     assert_eq!(to.len(), from.len());
     let is_bulk = to.len() >= SHORTEST_BULK_COPY;

@@ -54,7 +54,7 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Takes pages from all NUMA nodes with cores in turn, unless the process was started with a policy of its own.
+    /// Interleaves the pages over the NUMA nodes that have cores, unless the process was started with a memory policy.
     pub fn interleave(&self) {
         let nodes = numa::nodes_with_host_memory("/sys/devices/system/node".as_ref());
         let (mut mask, mut policy) = ([0u64; MOST_NODES / 64], 0);

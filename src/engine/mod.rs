@@ -80,10 +80,10 @@ pub struct Segment {
     pub file: Arc<OwnedFd>,
     pub drive: usize,
     pub offset: u64,
-    /// Where it lies in the memory it moves to or from.
+    /// The segment's offset in the memory that it moves to or from.
     pub at: usize,
     pub len: usize,
-    /// How much of it the file must hold. A read may meet the end of the file after that.
+    /// How many of the segment's bytes the file must hold. A read may meet the end of the file after that.
     pub required: usize,
 }
 
@@ -95,24 +95,25 @@ pub struct DriveError {
 
 /// Takes pieces from the drives' queues, carries them out, and reports each attempt to [`Piece::attempted`].
 pub trait Backend: Send + Sync {
-    /// Up to `pieces` more are ready in a drive's queue. After a piece has ended, it must look there unasked.
+    /// Up to `pieces` more are ready in a drive's queue. When a piece ends, the backend must check the queue without
+    /// waiting for this call.
     fn wake(&self, drive: usize, pieces: usize);
     fn name(&self) -> &'static str;
     fn has_registered_buffers(&self) -> bool {
         false
     }
 
-    /// Blocks, for callers that hold a lock.
+    /// A blocking `fsync`, for callers that hold a lock and so cannot await.
     fn sync_now(&self, file: &OwnedFd) -> Result<()> {
         Ok(rustix::fs::fsync(file)?)
     }
 
-    /// Blocks.
+    /// A blocking `syncfs`.
     fn sync_filesystem(&self, directory: &OwnedFd) -> Result<()> {
         Ok(rustix::fs::syncfs(directory)?)
     }
 
-    /// Has `file` outlive the daemon for as long as its I/O does, even after SIGKILL. `None` lets go of it.
+    /// Keeps `file` open until the daemon's last I/O has ended, even after SIGKILL. `None` releases the file.
     fn keep_open(&self, _file: Option<BorrowedFd>) -> Result<()> {
         Ok(())
     }
@@ -159,8 +160,8 @@ pub struct Engine {
 
 /// What the engine must know of the drives under it.
 pub struct Drives<'a> {
-    /// One descriptor a drive, which the rings keep open until their last write has landed, even
-    /// after SIGKILL. A lock on it so keeps a successor waiting.
+    /// One locked descriptor for each drive. The rings keep it open until their last write has ended, even after
+    /// SIGKILL, so the next daemon cannot take the lock before then.
     pub locks: Vec<BorrowedFd<'a>>,
     pub numa_nodes: Vec<Option<usize>>,
     pub sector: usize,
@@ -231,7 +232,7 @@ impl Engine {
         self.run(Operation::Sync, JobMemory::None, files.into_iter().map(whole).collect(), Requester::DAEMON).await.1
     }
 
-    /// For when a client has to wait for background work.
+    /// Raises queued background work to a client's priority. Call it when a client has to wait for that work.
     pub fn promote_background(&self) {
         if self.queues.promote_background() {
             (0..self.queues.drives()).for_each(|drive| self.backend.wake(drive, 1));

@@ -24,7 +24,8 @@ pub(super) fn nodes_with_host_memory(nodes: &Path) -> Vec<usize> {
     listed_in(nodes.join("has_memory")).into_iter().filter(|node| with_cores.contains(node)).collect()
 }
 
-/// The node that a block device is attached to. One that is made of others has a node only if they agree.
+/// The node that a block device is attached to. A RAID or multipath device has a node only if all its members are on
+/// the same one.
 pub fn node_of_device(device: u64) -> Option<usize> {
     node_at(format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).as_ref())
 }

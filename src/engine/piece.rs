@@ -1,4 +1,4 @@
-//! A job is cut into pieces of one block. Short transfers and passing errors are handled here alone.
+//! A job is cut into pieces of one block. Only this module handles short transfers and transient errors.
 #![allow(unsafe_code)]
 
 use std::os::fd::AsRawFd;

@@ -85,7 +85,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Which of the pool's block-sized slots it lies in.
+    /// Which of the pool's block-sized slots the buffer lies in.
     pub fn slot(&self) -> usize {
         self.offset / self.pool.block_size as usize
     }

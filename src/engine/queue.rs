@@ -1,4 +1,4 @@
-//! One queue a drive. Clients get equal shares of it, and background work gets what they leave.
+//! A queue for each drive. Clients get equal shares of the drive's bandwidth, and background work gets the rest.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::size::{KIB, MIB};
 
-/// Whatever a drive has been given is served before anything newer, so it is given no more than keeps it busy.
+/// A submitted request cannot be overtaken by a more urgent one, so a drive gets only enough to keep it busy.
 const BYTES_IN_FLIGHT: u64 = 32 * MIB;
 pub const BACKGROUND_BYTES_IN_FLIGHT: u64 = 8 * MIB;
-/// Background work that waits gets one turn in this many, since someone may come to wait for it.
+/// Background work that waits gets one turn in this many, so that it cannot starve: a client may come to depend on it.
 const BACKGROUND_TURN: u32 = 32;
 /// A piece up to this size costs a drive as much as any smaller one.
 const SMALL_PIECE: u64 = 64 * KIB;
@@ -26,7 +26,7 @@ pub enum Requester {
 }
 
 impl Requester {
-    /// For work that someone waits for, and that is too rare to tell clients apart in.
+    /// For foreground work that is too rare to be worth charging to a particular client.
     pub const DAEMON: Self = Self::Client(0);
 }
 
@@ -56,7 +56,7 @@ struct DriveQueue<T> {
     pieces_in_flight: usize,
     bytes_in_flight: u64,
     busy_since: Duration,
-    /// Fading sums, from which the bandwidth is estimated.
+    /// Exponentially decaying sums, from which the bandwidth is estimated.
     recent_bytes: f64,
     recent_seconds: f64,
 }
@@ -129,7 +129,8 @@ impl<T: Request> DriveQueue<T> {
 }
 
 impl<T: Request> DriveQueues<T> {
-    /// `depths` are the most pieces that each drive may have in flight. They get at least `least_bytes`.
+    /// `depths` are the most pieces that each drive may have in flight. The limit on a drive's bytes in flight is at
+    /// least `least_bytes`.
     pub fn new(depths: impl Iterator<Item = usize>, least_bytes: u64, clock: Clock) -> Self {
         let drive = |most_pieces| Drive {
             queue: GlobalLock::new(Subject::Queue, DriveQueue::new()),

@@ -16,15 +16,16 @@ const CACHED_COPY: usize = 128 << 10;
 
 pub struct SharedMemory {
     mapping: Mapping,
-    /// Kept if it is not sealed against shrinking, since the rest of a page that was cut reads as zeros.
+    /// The file, if it is not sealed against shrinking. Its size must then be checked, because after a truncation the
+    /// rest of the last page reads as zeros and does not fault.
     shrinkable_file: Option<OwnedFd>,
-    /// Its owner can shrink it, or free a hugetlb page that then cannot be had again. So the kernel makes the
-    /// copies, which fail where ours would raise SIGBUS.
+    /// The memory's owner can shrink it, or free a hugetlb page that then cannot be allocated again. Copies then use
+    /// `process_vm_readv`, which returns an error where a plain copy would raise SIGBUS.
     may_fault: bool,
     has_faulted: AtomicBool,
 }
 
-/// Only shared memory has any, and asking another kind of file has no effect.
+/// Also tests for shared memory: no other kind of file has seals, and asking one for them has no side effect.
 pub fn seals_of(file: impl AsFd) -> Result<SealFlags> {
     fs::fcntl_get_seals(file).map_err(|_| Error::invalid("it is neither a memfd nor a file on tmpfs or hugetlbfs"))
 }
@@ -92,12 +93,12 @@ impl SharedMemory {
     pub fn copy_out(&self, at: usize, to: &mut [u8]) {
         // SAFETY: as in `copy_in`. Whatever bytes another process leaves there are valid.
         if !unsafe { self.copy(to.as_mut_ptr(), self.pointer(at, to.len()), to.len()) } {
-            // It may hold another file's bytes.
+            // `to` may still hold another file's bytes.
             to.fill(0);
         }
     }
 
-    /// The CRC-32 of each page. That of a page which another process changes meanwhile is arbitrary.
+    /// The CRC-32 of each page. A page that another process changes meanwhile gets an arbitrary CRC.
     pub fn page_crcs(&self, at: usize, len: usize) -> Vec<u32> {
         let crcs_of = |bytes: &[u8]| bytes.chunks(PAGE as usize).map(crc32fast::hash).collect::<Vec<_>>();
         if !self.may_fault {

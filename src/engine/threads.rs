@@ -1,4 +1,4 @@
-//! The fallback where io_uring is blocked: one blocking call a thread.
+//! The fallback where io_uring is blocked: each thread makes one blocking call at a time.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,7 +11,7 @@ use crate::base::task;
 
 const FEWEST_THREADS_A_DRIVE: usize = 8;
 
-/// Each drive has threads of its own, so that a stuck one holds up no other.
+/// Each drive has threads of its own, so that a stuck drive holds up no other.
 pub struct Threads {
     drives: Vec<Arc<DriveThreads>>,
     stats: Arc<EngineStats>,
@@ -80,7 +80,8 @@ impl DriveThreads {
 impl Backend for Threads {
     fn wake(&self, drive: usize, _: usize) {
         let (started, threads) = (Instant::now(), &self.drives[drive]);
-        // A thread that found the queue empty is waiting by now.
+        // Taking the lock ensures that a thread which found the queue empty is already waiting, and gets the
+        // notification.
         drop(threads.is_closed.lock());
         threads.work.notify_one();
         self.stats.submit_latency.record(started.elapsed());

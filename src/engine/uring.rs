@@ -1,4 +1,4 @@
-//! io_uring: one ring a thread, and each ring for one drive.
+//! The io_uring backend. Each ring has its own thread, and serves one drive.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -25,7 +25,7 @@ const DOORBELL_TAG: u64 = u64::MAX;
 const TIMER_TAG: u64 = u64::MAX - 1;
 const CANCEL_TAG: u64 = u64::MAX - 2;
 const REGISTER_FILES_UPDATE: libc::c_uint = 6;
-/// How often a ring with work in flight checks that it is not waiting for a thread that cannot be had.
+/// How often a ring with work in flight checks whether that work waits for a kernel worker that cannot be started.
 static STALL_CHECK: Timespec = Timespec::new().sec(1);
 const THREADS_NOTICE: &str = "io_uring cannot start its worker threads, so some I/O is done one block at a time; \
                               raise `ulimit -u`, or the container's limit on pids";
@@ -39,7 +39,7 @@ pub struct Rings {
 
 struct Doorbell {
     event: OwnedFd,
-    /// The thread sleeps, and has room for more.
+    /// The ring's thread is asleep, and has room for more pieces.
     is_wanted: AtomicBool,
     is_closed: AtomicBool,
 }
@@ -68,8 +68,8 @@ pub fn probe() -> Result<()> {
     new_ring(1).map(drop)
 }
 
-/// The kernel compares each huge page with all that it has registered before, so the time is quadratic and only
-/// the start of a large pool is registered. Before Linux 6.12 it even goes through those by small pages.
+/// The kernel compares each huge page with all that it has registered before, so the time is quadratic and only the
+/// start of a large pool is registered. Before Linux 6.12 the comparison goes by 4 KiB pages, which is slower still.
 fn worth_registering(pool: &Pool) -> usize {
     pool.mapping.len().min(if version_of(&kernel_release()) < [6, 12] { 256 << 20 } else { 4 << 30 })
 }
@@ -105,7 +105,7 @@ impl Rings {
             notices.add(format!("io_uring runs without registered buffers ({error}), which costs CPU; {MEMLOCK_FIX}"));
         }
         let mut all = Self { doorbells: vec![Vec::new(); queues.drives()], registered_bytes, descriptors: Vec::new() };
-        // The first place is for `keep_open`.
+        // The first slot is for `keep_open`.
         let locks: Vec<_> = [-1].into_iter().chain(drives.locks.iter().map(AsRawFd::as_raw_fd)).collect();
         for (index, (ring, (drive, sharers))) in rings.into_iter().zip(places).enumerate() {
             ring.submitter().register_files(&locks)?;
@@ -160,7 +160,7 @@ impl Backend for Rings {
     /// A ring lets go of its registered files only after its last request.
     fn keep_open(&self, file: Option<BorrowedFd>) -> Result<()> {
         let number = file.map_or(-1, |file| file.as_raw_fd());
-        // `struct io_uring_files_update`: the place, and the address of the descriptors to put there.
+        // `struct io_uring_files_update`: the slot, and the address of the descriptors to put there.
         let update = [0, (&raw const number).expose_provenance() as u64];
         for ring in &self.descriptors {
             // SAFETY: the update and the one descriptor that it points to outlive the call.
@@ -217,7 +217,7 @@ impl RingThread {
         // The kernel's default follows the cores, and a drive needs as many workers as it has requests that block.
         _ = self.ring.submitter().register_iowq_max_workers(&mut [self.options.queue_depth as u32, 0]);
         loop {
-            // The drive gets new work before the tasks that completions wake.
+            // Submit new work before running the tasks that the completions woke, so that the drive stays busy.
             task::scope(|| {
                 self.reap();
                 let has_one_result = self.finished.len() == 1;
@@ -255,7 +255,8 @@ impl RingThread {
         }
     }
 
-    /// With no thread to be had, Linux 6.1 cancels a request that needs one. Later kernels leave it waiting.
+    /// If no worker thread can be started, Linux 6.1 cancels a request that needs one. Later kernels leave the request
+    /// waiting, so this function cancels it.
     fn check_for_stall(&mut self) {
         let is_stalled = !std::mem::take(&mut self.has_progressed) && self.in_flight() > 0;
         if !is_stalled && !self.lacks_threads {
@@ -367,7 +368,7 @@ impl RingThread {
 
     /// Waits for a completion or for more pieces. False once there will be neither.
     fn sleep(&mut self) -> bool {
-        // Said before the queue is looked at, so that no piece slips in between.
+        // Set before the queue is checked, so that a piece which arrives in between still rings the doorbell.
         self.doorbell.is_wanted.store(self.room() > 0, SeqCst);
         if self.room() > 0 && (!self.retries.is_empty() || self.queues.is_ready(self.drive)) {
             self.doorbell.is_wanted.store(false, SeqCst);

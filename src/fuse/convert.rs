@@ -12,7 +12,7 @@ use crate::store::{Attributes, Owner};
 
 /// Every change passes through the kernel or is announced to it, so what it caches stays true.
 pub const TTL: Duration = Duration::from_secs(3600);
-/// An announcement can miss an inode that the kernel is just making from a lookup.
+/// Short, because an invalidation can miss an inode that the kernel is still making from a lookup's reply.
 pub const FIRST_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
 
 impl From<Error> for fuser::Errno {

@@ -37,7 +37,8 @@ impl Adapter {
         let opener = if flags & libc::O_DIRECT != 0 { Opener::KernelDirect } else { Opener::Kernel };
         let mode = OpenMode { access, opener, client: self.opened.process_of(caller) };
         let mut reply = FopenFlags::empty();
-        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache for a cached one too.
+        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache even without
+        // `FOPEN_DIRECT_IO`.
         let wants_cache = self.control.page_cache.load(Relaxed) && opener == Opener::Kernel;
         let may_cache = mode.reads() && (wants_cache || !self.maps_direct_handles);
         reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
@@ -88,7 +89,7 @@ impl Adapter {
         if mode.writes() { self.changing(|_| task::spawn(opening)) } else { task::start(opening) }
     }
 
-    /// Of pages that were changed through a mapping.
+    /// Stores pages that were changed through a mapping.
     pub(super) fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8], reply: ReplyWrite) {
         let request = WriteRequest { offset, source: Source::Mapping, syncs: false };
         let queued =
@@ -120,7 +121,8 @@ impl Adapter {
         });
     }
 
-    /// Only a request that goes straight to or from a client's memory names the owner of its locks.
+    /// The kernel sets `lock_owner` only on direct I/O, so it tells a read into a client's memory from one into the
+    /// page cache.
     pub(super) fn read_file(&self, file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, reply: ReplyData) {
         let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
         let unanswered = self.write_backs.count_request();

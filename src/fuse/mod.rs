@@ -32,7 +32,7 @@ use crate::volume::Volume;
 pub const FUSE_DEVICE: &str = "/dev/fuse";
 /// The kernel's read-ahead, which only mapped files use.
 pub const MAPPED_READ_AHEAD_KB: u32 = 8192;
-/// Each may come to hold a request of 1 MiB.
+/// Bounds memory, since each thread has a buffer for a whole request.
 const MOST_BLOCKING_THREADS: usize = 32;
 const FREE_THREADS: usize = 1;
 
@@ -54,7 +54,7 @@ pub struct Adapter {
     write_backs: Arc<write_backs::WriteBacks>,
     /// Open stats and metrics, each of which holds its text.
     reports: Arc<Quota>,
-    /// The threads that serve requests, of which some are always free for those that wait for no drive.
+    /// The threads that serve requests, of which some are always kept free for requests that wait for no drive.
     threads: Arc<BlockingLimit>,
     /// Whether a handle that bypasses the page cache can be mapped.
     maps_direct_handles: bool,
@@ -72,7 +72,7 @@ impl Adapter {
         }
     }
 
-    /// The same for a task, which answers from whichever thread completes it.
+    /// Like `changing`, for a task, which answers from whichever thread completes it.
     fn change_and_finish(&self, reply: ReplyEmpty, work: impl Future<Output = Result<()>> + Send + 'static) {
         self.changing(|_| task::spawn(async { reply::finish(reply, work.await) }));
     }
@@ -131,7 +131,8 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     config.mount_options.extend(volume.options.read_only.then_some(MountOption::RO));
     config.mount_options.extend(options.no_exec.then_some(MountOption::NoExec));
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
-    // A writer may block its thread while it waits for a buffer, so even two cores get four that may.
+    // A writer may block its thread while it waits for a buffer, so even a small machine gets several threads that may
+    // block.
     let blocking_threads = task::cores().clamp(4, 16).max(task::cores() / 4).min(MOST_BLOCKING_THREADS);
     config.n_threads = Some(blocking_threads + FREE_THREADS);
     control.page_cache.store(options.page_cache, Relaxed);
@@ -152,7 +153,7 @@ pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) 
     let connection = Arc::new(session.as_fd().try_clone_to_owned()?);
     _ = control.connection.descriptor.set(connection.clone());
     if let Some(mount) = mounts::spillfs_at(mountpoint) {
-        // Only root may; `spillfs doctor` tells others.
+        // Only root may raise the read-ahead. `spillfs doctor` tells other users how to have it raised.
         _ = std::fs::write(read_ahead_setting(mount.device), MAPPED_READ_AHEAD_KB.to_string());
         _ = control.mount.set(mount);
     }

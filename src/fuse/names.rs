@@ -14,7 +14,8 @@ use crate::base::error::{Errno, Result, if_exists};
 use crate::store::{Entry, NewEntry, ROOT_ID};
 use crate::volume::SPECIAL_DIRECTORY;
 
-/// Below the root, a store may hold something of that name from an earlier release.
+/// Whether the name is the control directory. Below the root, a real `.spillfs` that an earlier release stored takes
+/// precedence.
 fn is_special(parent: &Arc<Entry>, name: &OsStr) -> Result<bool> {
     Ok(name == SPECIAL_DIRECTORY && (parent.id == ROOT_ID || if_exists(parent.lookup(name))?.is_none()))
 }

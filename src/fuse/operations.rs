@@ -35,7 +35,8 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), fuser::Errno> {
-        // One that is not blocked yet is offered again when its handler returns. File I/O runs to its end.
+        // If the read is not blocked yet, the interrupt is offered again when its handler returns. File I/O cannot be
+        // interrupted.
         self.blocked_reads.interrupt(request.0);
         Ok(())
     }

@@ -23,7 +23,7 @@ use crate::volume::OpenMode;
 const PYTHON_HOOK: &str = include_str!("../../python/spillfs/_sitecustomize.py");
 
 impl Special {
-    /// Of a `.spillfs`. The trace names files in every directory.
+    /// The files of a `.spillfs`. Only the root's has the trace, since that names files in every directory.
     pub fn files(self) -> impl Iterator<Item = (Self, &'static str)> {
         let everywhere = [(Kind::Control, "control"), (Kind::Stats, "stats"), (Kind::Metrics, "metrics")];
         let in_root = [(Kind::Trace, "trace"), (Kind::PythonHook, "sitecustomize.py")];
@@ -38,7 +38,7 @@ impl Special {
             Kind::Socket => (FileType::Socket, 0o600),
             Kind::Control => (FileType::RegularFile, 0o666),
             Kind::Stats | Kind::Metrics | Kind::PythonHook => (FileType::RegularFile, 0o444),
-            // It names every user's files.
+            // The trace names every user's files.
             Kind::Trace => (FileType::RegularFile, 0o400),
         };
         let owner = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), mode };

@@ -31,7 +31,7 @@ const ROOT_SLOT: u64 = 0;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Special {
     pub kind: Kind,
-    /// Stands for the directory, or is a socket's number.
+    /// Identifies the directory that the `.spillfs` is in. For a socket, it is the socket's number.
     pub slot: u64,
 }
 
@@ -52,7 +52,7 @@ impl Special {
 
 struct Slot {
     directory: Arc<Entry>,
-    /// Of all its inodes.
+    /// The kernel's lookups of all the slot's inodes together.
     lookups: u64,
 }
 
@@ -70,7 +70,7 @@ impl SpecialInodes {
         Self(Mutex::new(Table { slots, by_directory: [(ROOT_ID, ROOT_SLOT)].into(), last_slot: ROOT_SLOT }))
     }
 
-    /// Hands one to the kernel, which will [`forget`](Self::forget) it.
+    /// Hands a special inode to the kernel, which will [`forget`](Self::forget) it.
     pub fn add_lookup(&self, directory: Arc<Entry>, kind: Kind) -> Special {
         let Table { slots, by_directory, last_slot } = &mut *self.0.lock();
         let slot = *by_directory.entry(directory.id).or_insert_with(|| {
@@ -89,7 +89,7 @@ impl SpecialInodes {
             && let Some(slot) = table.slots.remove(&special.slot)
         {
             table.by_directory.remove(&slot.directory.id);
-            // Dropping an entry may touch its store.
+            // Unlock first, since dropping the entry may do I/O on its store.
             drop(table);
         }
     }

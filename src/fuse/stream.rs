@@ -59,7 +59,7 @@ impl LineStream {
         let mut readers = self.readers.lock();
         while self.lines.unread_bytes() > 0 {
             let Some((request, size, reply)) = readers.blocked.pop_front() else {
-                // Kept, since edge-triggered epoll does not poll again before it waits.
+                // The notifier is kept, since edge-triggered epoll does not poll again before it waits.
                 if let Some(poller) = readers.poller.clone() {
                     _ = poller.notify();
                 }

@@ -1,7 +1,7 @@
 //! Waiting for the write-backs of mapped pages that the kernel has queued for us.
 //!
-//! Before Linux 6.16 no notification waits for these. So this follows them: out of the kernel's queues, through the
-//! threads that read those, and into the volume.
+//! Before Linux 6.16 no notification waits for those write-backs. So this module waits at each stage that one passes
+//! through: the kernel's queues, the FUSE thread that reads it, and its entry into the file's range lock.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -20,11 +20,11 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 pub struct WriteBacks {
     are_awaited_by_kernel: bool,
-    /// Those that have been read from the kernel, and are not yet in their file's queue.
+    /// Write-backs that have been read from the kernel, and are not yet in their file's queue.
     arriving: AtomicU32,
-    /// Reads and writes of any kind.
+    /// Reads and writes of any kind that have not been answered.
     unanswered: AtomicU32,
-    /// How often that number has reached the kernel's limit.
+    /// How often `unanswered` has reached the kernel's limit.
     times_at_limit: AtomicU32,
 }
 
@@ -99,7 +99,8 @@ fn has_requests(connection: &OwnedFd) -> bool {
     poll(&mut queue, Some(&Timespec::default())).is_err() || queue[0].revents() == PollFlags::IN
 }
 
-/// How often a running FUSE thread has slept. One that sleeps has handed on the request that it had read.
+/// The count of voluntary context switches of a running FUSE thread; `None` for any other thread. A FUSE thread that
+/// has gone to sleep has handed on the request that it had read.
 fn sleeps_if_running(thread: &Path) -> Option<u64> {
     let status =
         status_of(thread.display()).filter(|it| it.name.starts_with("fuser-") && !it.state.starts_with('S'))?;

@@ -1,4 +1,4 @@
-//! A worker that has a context on one GPU, and what goes with it. It ends with its last user.
+//! A worker that has a context on one GPU, with its staging memory. The worker ends when its last user is gone.
 
 use std::sync::Arc;
 
@@ -26,7 +26,8 @@ pub struct Device {
 }
 
 impl Device {
-    /// If opening cuFile takes the worker down, `cufile` says so afterwards, and the next worker does without.
+    /// If opening cuFile crashes or hangs the worker, `cufile` is set to unusable, and a new worker is started without
+    /// cuFile.
     pub async fn start(
         id: DeviceId,
         environment: &Arc<WorkerEnvironment>,

@@ -22,7 +22,7 @@ use crate::base::notices::Notices;
 use crate::base::task;
 use crate::store::Store;
 
-/// For so long a failure to start is given again, and costs no process.
+/// For this long after a worker has failed to start, the same error is returned without starting another process.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// The client copies between the GPU and its own shared memory.
 const HOST_COPY: &str = "host-copy";
@@ -49,7 +49,7 @@ struct DeviceState {
     start: async_lock::Mutex<StartState>,
     /// Held for the self-test.
     testing: async_lock::Mutex<()>,
-    /// By whether the route must keep to checksums.
+    /// Indexed by whether the route must preserve checksums.
     advice: [OnceLock<RouteAdvice>; 2],
 }
 
@@ -62,9 +62,9 @@ pub struct Gpus {
     options: GpuOptions,
     store: Arc<Store>,
     environment: Arc<WorkerEnvironment>,
-    /// The latest, so that a flood of unknown UUIDs costs one process.
+    /// The latest survey, kept so that a flood of unknown UUIDs costs one process.
     survey: async_lock::Mutex<Option<(Instant, Result<Survey>)>>,
-    /// Only those that a survey has seen.
+    /// Only the devices that a survey has seen.
     devices: Mutex<BTreeMap<DeviceId, Arc<DeviceState>>>,
 }
 
@@ -86,7 +86,7 @@ impl Gpus {
             let device = self.device(id).await?;
             user.0.lock().insert(id, device.clone());
             match Import::open(device.clone(), MemorySource::IpcHandle(handle.into())).await {
-                // It may have died unnoticed before this request, which deserves a new worker.
+                // The worker may have died unnoticed before this request, so try once more with a new one.
                 Err(error) if may_retry && error.errno != Errno::TIMEDOUT && device.worker.death().is_some() => {
                     may_retry = false;
                 }
@@ -122,7 +122,7 @@ impl Gpus {
         if let Some(advice) = known.get() {
             return advice.clone();
         }
-        // The GPU may have room for a context later, so that failure settles nothing.
+        // A failure to get a context is not remembered as advice, since the GPU may have room later.
         let device = match self.rules_out_gpudirect(&state).await {
             _ if needs_checksums => Err(Error::invalid("with checksums, the bytes must pass the host anyway")),
             Some(why) => Err(why),

@@ -73,7 +73,7 @@ impl Import {
         self.call(Request::Transfer { import: self.id, direction, extents: spans }, files).await
     }
 
-    /// Passes the error on if it has ended the worker. Otherwise the bounce route can still move the bytes.
+    /// Fails if the worker has died. Otherwise the bounce route can still move the bytes.
     pub(super) fn note_cufile_failure(&self, error: Error) -> Result<()> {
         self.check_worker()?;
         let environment = self.device.worker.environment();
@@ -91,7 +91,8 @@ impl Import {
         &self.device.staging.memory
     }
 
-    /// The offset of a slot. All the device's imports share them, so never wait for one while idly holding another.
+    /// The offset of a staging slot. All the device's imports share the slots, so waiting for one while holding another
+    /// could deadlock.
     pub(super) async fn staging_slot(&self) -> Result<Borrowed<usize>> {
         let slot = self.device.staging.slots.take().await;
         self.check_worker().map(|()| slot)
@@ -109,7 +110,8 @@ impl Import {
         self.call(Request::Copy { import: self.id, direction, staging_offset, gpu_offset, len }, Vec::new()).await
     }
 
-    /// Closes it now, where dropping only begins that: its owner must not free it any sooner.
+    /// Closes the import and waits, whereas a drop only starts to close it. The client must not free the memory before
+    /// it is closed.
     pub async fn close(&self) {
         if self.is_open.swap(false, Relaxed) {
             close(self.device.clone(), self.id).await;

@@ -14,7 +14,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct GpuSupport {
     /// Whether `libcuda.so.1` loads with every function needed, or why not.
     pub cuda: Result<(), String>,
-    /// The same for `libcufile.so.0`, and whether its driver is safe to open.
+    /// Whether `libcufile.so.0` loads, and its driver is safe to open.
     pub cufile: Result<(), String>,
     /// Whether the kernel module behind GPUDirect Storage is loaded.
     pub nvidia_fs: bool,
@@ -26,7 +26,7 @@ impl GpuSupport {
     }
 }
 
-/// Blocks. Merely loading a library runs its code, so even this happens in a worker.
+/// This call blocks. Merely loading a library runs its code, so even this happens in a worker.
 pub fn probe() -> GpuSupport {
     Process::spawn(TIMEOUT)
         .and_then(|(mut process, socket)| {

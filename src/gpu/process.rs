@@ -27,7 +27,7 @@ pub fn socket_pair(timeout: Duration) -> Result<(UnixStream, OwnedFd)> {
 }
 
 impl Process {
-    /// The kernel kills the worker when the calling *thread* ends, so that thread must keep it.
+    /// The kernel kills the worker when the calling *thread* ends, so that thread must live as long as the worker.
     pub fn spawn(timeout: Duration) -> Result<(Self, UnixStream)> {
         let (socket, theirs) = socket_pair(timeout)?;
         let child = own_subcommand("gpu-worker")

@@ -38,7 +38,7 @@ pub enum Request {
     Start {
         device: DeviceId,
     },
-    /// Answered by `Capabilities`. Apart from `Start`, so that a hang can be blamed on cuFile.
+    /// Answered by `Capabilities`. Separate from `Start`, so that a hang can be blamed on cuFile.
     OpenCufile {
         options: GpuOptions,
         compat_mode: CompatMode,
@@ -69,7 +69,7 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub enum MemorySource {
     IpcHandle(Vec<u8>),
-    /// The worker allocates it.
+    /// The worker allocates the memory itself.
     New {
         len: u64,
     },

@@ -7,7 +7,7 @@ use async_lock::{Semaphore, SemaphoreGuardArc};
 use parking_lot::Mutex;
 
 pub struct ResourcePool<T> {
-    /// A permit guarantees that there is one.
+    /// Holding a permit guarantees that an item is free.
     free: Arc<Mutex<Vec<T>>>,
     permits: Arc<Semaphore>,
 }

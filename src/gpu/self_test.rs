@@ -15,7 +15,7 @@ use crate::engine::descriptor_path;
 
 const LEN: usize = 1 << 20;
 
-/// `file` is an empty one, open for O_DIRECT. It must have a name, by which cuFile opens it again.
+/// `file` is empty, and open for O_DIRECT. It must have a name, by which cuFile opens it again.
 pub async fn round_trip(device: Arc<Device>, file: Arc<OwnedFd>) -> Result<()> {
     let import = Import::open(device, MemorySource::New { len: 2 * LEN as u64 }).await?;
     let (slot, staging) = (import.staging_slot().await?, import.staging_memory());

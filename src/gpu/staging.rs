@@ -12,7 +12,7 @@ pub const SLOTS: usize = 4;
 
 pub struct Staging {
     pub memory: Arc<SharedMemory>,
-    /// Offsets. A slot holds whatever the last transfer left there.
+    /// The slots' offsets. A slot holds whatever the last transfer left there.
     pub slots: ResourcePool<usize>,
 }
 

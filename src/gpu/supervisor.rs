@@ -27,7 +27,8 @@ const IDLE_CHECK: Duration = Duration::from_millis(200);
 pub struct WorkerEnvironment {
     pub timeout: Duration,
     pub notices: Arc<Notices>,
-    /// The mount's, which each worker holds so that no client hears of the daemon's death before the worker's.
+    /// The mount's FUSE connection, which each worker holds so that no client hears of the daemon's death before the
+    /// worker's.
     pub connection: Arc<OnceLock<Arc<OwnedFd>>>,
     pub counters: WorkerCounters,
 }

@@ -16,13 +16,13 @@ pub struct Survey {
 #[derive(Clone)]
 pub enum CufileSupport {
     Gpudirect,
-    /// It may still work in compatibility mode.
+    /// cuFile may still work in compatibility mode.
     NoGpudirect(Error),
     Unusable(Error),
 }
 
 impl Survey {
-    /// In a worker of its own, since cuFile takes its settings only once in a process.
+    /// Runs in a worker of its own, since cuFile takes its settings only once in a process.
     pub async fn take(environment: Arc<WorkerEnvironment>, options: &GpuOptions) -> Result<Self> {
         let worker = Supervisor::start(environment).await?;
         let survey = Self::ask(&worker, options).await;

@@ -22,9 +22,10 @@ pub struct Access<'a> {
     pub file_size: u64,
     pub span: Span,
     pub is_write: bool,
-    /// The client can bypass the cache, so a fetch costs it a copy and must hide behind a pause.
+    /// The client can bypass the cache, so a prefetch costs it a copy, and pays only if it is done while the client
+    /// pauses.
     pub is_transfer: bool,
-    /// It is a write that goes straight to the drive.
+    /// The access is a write that goes straight to the drive.
     pub bypasses_cache: bool,
     pub time: Duration,
     pub drive_bytes_per_second: u64,
@@ -34,7 +35,8 @@ pub struct Access<'a> {
 pub struct Prediction {
     /// When the access began.
     pub tick: u64,
-    /// Runs of the file's blocks, each with what will become of its first block. The others follow in order.
+    /// Runs of the file's blocks, each with the forecast for its first block. Each further block is used one block's
+    /// worth of ticks later.
     pub runs: Vec<(Span, Forecast)>,
     /// If the access was foreseen: the offset at which the run that it belongs to will end.
     pub expected_end: Option<u64>,

@@ -14,18 +14,18 @@ use super::plan::Plan;
 use super::{Access, Forecast, Prediction, PredictorLimits};
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, widen};
 
-/// Requests are joined into extents of up to this part of the cache.
+/// Requests are joined into extents of up to the cache's size divided by this.
 const STRETCHES_A_CACHE: u64 = 64;
 
 pub type SharedPlan = Arc<Mutex<Plan>>;
 
 pub struct ClientModel {
     pub learned: Learned,
-    /// The plan that had its latest access.
+    /// The plan that matched the client's latest access.
     pub plan: Option<SharedPlan>,
     pub idle_timer: IdleTimer,
     pub last_tick: u64,
-    /// A task is fetching for it.
+    /// A task is prefetching for this client.
     pub is_fetching: bool,
     pauses: PauseShare,
     limits: PredictorLimits,

@@ -16,7 +16,7 @@ pub enum NextUse {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Forecast {
     pub next_use: NextUse,
-    /// When that will be, or if it is unknown, when the block was last used.
+    /// The tick of the next use. If that use is unknown, when the block was last used.
     pub tick: u64,
 }
 
@@ -51,7 +51,7 @@ pub enum Class {
 impl Class {
     pub const ALL: [Self; 4] = [Self::Dead, Self::Low, Self::Normal, Self::High];
 
-    /// Giving up a dirty block costs a write, which its overwrite would save.
+    /// A dirty block is never `Dead`: evicting it costs a write, which waiting for its overwrite would save.
     pub fn of(next_use: NextUse, priority: Priority, is_dirty: bool) -> Self {
         match priority {
             Priority::Low => Self::Low,

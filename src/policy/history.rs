@@ -1,7 +1,7 @@
 //! A sequence of extents, each linked to the accesses of its blocks that came before and after.
 //!
-//! A block's *address* is its index plus a hash of its file's path, so a file that is made anew each step stays the
-//! same.
+//! A block's *address* is its index plus a hash of its file's path, so a file that is made anew each step keeps its
+//! addresses.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::Path;
@@ -19,9 +19,9 @@ pub const LONGEST_EXTENT: u64 = GIB;
 pub const PAUSE_DISORDER: u64 = 3;
 /// Beyond one for each block, this many later extents are searched for a block's next use.
 const MOST_SUCCESSORS: u64 = 64;
-/// For a block whose overwrite will not pass through the cache.
+/// The forecast tick of a block whose overwrite will not pass through the cache.
 pub const NEVER: u64 = u64::MAX / 4;
-/// What the trees and the allocator take for an entry.
+/// Estimates of the memory that an entry takes, with the overhead of its tree and the allocator.
 const RUN_BYTES: usize = 48;
 const LINK_BYTES: usize = 32;
 const PATH_OVERHEAD: usize = 32;
@@ -31,7 +31,7 @@ pub fn first_address(file: u64) -> u64 {
     file.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
 }
 
-/// Of the blocks that `bytes` of a file touch.
+/// The addresses of the blocks that `bytes` of a file touch.
 pub fn addresses_of(path_hash: u64, bytes: &Span, block_size: u64) -> Span {
     let first = first_address(path_hash);
     first + bytes.start / block_size..first + bytes.end.div_ceil(block_size)
@@ -47,7 +47,7 @@ pub struct Extent {
     /// Distances to the latest earlier extent that shares a block, and to the first later one; zero for none.
     previous: u32,
     next: u32,
-    /// Before it, and inside it.
+    /// The client's idle time before the extent, and between its requests.
     pub pause: Pause,
     pub is_write: bool,
     pub bypasses_cache: bool,
@@ -66,10 +66,10 @@ pub struct History {
     first: u64,
     /// Which extent touched each address last.
     latest: RangeMap<u64, u64>,
-    /// The later extents of those that have more than one.
+    /// (extent, successor) pairs, for the successors beyond the one in `Extent::next`.
     more_links: BTreeSet<(u64, u64)>,
     path_bytes: usize,
-    /// If it repeats for ever: the ticks of one round.
+    /// For a plan's history, which is cyclic: the ticks of one round.
     round: Option<u64>,
 }
 
@@ -150,7 +150,8 @@ impl History {
         self.link_to(index, addresses, index);
     }
 
-    /// Makes `index` the latest at `addresses`, and the successor of those before `below` that were.
+    /// Makes `index` the latest extent at `addresses`, and links it as a successor of the extents that were the latest
+    /// there, if their index is less than `below`.
     fn link_to(&mut self, index: u64, addresses: Span, below: u64) {
         let earlier: Vec<u64> = self.latest.overlapping(&addresses).map(|(_, &earlier)| earlier).collect();
         for earlier in earlier.into_iter().filter(|&earlier| earlier < below) {
@@ -166,7 +167,7 @@ impl History {
         self.latest.insert(addresses, index);
     }
 
-    /// From now on the first extent follows the last, `ticks` after its own last round.
+    /// Makes the history cyclic: the first extent follows the last, and one round takes `ticks`.
     pub fn repeat_for_ever(&mut self, ticks: u64) {
         self.round = Some(ticks);
         for index in 0..self.len() {
@@ -206,7 +207,8 @@ impl History {
         extent.is_some_and(|extent| !overlap(&extent.addresses(), addresses).is_empty())
     }
 
-    /// What became of `addresses` after the extent at `index`, with ticks counted from their access in it.
+    /// The next use of each part of `addresses` after the extent at `index`, with ticks counted from their access in
+    /// it.
     pub fn next_uses(&self, index: u64, addresses: &Span, block_size: u64) -> Vec<(Span, Forecast)> {
         let Some(extent) = self.get(index).filter(|extent| extent.next > 0) else { return Vec::new() };
         // The links of a history that repeats are those of its first round.

@@ -11,7 +11,7 @@ use super::pause::Pause;
 use super::period::PeriodDetector;
 use crate::base::ranges::{Ranges, Span, length};
 
-/// How many runs a client may be in the middle of.
+/// How many sequential runs a client may be in the middle of.
 const MOST_OPEN_EXTENTS: usize = 32;
 /// Parallel requests leave holes of up to this many requests in a run, for a moment.
 const MOST_MISSING_REQUESTS: u64 = 3;
@@ -41,10 +41,10 @@ struct OpenExtent {
 pub struct Match {
     /// The extent that it repeats.
     pub index: u64,
-    /// The bytes of that which the client has touched, around the access.
+    /// The contiguous bytes around the access that the client has touched so far.
     pub touched: Span,
     pub is_complete: bool,
-    /// How much of its pause was there a step ago.
+    /// How much of the pause before the access also occurred a step ago.
     pub recurring_seconds: f32,
 }
 
@@ -59,7 +59,7 @@ pub struct Learned {
     pub stretch: u64,
     periods: PeriodDetector,
     open: VecDeque<OpenExtent>,
-    /// Its requests have been seen to overtake each other.
+    /// The client's requests have been seen to overtake each other.
     is_disordered: bool,
     new_stretches: u32,
     /// One bit for each of the last extents, set if its blocks had been touched before.
@@ -125,7 +125,8 @@ impl Learned {
             .map(|found| found.0)
     }
 
-    /// A step of terabytes in small requests would otherwise be too many extents.
+    /// Lengthens the stretches as a client keeps touching new data. A step of terabytes in small requests would
+    /// otherwise take too many extents.
     fn count_new_stretch(&mut self) {
         self.new_stretches += 1;
         if self.new_stretches == EXTENTS_BEFORE_COARSENING {
@@ -155,7 +156,7 @@ impl Learned {
         }
     }
 
-    /// Counts it under the reason why its step is not known.
+    /// Counts the client under the reason why its step is not known.
     pub fn explain(&self, unlearned: &mut Unlearned) {
         let is_mostly_new = self.recent_repeats.count_ones() < u64::BITS * 3 / 4;
         *match self.history.has_forgotten() && is_mostly_new {

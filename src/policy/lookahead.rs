@@ -1,7 +1,7 @@
 //! How far to fetch ahead of a client whose next accesses are known.
 //!
-//! A block that is fetched early displaces one that might have been a hit. So the window holds only what later
-//! pauses are too short for, and no more than the pauses so far were long enough for.
+//! A block that is fetched early displaces one that might have been a hit. So the window is the smaller of two amounts:
+//! what the drives could not fetch in the client's later pauses, and what they could have fetched in its pauses so far.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -12,12 +12,13 @@ use super::{Access, PredictorLimits};
 use crate::base::ranges::{Span, length};
 use crate::base::text::stable_hash;
 
-/// The drives' speed is a rough estimate, and a fetch that is early costs less than one that is late.
+/// A safety factor on what fits into a pause. The drives' speed is a rough estimate, and a fetch that is early costs
+/// less than one that is late.
 const MARGIN: f64 = 2.0;
-/// What is more than this many caches away has no bearing on what to fetch now.
+/// Accesses that lie more than this many times the cache's size ahead have no bearing on what to fetch.
 const CACHES_FORECAST: u64 = 4;
 const LONGEST_FORECAST: u64 = 16_384;
-/// A longer forecast stands for several accesses, so that this is the most that one costs.
+/// A forecast that examined more extents than this is reused for several accesses, which bounds the mean cost of one.
 const EXTENTS_AN_ACCESS: u64 = 128;
 const FEWEST_BLOCKS_WORTH_A_COPY: u64 = 4;
 const LONGEST_FETCH: u64 = 32;
@@ -32,7 +33,7 @@ pub struct Position {
 pub struct Fetch {
     pub path: PathBuf,
     pub blocks: Span,
-    /// The ticks until the first of them is read.
+    /// The ticks until the first block is read.
     pub distance: u64,
     /// How much of each block the client reads.
     pub bytes_a_block: u64,
@@ -50,12 +51,13 @@ pub struct Lookahead {
     frontier: Position,
     urgent_end: Position,
     end: Position,
-    /// How far ahead of the client its pauses so far could have brought the drives.
+    /// How many bytes ahead of the client the drives could have got during its pauses so far.
     lead: u64,
     accesses_until_forecast: u64,
-    /// Reads behind the frontier that wait for an earlier access of their blocks: its index, and their own.
+    /// Reads behind the frontier that cannot be fetched until an earlier access of their blocks is over, as (index of
+    /// that access, index of the read).
     deferred: BTreeSet<(u64, u64)>,
-    /// One of those that is being fetched.
+    /// The deferred read that is being fetched.
     resumed: Option<Position>,
 }
 
@@ -103,8 +105,8 @@ impl Lookahead {
         indices.map_while(|index| Some((index, history.get(index)?)))
     }
 
-    /// The most, up to `enough`, by which the drives will fall behind the client if they do nothing in the next
-    /// pause; and how many extents that took to find.
+    /// The most, up to `enough`, by which the drives will fall behind the client if they do nothing in the next pause;
+    /// and how many extents were examined.
     fn shortfall(&self, history: &History, enough: u64, conditions: &Conditions) -> (u64, u64) {
         let (mut behind, mut most, mut bytes, mut looked_at) = (0.0, 0, 0, 0);
         for (index, extent) in self.upcoming(history) {
@@ -146,14 +148,14 @@ impl Lookahead {
         self.cursor >= Position { index, block: history.get(index).map_or(0, |extent| length(&extent.addresses())) }
     }
 
-    /// The next blocks to fetch, the same until `fetched` is called.
+    /// The next blocks to fetch. The answer stays the same until `fetched` is called.
     pub fn next_fetch(&mut self, history: &History, block_size: u64) -> Option<Fetch> {
         loop {
             if self.resumed.is_none() && self.deferred.first().is_some_and(|first| self.has_passed(history, first.0)) {
                 self.resumed = self.deferred.pop_first().map(|(_, index)| Position { index, block: 0 });
             }
             if let Some(resumed) = self.resumed {
-                // It may lie at the very end of the window, where the frontier has moved past all of it.
+                // The deferred read may lie at the very end of the window, where the frontier has moved past all of it.
                 let from = resumed.max(self.cursor);
                 match self.fetch_from(history, from, u64::MAX, block_size).filter(|_| from.index == resumed.index) {
                     Some(fetch) => return Some(fetch),
@@ -166,7 +168,7 @@ impl Lookahead {
             let most_blocks = if index == self.end.index { self.end.block - block } else { u64::MAX };
             let is_read = !history.get(index)?.is_write;
             if let Some(earlier) = history.before(index).filter(|&earlier| !self.has_passed(history, earlier)) {
-                // What is fetched now would be overwritten, or fetched anyway, by that access.
+                // An earlier access of these blocks is still to come, and would overwrite them or fetch them anyway.
                 if is_read && index > self.cursor.index {
                     self.deferred.insert((earlier, index));
                 }
@@ -196,7 +198,7 @@ impl Lookahead {
         })
     }
 
-    /// The first `blocks` of `fetch` need no more attention.
+    /// Marks the first `blocks` of `fetch` as started or skipped.
     pub fn fetched(&mut self, fetch: &Fetch, blocks: u64) {
         let positions = self.resumed.iter_mut().chain([&mut self.frontier]);
         for position in positions.filter(|position| position.index == fetch.from.index) {

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 /// In seconds. Anything shorter is the client's own overhead between calls.
 const SHORTEST: f32 = 0.001;
-/// A process that waits for a core stalls up to this long, and often enough to do so twice in one place.
+/// A process that waits for a core stalls up to this long, and often enough that it may stall at the same place in two
+/// steps running.
 const LONGEST_STALL: f32 = 0.025;
 const STEPS_TO_TRUST_A_SHORT_PAUSE: u8 = 4;
-/// Stalls do not recur for this much of a client's time.
+/// If recurring pauses take more than this share of a client's time, they cannot be stalls.
 const CONVINCING_SHARE: f32 = 1.0 / 3.0;
 
-/// Whether a client's short pauses are believed at their second sight, as long ones are.
+/// Whether a client's short pauses are trusted as soon as they recur once, as long pauses are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trust {
     Doubtful,
@@ -21,7 +22,7 @@ pub enum Trust {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pause {
     pub seconds: f32,
-    /// The shorter of this one and the one a step earlier.
+    /// The shorter of this pause and the pause at the same place a step earlier.
     pub recurring: f32,
     /// In how many steps in a row it was seen.
     steps: u8,
@@ -37,7 +38,7 @@ impl Pause {
         Self { seconds, recurring: seconds.min(earlier.seconds), steps: earlier.steps.saturating_add(1) }
     }
 
-    /// How long it is likely to be in the next step.
+    /// How long the pause is likely to be in the next step.
     pub fn expected(self, trust: Trust) -> f32 {
         let is_proven = self.recurring > LONGEST_STALL || self.steps >= STEPS_TO_TRUST_A_SHORT_PAUSE;
         if is_proven || trust == Trust::Convinced { self.recurring } else { 0.0 }
@@ -58,7 +59,8 @@ impl PauseShare {
         const FADE: f32 = 0.9995;
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_access, now)).as_secs_f32();
         if let Some(seconds) = recurring_seconds {
-            // One long rest, as for a checkpoint, says nothing of the short pauses.
+            // Cap the elapsed time, so that one long break, as for a checkpoint, does not dilute the share of short
+            // pauses.
             (self.paused, self.elapsed) =
                 (self.paused * FADE + seconds, self.elapsed * FADE + elapsed.min(seconds + 0.1));
         }

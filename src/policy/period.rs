@@ -1,8 +1,8 @@
 //! Finds the period with which a client repeats itself.
 //!
-//! Each candidate period is scored on whether the present extent also happened one period ago,
-//! give or take the disorder of parallel requests. The one that has been right longest leads, so
-//! the period of a whole step beats that of the micro-batches inside it.
+//! Each candidate period is scored on whether the present extent also happened one period ago, give or take the
+//! disorder of parallel requests. The candidate that has been right longest wins, so the period of a whole step beats
+//! that of the micro-batches inside it.
 
 use super::history::History;
 
@@ -12,7 +12,7 @@ const PROPOSALS: usize = 16;
 pub const MOST_DISORDER: u64 = 12;
 const TRUSTED_SCORE: u64 = 20;
 
-/// How many extents from its place in the last step one may come.
+/// How far, in extents, an access may be from its place in the last step and still match.
 pub fn tolerance(period: u64) -> u64 {
     (period / 16).min(MOST_DISORDER)
 }
@@ -37,7 +37,7 @@ impl CandidatePeriod {
         self.score >= TRUSTED_SCORE && self.recent.count_ones() >= 10
     }
 
-    /// False once it is not worth keeping.
+    /// Scores the candidate on the extent at `now`. False once it is not worth keeping.
     fn judge(&mut self, now: u64, weight: u64, repeats: impl Fn(u64) -> bool) -> bool {
         let expected = now.saturating_sub(self.period);
         let mut offsets = (0..=tolerance(self.period) as i64).flat_map(|offset| [offset, -offset]).skip(1);
@@ -48,7 +48,8 @@ impl CandidatePeriod {
             self.score = self.score.saturating_sub(4 + self.score / 4);
             return self.score > 0;
         };
-        // Disorder is off by a different amount each time, and so is chance. An extra access is not.
+        // Reordering and chance matches give a different offset each time, whereas an access that was added to the step
+        // gives a constant one. So a repeated offset scores higher.
         self.score += weight * if offset == self.drift.0 { 2 } else { u64::from(offset.abs() <= 2) };
         self.drift = (offset, if offset == self.drift.0 { self.drift.1.saturating_add(1) } else { 1 });
         if offset != 0 && self.drift.1 >= 4 {
@@ -70,7 +71,7 @@ pub struct Repetition {
 }
 
 impl PeriodDetector {
-    /// Takes in the extent at `now`, the newest in `history`. A long one counts as `weight` of them.
+    /// Takes in the extent at `now`, the newest in `history`. A long extent counts as `weight` extents.
     pub fn observe(&mut self, history: &History, now: u64, weight: u64) -> Option<Repetition> {
         let (addresses, is_write) = history.get(now).map(|extent| (extent.addresses(), extent.is_write))?;
         let repeats = |index| index < now && history.overlaps(index, &addresses, is_write);

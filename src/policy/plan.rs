@@ -18,7 +18,7 @@ use crate::base::text::stable_hash;
 /// An access this many extents behind the cursor is late, not a whole step early.
 const DISORDER: u64 = 8;
 const MOST_OCCURRENCES: usize = 1024;
-/// Memory is taken from the quota in these units, which so bounds the number of plans too.
+/// Memory is taken from the quota in these units, so the quota bounds the number of plans too.
 const MEMORY_UNIT: u64 = 256 * KIB;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,18 +71,19 @@ pub struct Plan {
     pub history: History,
     pub lookahead: Lookahead,
     pub cursor: Position,
-    /// Of the extent at the cursor.
+    /// How much of the extent at the cursor the client has accessed.
     bytes_done: u64,
-    /// The pauses of the last few extents, which wait here so that they are not taken for the last step's.
+    /// The pauses of the last few extents, held back from the history so that `pause_near` does not take them for the
+    /// previous step's.
     fresh_pauses: VecDeque<(u64, Pause)>,
     pub traffic: TrafficRatio,
     _shares: Vec<Share>,
 }
 
-/// How many ticks pass for each of a plan's own, since other clients' accesses make them pass too.
+/// The ratio of all clients' ticks to a plan's own, which converts distances in the plan into the cache's ticks.
 #[derive(Default)]
 pub struct TrafficRatio {
-    /// Sums that fade over a round of the plan.
+    /// Sums that decay over a round of the plan.
     own: f64,
     all: f64,
     round: u64,
@@ -90,7 +91,8 @@ pub struct TrafficRatio {
 }
 
 impl TrafficRatio {
-    /// A plan that rests while this many of its rounds' worth pass was set aside, and was not merely slow.
+    /// A gap between a plan's accesses counts as at most this many rounds. A longer gap means that its client had
+    /// stopped, and says nothing of the ratio.
     const LONGEST_REST: u64 = 4;
 
     pub fn add(&mut self, tick: u64, bytes: u64) {

@@ -1,4 +1,4 @@
-//! Watches each client's accesses, and says what will become of each block and what to fetch next.
+//! Watches each client's accesses, and predicts each block's next use and what to fetch next.
 //!
 //! Each client has a lock of its own. The locks that all share are held only to find a client or the plans.
 
@@ -46,7 +46,7 @@ pub struct PredictorStats {
 
 type SharedClient = Arc<Mutex<CountedClient>>;
 
-/// A client's model, whose memory counts for as long as it lasts.
+/// A client's model, whose memory counts towards `MEMORY` until it is dropped.
 struct CountedClient {
     model: ClientModel,
     counted_bytes: usize,
@@ -70,7 +70,7 @@ impl Drop for CountedClient {
 struct Registry {
     clients: LruCache<u32, SharedClient>,
     plans: Arc<[SharedPlan]>,
-    /// The owner and name of each.
+    /// The owner and name of each plan in `plans`.
     plan_names: Vec<(u32, PathBuf)>,
 }
 
@@ -89,18 +89,19 @@ pub struct Predictor {
 pub struct Client(SharedClient);
 
 impl Client {
-    /// Follows each `observe`.
+    /// Call this when an access that was given to `observe` ends.
     pub fn finish(&self, time: Duration) {
         self.0.lock().model.idle_timer.end(time);
     }
 
-    /// True if there is something to fetch and nobody does. The caller must then call `next_fetch` until there is not.
+    /// True if there is something to fetch and no task is fetching for this client. The caller must then call
+    /// `next_fetch` until it gives `None`.
     pub fn start_fetching(&self) -> bool {
         let model = &mut self.0.lock().model;
         !model.is_fetching && model.next_fetch().inspect(|_| model.is_fetching = true).is_some()
     }
 
-    /// The next blocks to fetch, the same until `fetched` is called.
+    /// The next blocks to fetch. The answer stays the same until `fetched` is called.
     pub fn next_fetch(&self) -> Option<Fetch> {
         let model = &mut self.0.lock().model;
         let fetch = model.next_fetch();
@@ -108,7 +109,7 @@ impl Client {
         fetch
     }
 
-    /// The first `blocks` of `fetch` need no more attention.
+    /// Marks the first `blocks` of `fetch` as started or skipped.
     pub fn fetched(&self, fetch: &Fetch, blocks: u64) {
         self.0.lock().model.fetched(fetch, blocks);
     }
@@ -174,8 +175,8 @@ impl Predictor {
         used > LEAST_HISTORY_MEMORY && used + self.plan_bytes.used() > MEMORY
     }
 
-    /// Takes the oldest extents from a client that has gone quiet, or else from one that has more than its step,
-    /// or else from the longest history.
+    /// Drops the oldest extents until the memory fits: first of a client that has gone quiet, then of one that
+    /// remembers more than one step, and then of the longest history.
     pub fn bound_memory(&self) {
         while self.is_over_memory() {
             let (clients, now) = (self.all_clients(), self.tick.load(Relaxed));
@@ -211,7 +212,7 @@ impl Predictor {
         self.replace_plans(|known| *known == key, Some((key.clone(), Arc::new(Mutex::new(draft.finish())))));
     }
 
-    /// Without an owner, everyone's.
+    /// Drops the plans of `owner`, or every user's if that is `None`.
     pub fn clear_plans(&self, owner: Option<u32>) {
         self.replace_plans(|(known, _)| owner.is_none_or(|owner| *known == owner), None);
     }

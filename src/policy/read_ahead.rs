@@ -1,4 +1,4 @@
-//! Spots sequential readers, several to a descriptor.
+//! Detects sequential reads. One descriptor may have several interleaved sequential runs.
 
 use crate::base::ranges::{Span, length};
 use crate::base::size::KIB;
@@ -26,7 +26,7 @@ impl ReadAhead {
     pub fn observe(&mut self, read: &Span, window: u64) -> Span {
         let len = length(read);
         let continues = |run: &SequentialRun| {
-            // Until a run has proved itself, only reads that touch it count.
+            // Until a run is established, a small read must follow it exactly to count as part of it.
             let slack = if run.reads > 2 || len >= LARGE_READ { DISORDER * len } else { 0 };
             run.next.abs_diff(read.start) <= slack && (read.start > 0 || run.reads < DISORDER)
         };

@@ -1,4 +1,5 @@
-//! Which file of an expendable directory goes next: the least recently used, except that a scan spares the hot ones.
+//! Which file of an expendable directory goes next: a segmented LRU, so that one long scan does not evict the files in
+//! regular use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -6,10 +7,11 @@ use std::sync::Arc;
 
 /// Reads of a file are counted up to this.
 pub const MOST_READS: u8 = 2;
-/// By number of reads: the quarters of all bytes up to which the files with at least that many go last.
+/// Files that were read at least `n` times are evicted after the others, but only while together they hold at most
+/// `SPARED_QUARTERS[n]` quarters of the directory's bytes. The bound leaves room for new files.
 const SPARED_QUARTERS: [u64; MOST_READS as usize + 1] = [0, 3, 2];
 
-/// From the directory, with slashes.
+/// A path relative to the expendable directory.
 pub type RelativePath = Arc<[u8]>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,15 +20,15 @@ pub struct CountedFile {
     pub bytes: u64,
     pub used_at: u64,
     pub reads: u8,
-    /// Left to the caller.
+    /// When the caller last saved the file's use, in seconds. `UseOrder` does not read it.
     pub saved_at: u32,
 }
 
-/// Trees, since a hash table of this size would stop every client while it grows.
+/// Uses B-trees, since a hash table of this size would stop every client while it grows.
 #[derive(Default)]
 pub struct UseOrder {
     files: BTreeMap<RelativePath, CountedFile>,
-    /// These two go by number of reads.
+    /// `by_use` and `bytes` are indexed by the number of reads.
     by_use: [BTreeSet<(u64, RelativePath)>; MOST_READS as usize + 1],
     bytes: [u64; MOST_READS as usize + 1],
 }
@@ -71,7 +73,7 @@ impl UseOrder {
         below.and_then(|path| self.remove(&path)).is_some()
     }
 
-    /// Of the files last used before `time`: the use and path of the one that goes first.
+    /// Of the files last used before `time`: the time of last use and the path of the one to evict first.
     pub fn next_before(&self, time: u64) -> Option<(u64, RelativePath)> {
         let is_spared = |reads: usize| self.bytes_read_at_least(reads) <= self.bytes() / 4 * SPARED_QUARTERS[reads];
         let oldest = self.by_use.iter().enumerate().filter_map(|(reads, files)| {

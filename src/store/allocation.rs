@@ -16,7 +16,7 @@ use crate::engine::PAGE;
 /// The most space reserved ahead of a growing file.
 const LARGEST_PREALLOCATION: u64 = 256 * MIB;
 
-/// Past this many on one store, the rest of the file counts as lost.
+/// Past this many missing stripes on one store, the rest of the file counts as lost.
 const MOST_MISSING_STRIPES: usize = 4096;
 const EXTENT_QUERY_UNIT: u64 = 256 * MIB;
 
@@ -56,7 +56,7 @@ impl StoredFile {
         Ok(())
     }
 
-    /// Makes `reserved` true for `span`, by asking the drives about what has not been asked before.
+    /// Fills in `reserved` for `span`, by reading the extents of the parts that have not been queried yet.
     fn load_extents(&self, backing: &mut Backing, span: &Span) -> Result<()> {
         let layout = self.layout();
         for gap in backing.extents_known.gaps(&widen(span, EXTENT_QUERY_UNIT)) {
@@ -121,7 +121,8 @@ impl StoredFile {
         self.reserve_with(backing, span, |_| 0)
     }
 
-    /// Extending writes run one at a time, so a file that keeps growing gets room in advance.
+    /// Like `reserve`, and preallocates for a file that keeps growing, because the backing filesystem serialises writes
+    /// that extend a file.
     pub(super) fn reserve_ahead(&self, backing: &mut Backing, span: &Span) -> Result<()> {
         let pages = widen(span, PAGE);
         self.reserve_with(backing, span, |length| match length > 0 && pages.contains(&round_up(length, PAGE)) {
@@ -167,7 +168,7 @@ impl StoredFile {
         let limit = if grow { round_up(new_length, self.store().set.alignment()) } else { u64::MAX };
         let flags = if grow { FallocateFlags::empty() } else { FallocateFlags::KEEP_SIZE };
         let mut steps = || {
-            // Allocating all that is added lengthens the lanes too.
+            // If the gaps cover the whole extension, `fallocate` itself lengthens the lanes.
             let adds_all = gaps.iter().any(|gap| gap.start <= old_length && gap.end >= limit);
             let has_lengthened = Cell::new(adds_all);
             for gap in &gaps {
@@ -195,7 +196,7 @@ impl StoredFile {
         match outcome {
             Ok(()) => backing.reserved.extend(gaps),
             Err(_) => {
-                // What a failed attempt took goes back, but not a page that a write in flight needs.
+                // Free what the failed attempt allocated, except pages that a write in flight needs.
                 backing.write_state.resize_begun();
                 _ = self.shrink_to_reserved(backing);
             }
@@ -210,7 +211,7 @@ impl StoredFile {
             _ => Ok(()),
         };
         if self.layout().is_striped() {
-            // So that a size the namespace cannot hold is refused now, and not at close.
+            // Lengthen the head too, so that a size which its filesystem cannot hold is refused here and not at close.
             lengthen(&*self.entry.descriptor()?, size)?;
         }
         self.for_each_lane(&(0..size), |file, part| lengthen(file, part.end))
@@ -221,7 +222,7 @@ impl StoredFile {
         self.entry.recount_charge()
     }
 
-    /// `stat` must not wait for a writer whose drive is stuck.
+    /// Gives 0 if the lock stays taken, since `stat` must not wait for a writer whose drive is stuck.
     pub(super) fn preallocated_bytes(&self) -> u64 {
         let backing = self.backing.try_lock_for(Duration::from_millis(10));
         backing.map_or(0, |backing| backing.length.saturating_sub(round_up(backing.reserved_end, PAGE)))
@@ -308,7 +309,7 @@ impl StoredFile {
         if span.is_empty() || self.load_extents(&mut backing, span).is_err() {
             return Some(span.clone()).filter(|span| !span.is_empty());
         }
-        // A copier that skips holes must still meet the error.
+        // Lost and unwritten ranges count as data, so that a program which skips holes still gets their EIO.
         let state = self.state.lock();
         let sets = [&backing.reserved, &state.lost, &state.unwritten];
         let firsts_from = |start| sets.into_iter().filter_map(move |set| set.within(&(start..span.end)).next());
@@ -338,7 +339,8 @@ fn set_length(file: &OwnedFd, wanted: u64) -> Result<bool> {
     if actual != wanted {
         fs::ftruncate(file, wanted)?;
         if !wanted.is_multiple_of(PAGE) {
-            // The filesystem zeroes the rest of the last block through the page cache.
+            // The filesystem zeroes the rest of the last block through the page cache. Write that page out and drop it,
+            // since all other I/O on the file is direct.
             crate::engine::write_out_cached_pages(file);
             _ = fs::fadvise(file, 0, None, Advice::DontNeed);
         }

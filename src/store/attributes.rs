@@ -41,7 +41,8 @@ fn to_timespec(time: Option<SystemTime>) -> Timespec {
     Timespec { tv_sec: nanoseconds.div_euclid(BILLION) as i64, tv_nsec: nanoseconds.rem_euclid(BILLION) as _ }
 }
 
-/// The daemon's own writes would clear set-id bits, and without root it needs access.
+/// The mode for the backing file. A daemon without root leaves out set-id bits, which its own writes would clear, and
+/// adds the permissions that it needs itself.
 pub(super) fn backing_mode(kind: FileType, wanted: u32) -> u32 {
     static IS_ROOT: LazyLock<bool> = LazyLock::new(|| rustix::process::geteuid().is_root());
     match kind {
@@ -69,7 +70,7 @@ impl Entry {
         in_record.unwrap_or_else(|| *self.backing_owner.lock())
     }
 
-    /// As the drive has them. An open file knows its size and times better.
+    /// The attributes on the drive. For an open file, `StoredFile::overlay` supplies the current size and times.
     pub fn attributes(&self) -> Result<Attributes> {
         let status = self.status()?;
         let is_file = self.kind == FileType::RegularFile;

@@ -33,8 +33,8 @@ impl BootIdentity {
     }
 }
 
-/// The filesystem's directory in sysfs gets a new inode number each time that it is mounted from its drive.
-/// Unlike a mount id, that is the same in every container.
+/// The filesystem's directory in sysfs gets a new inode number each time that it is mounted from its drive. Unlike a
+/// mount id, that number is the same in every container.
 fn filesystem_instance(device: u64) -> Option<u64> {
     let link = std::fs::read_link(format!("/sys/dev/block/{}:{}", fs::major(device), fs::minor(device))).ok()?;
     let directory = |kind| Some(Path::new("/sys/fs").join(kind).join(link.file_name()?));

@@ -1,5 +1,5 @@
-//! What a scan has learned of the files. Clients may be served meanwhile, so a file is counted when it is first found
-//! by anyone, which is before it can be changed, moved or removed.
+//! What a scan has learned of the files. Clients may be served during the scan, so a file is counted at its first
+//! lookup, by the scan or by a client. No file can be changed, moved or removed before that lookup.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -16,7 +16,7 @@ pub(super) struct Census {
 pub(super) struct Tally {
     inodes: HashSet<u64>,
     pub identities: HashSet<u64>,
-    /// Those from here on were given out after the scan began.
+    /// Identities from this one on were given out after the scan began.
     pub first_new_identity: u64,
     pub has_unknown_owners: bool,
     pub files: u64,
@@ -34,7 +34,7 @@ impl Census {
         self.is_running.load(SeqCst)
     }
 
-    /// True the first time.
+    /// True if a scan is running and has not counted `inode` yet.
     pub fn claim(&self, inode: u64) -> bool {
         let tally = &mut *self.tally.lock();
         self.is_running() && tally.inodes.insert(inode)

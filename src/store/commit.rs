@@ -44,7 +44,8 @@ impl StoredFile {
             return self.entry.update_record(identify);
         }
         let so_far = backing.write_state.intent_so_far(self.size());
-        // If a sync covered bytes past `keep`, a roll-back must not drop them without a word.
+        // A sync may have covered bytes past `keep`. Rolling back to `keep` would drop them silently, so in that case a
+        // power loss must lose the whole file.
         let trusted_size = if so_far.size == so_far.keep { so_far.keep } else { 0 };
         loop {
             let (epoch, before) = (store.epochs.current(), self.entry.record.lock().unsynced);
@@ -60,7 +61,7 @@ impl StoredFile {
             })?;
             // An empty file has no bytes to protect, and its size cannot become durable ahead of its record.
             let is_new = still_open.is_none() && backing.length == 0 && backing.write_state.intent().is_none();
-            // What a crash left on record leads to the same file, unless stripes have gone missing since.
+            // The record that a crash left already recovers to the same file, unless stripes have gone missing since.
             let is_recovery = backing.write_state.is_interrupted() && !lost.touches(&(0..so_far.keep));
             // The sync that would end the earlier epoch makes this record durable first.
             let only_changes_epoch = before.zip(unsynced).is_some_and(|(before, now)| {
@@ -93,7 +94,7 @@ impl StoredFile {
         backing: &mut Backing,
         plan: impl FnOnce(&Backing, u64) -> Intent,
     ) -> Result<()> {
-        // What a change frees or takes is counted from this.
+        // Measure the file's space first, since what the change frees or takes is counted from that.
         self.entry.held_bytes()?;
         if backing.write_state.is_interrupted() {
             self.commit_shape(backing)?;
@@ -109,7 +110,8 @@ impl StoredFile {
                 Ok(())
             }
             Err(error) => {
-                // It may be on record all the same, where it must not pass for a crash.
+                // The intent may have been saved despite the error. Undo it, or the next open would take it for a
+                // crash's.
                 if self.entry.record.lock().intent == Some(intent) {
                     backing.write_state.intent_recorded(so_far, size);
                     _ = self.entry.update_record(|record| record.intent = Some(so_far));
@@ -139,7 +141,7 @@ impl StoredFile {
         Ok(())
     }
 
-    /// As for a write, except that zeros need no space.
+    /// Like `prepare_write`, except that zeros need no space.
     pub fn prepare_zeroing(&self, span: &Span, writer: Writer) -> Result<()> {
         let mut backing = self.backing.lock();
         self.record_intent(&mut backing, |backing, size| backing.write_state.intent_to_write(size, span))?;
@@ -165,12 +167,12 @@ impl StoredFile {
         Ok(())
     }
 
-    /// Without an id, the writer is a transfer.
+    /// `None` stands for a transfer.
     pub fn finish_writer(&self, writer: Option<u64>) {
         self.backing.lock().write_state.writer_finished(writer, self.size());
     }
 
-    /// Follows a close that cannot commit yet.
+    /// Call this after a close that cannot commit yet.
     pub fn record_closed_size(&self) -> Result<()> {
         let mut backing = self.backing.lock();
         match backing.write_state.intent_after_close(self.size()) {
@@ -211,7 +213,7 @@ impl StoredFile {
             self.resize(backing, self.size())?;
         }
         self.recompute_cut_page()?;
-        // Nobody has seen a draft's times.
+        // No client has seen a draft's times, so they need not be restored.
         let times = self.state.lock().times.filter(|_| !self.entry.is_draft());
         if let Some((modified, _)) = times {
             self.entry.set_times(None, Some(modified))?;
@@ -223,7 +225,8 @@ impl StoredFile {
         if keeps_shape { Ok(()) } else { self.entry.recount_charge() }
     }
 
-    /// Follows a sync of all the file's data. What an unfinished writer does next, the intent alone covers.
+    /// Call this after all the file's data has been synced. Later writes of an unfinished writer are covered by the
+    /// intent alone.
     pub(super) fn record_synced(&self) -> Result<()> {
         let _no_commit = self.backing.lock();
         self.entry.update_record(|record| record.unsynced = None)

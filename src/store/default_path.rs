@@ -23,7 +23,7 @@ pub fn default_store(parent: &Path, mountpoint: &Path) -> Result<PathBuf> {
 fn is_first_host(claim: &Path, host: &str) -> Result<bool> {
     let parent = claim.parent().ok_or(Errno::INVAL)?;
     std::fs::create_dir_all(parent)?;
-    // Cloned nodes may share this id too, so it counts only where no other node can have made the claim.
+    // Cloned nodes may share a machine id, so the id counts only where no other node can have made the claim.
     let machine = match shared_filesystem(&parent.canonicalize()?) {
         None => format!("{:016x}", stable_hash(std::fs::read_to_string("/etc/machine-id").unwrap_or_default())),
         Some(_) => "shared".into(),

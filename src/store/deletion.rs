@@ -1,8 +1,8 @@
 //! Deleting the stripes and sums of a file that has lost its last name.
 //!
-//! Stripes go in the background, since their drives may be stuck while the caller holds a directory's lock. And until
-//! the removal of the name is durable, a power loss brings the name back. So the data of a file that would then be
-//! trusted goes only after its directory has been synced.
+//! Stripes are deleted in the background, because the caller holds a directory's lock and their drives may be stuck.
+//! Until the removal of the name is durable, a power loss brings the name back. So if the file would then be trusted,
+//! its data is deleted only after its directory has been synced.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ struct Deletion {
 struct Queue {
     waiting: Vec<Deletion>,
     has_thread: bool,
-    /// How many there have been, and how many of those are over.
+    /// How many deletions have ever been queued, and how many of them have finished.
     queued: usize,
     finished: usize,
 }
@@ -98,7 +98,7 @@ impl Store {
     fn sync_directories<'a>(&self, directories: impl Iterator<Item = &'a Arc<Entry>>) -> Result<()> {
         for directory in directories {
             match directory.descriptor() {
-                // It has been removed too.
+                // The directory has been removed too, so only a sync of its filesystem can make the removal durable.
                 Err(error) if error.errno == Errno::STALE => return self.sync_filesystems(),
                 descriptor => self.engine.backend().sync_now(&*descriptor?)?,
             }

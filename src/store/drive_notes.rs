@@ -1,7 +1,7 @@
 //! Notes of which filesystem each store was last seen on.
 //!
-//! When every drive of a set fails to mount, nothing inside the stores can tell that from a first
-//! run. So this is kept outside them, in the user's state directory.
+//! When every drive of a set fails to mount, nothing inside the stores can tell that from a first run. So the notes are
+//! kept outside the stores, in the user's state directory.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

@@ -26,9 +26,10 @@ pub const ROOT_ID: u64 = 1;
 pub(super) const PRIVATE: u32 = 0o600;
 /// Ids from here up are left to the layers above.
 pub const FIRST_RESERVED_ID: u64 = u64::MAX << 44;
-/// An id is the backing inode number, plus as many of these as make it unique among live entries.
+/// An id is the backing inode number, plus the multiple of this step that makes it unique among live entries.
 const ID_STEP: u64 = 1 << 48;
-/// An expendable file's id is this plus its serial. It never comes again, so the kernel may keep it past an eviction.
+/// An expendable file's id is this plus its serial. Such an id is never reused, so it does no harm if the kernel keeps
+/// it after an eviction.
 const FIRST_SINGLE_USE_ID: u64 = 1 << 62;
 
 #[derive(Default)]
@@ -88,7 +89,7 @@ pub(super) enum Life {
     /// It is being written under no name, so a crash needs no intent to undo that.
     Draft,
     Live,
-    /// The daemon took its name, which the kernel may still hold.
+    /// The daemon removed its name, which the kernel may still have cached.
     Evicted,
     /// It has no name and no user, and its data is being deleted.
     Deleted,
@@ -104,7 +105,7 @@ pub(super) struct Links {
     pub last_directory: Option<Arc<Entry>>,
     /// Of a directory that the daemon has removed: where it is made again if a client turns out to need it.
     pub former_name: Option<Name>,
-    /// How it looked when its last known name went.
+    /// The inode's `stat` when its last known name was removed.
     pub last_seen: Option<Box<Stat>>,
 }
 
@@ -136,7 +137,7 @@ pub struct Entry {
     pub(super) charged: Mutex<Option<u64>>,
     /// Lanes from this one on do not exist.
     pub(super) lanes: AtomicU64,
-    /// That of the backing file, which only the daemon changes.
+    /// The owner of the backing file, which only the daemon changes.
     pub(super) backing_owner: Mutex<Owner>,
     pub(super) in_census: Once,
     /// Its size when it was found, until it is first opened. Only an open file changes it.
@@ -185,7 +186,7 @@ impl Entry {
             if let Some((_, known)) = table.by_inode.get(&status.st_ino) {
                 match known.upgrade() {
                     Some(entry) => return Ok(entry),
-                    // It is being dropped, and leaves the table once it has cleaned up.
+                    // The entry is being dropped, and leaves the table once it has cleaned up.
                     None => drop(table),
                 }
                 std::thread::yield_now();
@@ -193,13 +194,13 @@ impl Entry {
             }
             let id = table.claim_id(if is_expendable { FIRST_SINGLE_USE_ID + serial } else { status.st_ino });
             let entry = Self::new(store, (id, serial), status, origin);
-            // Whoever finds it meanwhile waits here for the record.
+            // Another thread that finds the entry in the table waits on this lock until the record is loaded.
             let mut record = entry.record.lock();
             table.by_inode.insert(status.st_ino, (entry.id, Arc::downgrade(&entry)));
             drop(table);
             match origin {
                 _ if !entry.has_record() => {}
-                // A record kept by inode number may be a dead predecessor's.
+                // A record that is kept by inode number may belong to a deleted file that had the same number.
                 Origin::JustMade => store.set.records.forget(status.st_ino)?,
                 Origin::Existing(directory, name) => {
                     let loaded = store.set.records.load(&descriptor_path(directory).join(name), status.st_ino);
@@ -223,7 +224,7 @@ impl Entry {
         self.id == FIRST_SINGLE_USE_ID + self.serial
     }
 
-    /// If not, none of it is on record as lost or as being changed.
+    /// False if the record has neither a lost range nor an intent.
     pub fn may_have_lost_data(&self) -> bool {
         let record = self.record.lock();
         record.intent.is_some() || !record.lost.is_empty()
@@ -287,7 +288,7 @@ impl Entry {
                 (None, _) if links.naming.has_retained_link() => {
                     action(self.store.set.unlinked.as_fd(), &self.retained_name(), &links)
                 }
-                // The kernel answers this by looking the path up again.
+                // The kernel answers ESTALE by looking the path up again.
                 (None, _) => Err(Errno::STALE.into()),
             };
         }
@@ -297,7 +298,7 @@ impl Entry {
     pub(super) fn descriptor(&self) -> Result<Arc<OwnedFd>> {
         let descriptors = &self.store.descriptors;
         descriptors.get_or_open(self.id, Part::Head, || {
-            // Top down, so that a deep tree does not mean a deep stack.
+            // Open the ancestors from the top down, since recursion in a deep tree could overflow the stack.
             let ancestors = std::iter::successors(self.parent(), |entry| entry.parent());
             let unopened: Vec<_> = ancestors.take_while(|up| descriptors.get(up.id, Part::Head).is_none()).collect();
             for ancestor in unopened.iter().rev() {
@@ -341,7 +342,7 @@ impl Entry {
         steps.iter().find(|(from, _)| from == life).map(|&(_, to)| *life = to).is_some()
     }
 
-    /// Comes before its name is taken, so that nobody opens it meanwhile.
+    /// Call this before the file's name is removed, so that no client opens the file meanwhile.
     pub fn begin_eviction(&self) -> bool {
         self.change_life(&[(Life::Live, Life::Evicted)])
     }
@@ -392,7 +393,7 @@ impl Entry {
         self.delete_data(&record, held)
     }
 
-    /// Follows the removal of its last link.
+    /// Call this after the inode's last link has been removed.
     pub(super) fn delete_data(&self, record: &Record, held: u64) -> Result<()> {
         let (store, last_directory) = (&self.store, self.links.lock().last_directory.take());
         store.descriptors.close(self.id, self.lanes.load(Relaxed));
@@ -456,13 +457,13 @@ impl Drop for Entry {
     fn drop(&mut self) {
         self.purge();
         if self.links.get_mut().naming == Naming::Unknown {
-            // It lives on under a name we never looked up.
+            // The inode lives on under a name we never looked up.
             _ = fs::unlinkat(&self.store.set.unlinked, self.retained_name(), AtFlags::empty());
         }
         self.store.descriptors.close(self.id, self.lanes.load(Relaxed));
         self.retire_inode();
         self.store.entries.lock().ids.remove(&self.id);
-        // Ancestors go one after another, so that a deep tree does not mean a deep stack.
+        // Drop the ancestors in a loop, since recursion in a deep tree could overflow the stack.
         let mut names = std::mem::take(&mut self.links.get_mut().names);
         while let Some(name) = names.pop() {
             if let Some(mut parent) = Arc::into_inner(name.parent) {

@@ -3,8 +3,8 @@
 //! A changed file's record names the *epoch* of its change. A sync of the stores' filesystems makes the epochs before
 //! it durable. If the machine stops, every file that names an epoch that was not durable is distrusted.
 //!
-//! Epochs are short, and each is synced some time after it has ended. A file that is left alone so comes to be trusted,
-//! while one that is rewritten every few seconds keeps moving to a later epoch, and never costs a sync.
+//! Epochs are short, and each is synced some time after it has ended. So a file that is left alone becomes trusted,
+//! while a file that is rewritten every few seconds keeps moving to a later epoch, and never costs a sync.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -27,7 +27,7 @@ use crate::base::error::{Context, Errno, Result};
 const XATTR: &str = "user.spillfs.epochs";
 const FILE: &str = "epochs";
 pub const EPOCH_LENGTH: Duration = Duration::from_secs(5);
-/// So many of the latest are left unsynced. The one before them began 25 seconds ago.
+/// This many of the latest epochs are left unsynced.
 pub const YOUNG_EPOCHS: u32 = 4;
 /// No record names an epoch this far beyond the oldest that is not durable.
 const MOST_OPEN_EPOCHS: u32 = 1 << 12;
@@ -65,7 +65,7 @@ impl SavedEpochs {
         match &store.set.records {
             Records::InFiles(directory) => replace_small_file(directory, FILE, &bytes),
             Records::InXattrs => {
-                // This fits inside the inode, so that a full drive still mounts.
+                // The attribute fits inside the inode, so that a full drive still mounts.
                 let data = data_directory(&store.set)?;
                 fs::fsetxattr(&data, XATTR, &bytes, XattrFlags::empty())?;
                 store.engine.backend().sync_now(&data)
@@ -80,12 +80,13 @@ fn data_directory(set: &StoreSet) -> Result<OwnedFd> {
 
 pub(super) struct Epochs {
     current: AtomicU32,
-    /// Earlier ones are being synced, or have been.
+    /// Earlier epochs are being synced, or have been.
     first_to_await_sync: AtomicU32,
     oldest_open: AtomicU32,
-    /// As this mount found them.
+    /// The lost epochs, as this mount found them.
     lost: Range<u32>,
-    /// How many files have come to name each open epoch during this mount, and still do or have been deleted.
+    /// For each open epoch, how many records were set to it during this mount and have not moved on. Deleted files stay
+    /// counted.
     files: Mutex<BTreeMap<u32, u64>>,
     /// Held while the current epoch changes, and during a sync.
     saved: Mutex<SavedEpochs>,
@@ -120,12 +121,12 @@ impl Epochs {
         epoch < self.oldest_open.load(SeqCst)
     }
 
-    /// The sync that is to make it durable has not begun, and so will cover all that has been done until now.
+    /// True if the sync that will make `epoch` durable has not begun, and so will cover every change made so far.
     pub fn awaits_sync(&self, epoch: u32) -> bool {
         epoch >= self.first_to_await_sync.load(SeqCst)
     }
 
-    /// Whether nothing of a file would be trusted after a power loss, until a sync that is yet to begin.
+    /// Whether a power loss would lose the whole file, and no sync that would change that has begun.
     pub fn distrusts_whole(&self, unsynced: Option<Unsynced>) -> bool {
         unsynced.is_some_and(|since| since.synced_size == 0 && self.awaits_sync(since.epoch))
     }
@@ -138,7 +139,7 @@ impl Epochs {
         !self.lost.is_empty()
     }
 
-    /// A file's record has changed.
+    /// Updates the counts after a file's record has changed.
     pub fn count_move(&self, from: Option<Unsynced>, to: Option<Unsynced>) {
         let (from, to) = (from.map(|since| since.epoch), to.map(|since| since.epoch));
         if from != to {
@@ -169,7 +170,8 @@ impl Store {
             return Ok(());
         }
         let saved = &mut *self.epochs.saved.lock();
-        // After a crash there is no epoch to go on to until the earlier ones are durable.
+        // After a crash the current epoch is the last that may be open, so earlier ones must be made durable before the
+        // next can begin.
         if self.epochs.current() + 1 >= saved.oldest_open + MOST_OPEN_EPOCHS {
             self.sync_epochs_before(self.epochs.current(), saved, lose_unsynced)?;
         }
@@ -204,13 +206,14 @@ impl Store {
         Ok(())
     }
 
-    /// Ends no epoch.
+    /// Syncs the stores' filesystems without ending an epoch.
     pub(super) fn sync_filesystems(&self) -> Result<()> {
         self.sync_each_filesystem(&mut self.epochs.saved.lock())
     }
 
     /// A filesystem reports a failure only once, so the next sync would trust what this one may have dropped. Until
-    /// that is on record as lost, the epochs name another boot, and a mount after a crash takes it for a power loss.
+    /// those bytes are on record as lost, the saved boot identity is made wrong on purpose, so that a mount after a
+    /// crash recovers as from a power loss.
     fn sync_each_filesystem(&self, saved: &mut SavedEpochs) -> Result<()> {
         let synced = self.set.members.iter().enumerate().try_for_each(|(index, member)| {
             self.engine.backend().sync_filesystem(&member.directory).context(|| self.set.describe(index))
@@ -232,7 +235,7 @@ impl Store {
         saved.save(self)
     }
 
-    /// Follows a scan that has put every distrusted file on record as lost.
+    /// Call this after a scan that has put every distrusted file on record as lost.
     pub(super) fn forget_lost_epochs(&self) -> Result<()> {
         self.sync_filesystems()?;
         let mut saved = self.epochs.saved.lock();

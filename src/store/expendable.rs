@@ -27,7 +27,7 @@ impl Entry {
         if self.store.set.is_durable { self.store.engine.backend().sync_now(&*self.descriptor()?) } else { Ok(()) }
     }
 
-    /// Of an expendable directory: files that are found below it from now on have single-use ids.
+    /// Call this on an expendable directory. Files that are looked up below it afterwards get single-use ids.
     pub fn begin_evictions(&self) {
         self.store.has_expendable.store(true, Relaxed);
     }
@@ -46,7 +46,8 @@ pub(super) fn read_list(store: &OwnedFd) -> Result<BTreeSet<PathBuf>> {
 }
 
 impl Store {
-    /// As of the last clean unmount. Only the records say whether they are expendable.
+    /// The directories that were expendable at the last clean unmount. Their records, and not this list, are
+    /// authoritative.
     pub fn listed_expendable(&self) -> Result<BTreeSet<PathBuf>> {
         read_list(&self.set.members[0].directory)
     }
@@ -57,7 +58,7 @@ impl Store {
         }
         let list: Vec<u8> = paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), &[0]].concat()).collect();
         replace_small_file(open_directory(&self.set.members[0].directory, DATA)?, LIST, &list)?;
-        // The list is read only up to a size.
+        // `read_small_file` cuts off a very long list. The next mount must then find the directories by a scan.
         (self.listed_expendable()? != *paths).then(|| self.scan_at_next_mount());
         Ok(())
     }

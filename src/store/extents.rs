@@ -57,7 +57,7 @@ fn by_fiemap(file: &OwnedFd, span: &Span) -> Option<Ranges> {
     Some(allocated)
 }
 
-/// This misses space that is reserved but unwritten, which is then only reserved a second time.
+/// `SEEK_DATA` misses space that is reserved but unwritten, which is then only reserved a second time.
 fn by_seeking(file: &OwnedFd, span: &Span) -> Result<Ranges> {
     let (mut data, mut at) = (Ranges::default(), span.start);
     while at < span.end {

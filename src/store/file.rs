@@ -28,7 +28,7 @@ pub struct StoredFile {
     /// Never held across a system call, so completions may take it.
     pub(super) state: Mutex<Contents>,
     pub(super) io_permit: Mutex<Weak<async_lock::SemaphoreGuardArc>>,
-    /// A copy of the record's, whose lock is held across system calls.
+    /// A copy of the record's identity, since the record's lock is held across system calls.
     identity: OnceLock<u64>,
 }
 
@@ -37,14 +37,14 @@ pub(super) struct Backing {
     pub write_state: WriteState,
     /// The file size that the backing files are sized for.
     pub length: u64,
-    /// A size for which the backing files' lengths and their charge are exact, so that a commit need not look.
+    /// A size for which the backing files' lengths and their charge are exact, so that a commit need not check them.
     pub exact_size: Option<u64>,
     /// The end of the furthest write that had space reserved. Beyond it, space is preallocated.
     pub reserved_end: u64,
     /// Pages that have space on the drive, a superset of those with data. Complete within `extents_known`.
     pub reserved: Ranges,
     pub extents_known: Ranges,
-    /// The same for the file of sums, by its own offsets.
+    /// Like `reserved`, for the file of sums, by its own offsets.
     pub sums_reserved: Ranges,
 }
 
@@ -54,7 +54,8 @@ pub(super) struct Contents {
     /// From here on the drive holds only zeros. The backing files reach at least this far, unless stripes are lost.
     pub data_end: u64,
     pub lost: Ranges,
-    /// As in the record. Reading these is an error, but unlike a loss they are no fault of a writer's.
+    /// As in the record. Reading these ranges is an error, but unlike lost ranges they do not fail a writer's `fsync`
+    /// or `close`.
     pub unwritten: Ranges,
     /// Written since the last sync.
     pub unsynced: Ranges,
@@ -62,12 +63,13 @@ pub(super) struct Contents {
     pub times: Option<(SystemTime, SystemTime)>,
     /// After a crash, a page whose checksum may belong to bytes that were rolled back.
     pub cut_page: Option<u64>,
-    /// A small file's sums, which its record gets whenever that is saved. Those past the end are zero.
+    /// A small file's sums, which are copied into its record whenever the record is saved. Sums past the end of the
+    /// vector are zero.
     pub small_sums: Option<Vec<Sum>>,
 }
 
 impl StoredFile {
-    /// At most one may exist for an entry. Finishes what a crash interrupted.
+    /// At most one `StoredFile` may exist for an entry. Finishes what a crash interrupted.
     pub fn open(entry: Arc<Entry>) -> Result<Self> {
         let record = entry.record.lock().clone();
         let size = match record.intent {
@@ -146,7 +148,7 @@ impl StoredFile {
         Ok((member, file.context(|| store.set.describe(member))?))
     }
 
-    /// The same if it is open already, which takes no system call.
+    /// Like `lane`, but only if the lane is already open, so it makes no system call.
     pub(super) fn open_lane(&self, lane: u64) -> Option<(usize, Arc<OwnedFd>)> {
         let (descriptors, layout) = (&self.store().descriptors, self.layout());
         match layout.is_striped() {
@@ -207,14 +209,15 @@ impl StoredFile {
         self.state.lock().lost.touches(span)
     }
 
-    /// Fails if any of `span` was lost. The error names no path, since the client may not know them all.
+    /// Fails if any of `span` was lost. The error names no path, since the file may have other names that the client
+    /// should not learn.
     pub fn check_intact(&self, span: &Span) -> Result<()> {
         let Some(lost) = self.state.lock().lost.within(span).next() else { return Ok(()) };
         let advice = "rewrite them, truncate them away or remove the file";
         Err(Error::io(format!("bytes {} to {} were lost; {advice}", lost.start, lost.end)))
     }
 
-    /// The same for a reader, who must not get zeros for bytes that were never written either.
+    /// Like [`Self::check_intact`], and also fails for the unwritten gaps of an expendable file.
     pub fn check_readable(&self, span: &Span) -> Result<()> {
         self.check_intact(span)?;
         let Some(hole) = self.state.lock().unwritten.within(span).next() else { return Ok(()) };
@@ -242,7 +245,8 @@ impl StoredFile {
         }
     }
 
-    /// The same. If it fails, the loss holds only while the file is open.
+    /// Like [`Self::lose`], but reports a failure to save the record. If it fails, the loss holds only while the file
+    /// is open.
     pub fn try_to_lose(&self, spans: &Ranges, cause: &Error) -> Result<()> {
         let mut state = self.state.lock();
         let within: Vec<Span> = spans.within(&(0..state.size)).collect();

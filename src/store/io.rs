@@ -21,7 +21,7 @@ use crate::engine::{Buffer, DriveError, Operation, PAGE, Requester, Segment, Sha
 const MOST_UNSYNCED_RANGES: usize = 64;
 
 impl Store {
-    /// Whatever the drive said, the client's bytes did not move: that is EIO.
+    /// Reports a drive's error as EIO, whatever its errno was.
     pub(super) fn drive_error(&self, failure: DriveError) -> Error {
         match failure.error.errno {
             // The client's own memory is at fault.
@@ -54,7 +54,7 @@ impl StoredFile {
         Ok(segments)
     }
 
-    /// All the I/O of a file shares one, so that a file on a stuck drive cannot take them all.
+    /// All the I/O of a file shares one permit, so that a file on a stuck drive cannot use up the permits.
     pub(super) async fn io_permit(&self) -> Arc<SemaphoreGuardArc> {
         if let Some(permit) = self.io_permit.lock().upgrade() {
             return permit;
@@ -87,7 +87,7 @@ impl StoredFile {
             Ok(suspect) if !suspect.is_empty() => suspect,
             other => return (buffer, other.map(drop)),
         };
-        // The fault may have been on the way from the drive, and a loss is for good.
+        // Read again before recording a permanent loss, since the bytes may have been corrupted in transit.
         let (buffer, damaged) = self.read_and_verify(buffer, base, &suspect, requester).await;
         task::leave_io_thread().await;
         let result = damaged.and_then(|damaged| {
@@ -163,7 +163,8 @@ impl StoredFile {
         requester: Requester,
     ) -> Result<()> {
         let _permit = self.io_permit().await;
-        // The file may grow while the drive works, so only this one reading says where the last page was cut.
+        // Read the size once: the file may grow during the write, and `note_written` must get the ranges that were
+        // really written.
         let size = self.size();
         let stored: Ranges = pages.iter().map(|span| self.up_to(&span, size)).collect();
         let writing = || async {
@@ -179,7 +180,7 @@ impl StoredFile {
         result
     }
 
-    /// The sums are made while the drives work. After a failure the caller goes on where it may block.
+    /// Computes the sums while the drives write. After a failure it returns on a thread that may block.
     async fn write_with_sums<F: Future<Output = Result<Result<(), DriveError>>>>(
         &self,
         pages: &Ranges,
@@ -271,7 +272,8 @@ impl StoredFile {
         self.write_with_sums(&pages.clone().into(), writing, |pages| sums_of_shared(memory, at, pages)).await
     }
 
-    /// A blocking read that heeds neither checksums nor loss. What the lanes lack is left as it is.
+    /// A blocking read that heeds neither checksums nor loss. Where a lane is missing or short, `bytes` is left
+    /// unchanged.
     pub fn read_unchecked(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
         for (piece, lane, offset) in self.layout().pieces(&(start..self.size().min(start + bytes.len() as u64))) {
             let Some((_, file)) = if_exists(self.lane(lane, OFlags::empty()))? else { continue };

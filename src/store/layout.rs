@@ -13,7 +13,7 @@ impl Layout {
         self.stores > 1
     }
 
-    /// Identities count up, so small files take turns.
+    /// Identities are consecutive, so small files go to the stores round-robin.
     pub fn store_of(self, identity: u64, lane: u64) -> usize {
         ((identity % self.stores + lane) % self.stores) as usize
     }

@@ -1,4 +1,4 @@
-//! One daemon to a store, and a wait for one that is on its way out.
+//! The locks that allow one daemon on a store at a time. Taking them waits for a daemon that is shutting down.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -19,8 +19,8 @@ pub fn lock_directory(store: &OwnedFd) -> Result<()> {
     acquire(store, store, FlockOperation::NonBlockingLockExclusive)
 }
 
-/// Keeps out other machines: NFS and Lustre pass a lock on to their servers only if it is on a regular file.
-/// `None` if there can be no such lock, and then the [heartbeat](super::state) alone does that.
+/// Keeps out other machines: NFS and Lustre pass a lock on to their servers only if it is on a regular file. `None` if
+/// there can be no such lock, and then the [heartbeat](super::state) alone keeps them out.
 pub fn lock_file(store: &OwnedFd, writable: bool) -> Result<Option<OwnedFd>> {
     let (flags, operation) = match writable {
         true => (OFlags::RDWR | OFlags::CREATE, FlockOperation::NonBlockingLockExclusive),

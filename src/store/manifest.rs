@@ -18,12 +18,12 @@ pub struct Manifest {
     pub format: u64,
     pub set: String,
     pub index: usize,
-    /// Where the set's stores were made. Only the count binds; the paths are for messages.
+    /// Where the set's stores were made. Only their number is checked; the paths are for messages.
     pub stores: Vec<String>,
     pub stripe_size: u64,
     /// False until every store of the set has its manifest.
     pub complete: bool,
-    // The rest counts in the first store only.
+    // The remaining fields are read from the first store only.
     pub records: RecordHome,
     pub checksum: bool,
     pub capacity: Option<u64>,

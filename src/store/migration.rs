@@ -19,7 +19,7 @@ use crate::base::text::quoted;
 use crate::engine::descriptor_path;
 
 /// Releases of format 1 could drop a directory from the list of expendable ones and leave the setting in its record.
-/// Its user has seen an ordinary directory since, and the scan after a crash would start to delete its files.
+/// Its user has taken it for an ordinary directory since, yet the scan after a crash would start to delete its files.
 /// The store must have been closed cleanly, since only then is the list complete.
 pub fn lift_unlisted_settings(store: &OwnedFd, records: &Records) -> Result<()> {
     let (listed, files, mut pending) = (read_list(store)?, open_area(store, "files")?, vec![PathBuf::new()]);

@@ -88,7 +88,7 @@ pub struct Store {
     /// Files with no name left, which hold space until their last user lets go.
     unlinked: Mutex<HashMap<u64, std::sync::Weak<Entry>>>,
     descriptors: descriptors::Descriptors,
-    /// Files with I/O in flight, each of which keeps descriptors open outside the cache of them.
+    /// Bounds the files with I/O in flight, since each keeps descriptors open outside the descriptor cache.
     io_permits: Arc<async_lock::Semaphore>,
     space: space::Space,
     epochs: epochs::Epochs,
@@ -103,7 +103,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Gives the store and its root directory. Call [`Entry::recover`] on that before any change.
+    /// Gives the store and its root directory. Call [`Entry::recover`] on the root before any change.
     pub fn open(set: StoreSet, engine: Engine) -> Result<(Arc<Self>, Arc<Entry>)> {
         let budget = descriptors::budget(set.members.len());
         let most_open_files = (budget / (set.members.len() + 2)).max(4);
@@ -147,7 +147,7 @@ impl Store {
         self.census.update(|tally| tally.has_unknown_owners = true);
     }
 
-    /// Syncs the stores, and records a clean stop if it is one. Every file must have been committed.
+    /// Syncs the stores, and records a clean stop unless the next mount must scan. Every file must have been committed.
     pub fn close(&self, lose_unsynced: LoseUnsynced) -> Result<()> {
         self.await_deletions(Duration::MAX);
         self.sync(lose_unsynced)?;

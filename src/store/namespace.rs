@@ -29,7 +29,7 @@ pub enum NewEntry<'a> {
 /// How the daemon removes a file of its own accord.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Eviction {
-    /// Nothing refers to its data.
+    /// Nothing refers to the file's data, so it is deleted with the name.
     AtOnce,
     UntilPurged,
 }
@@ -150,7 +150,7 @@ impl Entry {
         made.set_first_owner(owner).map(|()| made)
     }
 
-    /// The same, for one that is opened once and then given to [`Self::publish`].
+    /// Like [`Self::make_unnamed`], for a file that is opened once and then given to [`Self::publish`].
     pub fn make_draft(&self, owner: Owner) -> Result<Arc<Self>> {
         self.make_unnamed(owner).inspect(|draft| *draft.life.lock() = Life::Draft)
     }
@@ -207,7 +207,7 @@ impl Entry {
         victim: &Arc<Self>,
         decide: impl FnOnce() -> Result<Eviction>,
     ) -> Result<()> {
-        // This may ask every drive, which must not happen under the lock.
+        // Measuring the file may `stat` it on every drive, which must not happen under the lock.
         _ = victim.held_bytes();
         let _changing = self.lock_for_change();
         let directory = self.directory()?;
@@ -225,7 +225,7 @@ impl Entry {
         let directory = parent.directory()?;
         let mut links = self.links.lock();
         let known = links.names.iter().find(|known| known.is(&parent, &name)).ok_or(Errno::NOENT)?;
-        // Set first, so that whoever finds the directory gone finds this too.
+        // Set before the removal, so that a thread which finds the directory gone also finds its former name.
         links.former_name = Some(known.clone());
         drop(links);
         let removal = || Ok(fs::unlinkat(&directory, &name, AtFlags::REMOVEDIR)?);
@@ -338,7 +338,7 @@ impl Entry {
         Ok(listed)
     }
 
-    /// Few enough of them to hold up no client, and the offset of the rest.
+    /// A batch of names from `offset` on, small enough not to hold up clients, and the offset of the next batch.
     pub fn list_some(&self, offset: u64) -> Result<(Vec<Listed>, Option<u64>)> {
         let (mut listed, mut rest) = (Vec::new(), None);
         self.list_from(offset, |id, next, kind, name| {

@@ -8,7 +8,7 @@ use super::manifest::MANIFEST;
 use crate::base::error::{Context, Errno, Error, Result, if_exists};
 use crate::base::text::quoted;
 
-/// `mount` makes a missing store below this. A path that fails to answer is not missing.
+/// The deepest part of `store` that exists; `mount` makes the rest. Only ENOENT counts as missing.
 pub fn nearest_existing(store: &Path) -> &Path {
     let is_missing = |path: &Path| path.symlink_metadata().is_err_and(|error| Error::from(error).errno == Errno::NOENT);
     store.ancestors().find(|path| !is_missing(path)).unwrap_or(store)
@@ -28,7 +28,8 @@ pub fn refuse_if_mistyped(store: &Path) -> Result<()> {
     )))
 }
 
-/// The same for a directory whose name may well hold a colon or a comma.
+/// Like [`refuse_if_mistyped`], but checks only for what a shell should have expanded, since this directory's name may
+/// well hold a colon or a comma.
 pub fn refuse_if_unexpanded(directory: &Path) -> Result<()> {
     let whole = std::path::absolute(directory)?;
     let missing = whole.strip_prefix(nearest_existing(&whole)).unwrap_or(&whole);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::ranges::{EVERYTHING, Ranges, Span};
 
-/// The first byte of a record. Format 1 had flags there, which stay below it.
+/// The first byte of a record. Format 1 has flags there, whose values are all smaller.
 const FORMAT_MARK: u8 = 0x20;
 /// Room for the mark, an identity, and a small file's intent and epoch.
 const ROOM_BEFORE_SUMS: usize = 32;
@@ -109,7 +109,8 @@ impl Record {
         ];
         let mut bytes = with_fields(vec![FORMAT_MARK], changing.into_iter().flatten());
         if self.sums.is_some() {
-            // With sums a record may fill the inode. An intent must not push it out, since the drive may be full.
+            // With sums, a record may fill the inode. The padding keeps a later intent from pushing the record out into
+            // a block of its own, which would fail on a full drive.
             bytes.resize(bytes.len().max(ROOM_BEFORE_SUMS), 0);
         }
         let (lost, unwritten) = (self.lost.coarsened(most_ranges), self.unwritten.coarsened(most_ranges));

@@ -68,7 +68,8 @@ impl Records {
         }
     }
 
-    /// Runs `action` while the record takes as much room as it may come to need, so that `action` cannot take that.
+    /// Pads the record to the size that it may come to need while `action` runs, so that the attribute which `action`
+    /// sets cannot take that room.
     pub fn reserving_room<T>(&self, file: &OwnedFd, record: &Record, action: impl FnOnce() -> Result<T>) -> Result<T> {
         if let Self::InFiles(_) = self {
             return action();

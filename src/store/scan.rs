@@ -22,7 +22,8 @@ pub struct Recovery {
     pub interrupted: u64,
     /// Stripes, sums and unlinked files that belonged to no file.
     pub orphans: u64,
-    /// The expendable directories that it met. If the store is still being scanned, the caller must do those.
+    /// The expendable directories that it met. If the store is still being scanned, the caller must scan these
+    /// directories.
     pub expendable: Vec<Arc<Entry>>,
 }
 
@@ -62,7 +63,7 @@ impl Entry {
         failures
     }
 
-    /// Of the root. A read-only set is only counted.
+    /// Call this on the root. A read-only set is counted, but not repaired.
     pub fn recover(
         self: &Arc<Self>,
         scan: Scan,
@@ -77,11 +78,13 @@ impl Entry {
             tracing::warn!("the last daemon stopped uncleanly or with files open, so the stores are scanned");
         }
         if set.is_durable {
-            // Neither may keep a full or failing drive from mounting, so that files can be read and deleted.
+            // A failure of these two steps must not keep a full or failing drive from mounting, so that files can be
+            // read and deleted.
             if let Err(error) = store.record_boot_identity() {
                 tracing::warn!("{}: a power loss may go unnoticed: cannot save its epochs: {error}", set.describe(0));
             }
-            // What a killed daemon removed must stay removed once its stripes are swept.
+            // Make a killed daemon's unlinks durable before their stripes are swept, or a power loss could bring the
+            // names back.
             if let Err(error) = if set.was_unclean { store.sync(lose_unsynced) } else { Ok(()) } {
                 tracing::warn!("cannot sync {error}");
             }

@@ -22,10 +22,10 @@ use crate::base::text::{quoted, random_name};
 pub const SCRATCH_MARKER: &str = "scratch.json";
 const PREFIX: &str = "spillfs-scratch-";
 const LOGS: [&str; 2] = ["spillfs.log", "spillfs.log.old"];
-/// A directory that is without its marker for longer is not being made.
+/// A directory that has had no marker for longer than this was abandoned while it was being made.
 const LONGEST_CREATION: Duration = Duration::from_secs(600);
 
-/// What else a killed daemon leaves.
+/// The volume's mountpoint, where a killed daemon leaves a dead mount to be removed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ScratchMountpoint {
     /// Escaped.
@@ -36,7 +36,7 @@ pub struct ScratchMountpoint {
 
 #[derive(Serialize, Deserialize)]
 struct Marker {
-    /// A copy under another name was made to be kept.
+    /// The directory's own name. A copy under another name does not match, and so is never removed.
     directory: String,
     boot: Option<String>,
     mountpoint: ScratchMountpoint,
@@ -72,7 +72,7 @@ impl ScratchDirectory {
         Ok(made)
     }
 
-    /// This user's in `parent` whose daemons are dead.
+    /// This user's scratch directories in `parent` whose daemons are dead.
     pub fn abandoned_in(parent: &Path) -> impl Iterator<Item = (Self, ScratchMountpoint)> {
         std::fs::read_dir(parent).into_iter().flatten().flatten().filter_map(|item| {
             let name = item.file_name().into_string().ok().filter(|name| name.starts_with(PREFIX))?;
@@ -92,14 +92,15 @@ impl ScratchDirectory {
         let file = File::from(fs::open(path.join(SCRATCH_MARKER), flags, Mode::empty()).ok()?);
         file.try_lock().ok()?;
         let marker: Marker = serde_json::from_reader(&file).ok()?;
-        // Elsewhere a free lock does not show that a daemon on another machine is dead.
+        // On a shared filesystem, a free lock does not show that a daemon on another machine is dead.
         let is_local = mounts::shared_filesystem(&path).is_none();
         let is_dead = is_local || (marker.boot.is_some() && marker.boot == boot_id());
         (is_dead && marker.directory == name && !path.join(MANIFEST).exists())
             .then(|| (Self { path, marker: file }, marker.mountpoint))
     }
 
-    /// Only what a daemon makes, and the marker last, so that the next one can finish the work.
+    /// Removes only what a daemon makes. The marker goes last, so that the next daemon can finish an interrupted
+    /// removal.
     fn remove(&self) -> Result<()> {
         if let Some(mount) = mounts::all().into_iter().find(|mount| mount.point.starts_with(&self.path)) {
             return Err(Error::invalid(format!("something is mounted at {}", quoted(mount.point))));
@@ -120,7 +121,7 @@ impl Drop for ScratchDirectory {
     }
 }
 
-/// It then holds an empty marker at most.
+/// Removes a directory whose creation was interrupted. Such a directory holds at most an empty marker.
 fn remove_if_unfinished(directory: &Path) {
     let marker = directory.join(SCRATCH_MARKER);
     if marker.symlink_metadata().is_ok_and(|status| status.len() == 0) {

@@ -176,7 +176,8 @@ impl StoreSet {
             manifest,
             members,
         };
-        // Sums count as absent before the first change that ignores them, and present once all are made.
+        // When checksums are turned off, the manifest must say so before the first write. When they are turned on, it
+        // says so only after the scan has computed them all.
         set.save_settings(set.checksum && set.manifest.checksum)?;
         Ok(set)
     }
@@ -186,7 +187,7 @@ impl StoreSet {
         if self.is_durable && wanted != self.manifest { wanted.save(&self.members[0].directory) } else { Ok(()) }
     }
 
-    /// Tells other processes that the set is worth waiting for.
+    /// Tells other processes that the set is being closed, so that they wait for its lock.
     pub fn announce_closing(&self) -> Result<()> {
         self.state_files.as_ref().map_or(Ok(()), |files| files.announce_closing())
     }
@@ -194,7 +195,7 @@ impl StoreSet {
     pub(super) fn close(&self, is_clean: bool) -> Result<()> {
         let Some(state_files) = self.state_files.as_ref().filter(|_| is_clean) else { return Ok(()) };
         state_files.remove()?;
-        // The rings would hold the directories' locks until the kernel has torn them down.
+        // Unlock explicitly, since the rings would hold the directories' locks until the kernel has torn them down.
         let mut locks = self.lock_files.iter().chain(self.members.iter().map(|member| &member.directory));
         Ok(locks.try_for_each(|lock| fs::flock(lock, fs::FlockOperation::Unlock))?)
     }
@@ -233,7 +234,8 @@ impl StoreSet {
     }
 }
 
-/// Refuses a set that another machine uses. If it is to be changed, marks it as in use, and brings it to today's format.
+/// Refuses a set that another machine uses. If it is to be changed, marks it as in use, and brings it to the current
+/// format.
 fn claim(
     members: &[Member],
     manifests: &mut [Manifest],
@@ -249,7 +251,8 @@ fn claim(
     }
     let stores = members.iter().map(|member| member.directory.try_clone()).collect::<Result<_, _>>()?;
     let state_files = StateFiles::create(stores, &options.purpose, is_shared)?;
-    // Before any file's record is written, so that a release that cannot read those refuses the set.
+    // Raise the version before any record is written, so that a release which cannot read the new records refuses the
+    // set.
     for (member, manifest) in members.iter().zip(manifests).filter(|(_, manifest)| manifest.format < FORMAT_VERSION) {
         manifest.upgrade(&member.directory).context(|| format!("cannot upgrade {}", about(&member.path)))?;
     }
@@ -354,8 +357,8 @@ fn make_areas(store: &OwnedFd, manifest: &Manifest, access: SetAccess) -> Result
     };
     let data = make(store, DATA, 0o700)?;
     if manifest.checksum {
-        // On btrfs, files below then inherit overwriting in place, so that reserved space holds. That turns off
-        // its own checksums. Other filesystems refuse the flag.
+        // On btrfs, files below then inherit overwriting in place, so that reserved space holds. The flag turns off
+        // btrfs's own checksums, so it is set only if the volume has its own. Other filesystems refuse the flag.
         _ = fs::ioctl_getflags(&data).and_then(|flags| fs::ioctl_setflags(&data, flags | IFlags::NOCOW));
     }
     let areas = ["stripes", "files", "unlinked", "sums", "records"];

@@ -11,7 +11,7 @@ use super::manifest::{read_small_file, replace_small_file};
 use crate::base::error::{Errno, Error, Result, if_exists};
 use crate::base::size::{GIB, format_size};
 
-/// Expendable files leave this much of each drive free, for metadata and for other programs.
+/// Expendable files leave one part in this many of each drive free, for metadata and for other programs.
 const HEADROOM_SHARE: u64 = 50;
 const MOST_HEADROOM: u64 = GIB;
 const FEWEST_FREE_INODES: u64 = 16;
@@ -19,7 +19,7 @@ const USED_FILE: &str = "data/used";
 
 pub(super) struct Space {
     capacity: Option<u64>,
-    /// A scan counts it, or it comes from the last clean unmount.
+    /// Starts from a scan's count, or from the count saved at the last clean unmount.
     used: AtomicU64,
 }
 
@@ -35,7 +35,7 @@ impl Space {
         self.used.fetch_update(Relaxed, Relaxed, fits).map(drop).map_err(full)
     }
 
-    /// For space that is taken already.
+    /// Adds space that is already in use, without checking the capacity.
     pub fn count(&self, bytes: u64) {
         self.used.fetch_add(bytes, Relaxed);
     }
@@ -66,7 +66,8 @@ impl Store {
         saved.and_then(|text| serde_json::from_slice(&text).ok()).map(|bytes| self.space.count(bytes)).is_some()
     }
 
-    /// If that fails, or a scan has not finished counting, the next mount counts anew.
+    /// Saves the count for the next mount. If saving fails, or a scan has not finished counting, the next mount counts
+    /// anew.
     pub(super) fn save_stored_bytes(&self) {
         let (directory, text) = (&self.set.members[0].directory, self.stored_bytes().to_string());
         if self.is_being_scanned() || replace_small_file(directory, USED_FILE, text.as_bytes()).is_err() {
@@ -91,7 +92,7 @@ impl Store {
         Ok(self.drive_shortfall(needed)?.max(of_capacity))
     }
 
-    /// The same for the drives alone.
+    /// Like [`Self::shortfall`], but ignores the capacity.
     pub fn drive_shortfall(&self, needed: u64) -> Result<u64> {
         let drives = self.drive_usage()?;
         let headroom = (drives.total / HEADROOM_SHARE).min(MOST_HEADROOM * self.set.layout.stores);
@@ -113,7 +114,7 @@ impl Store {
             let share = |blocks: u64| blocks.saturating_mul(drive.f_frsize) / sharing;
             usage.total += share(drive.f_blocks);
             usage.used += share(drive.f_blocks.saturating_sub(drive.f_bfree));
-            // Stripes are even, so the fullest drive decides. One that reports no size has no limit.
+            // Stripes are even, so the fullest drive decides. A filesystem that reports no size has no limit.
             if drive.f_blocks > 0 {
                 usage.available = usage.available.min(share(drive.f_bavail).saturating_mul(members.len() as u64));
             }
@@ -130,7 +131,7 @@ impl Store {
         entries.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// How many those are, and the space they hold.
+    /// The number of [`Self::unlinked_entries`], and the space they hold.
     pub fn unlinked_usage(&self) -> (usize, u64) {
         let entries = self.unlinked_entries();
         (entries.len(), entries.iter().filter_map(|entry| entry.held_bytes().ok()).sum())
@@ -151,7 +152,7 @@ impl Entry {
         areas.map(|area| Ok(status_of(area)?.as_ref().map_or(0, allocated))).sum()
     }
 
-    /// Tells a scan that is under way of this file, unless it knows.
+    /// If a scan is under way, counts this file in it, once.
     pub(super) fn enter_census(&self) -> Result<()> {
         let (store, mut outcome) = (&self.store, Ok(()));
         let count = || {

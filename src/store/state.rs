@@ -1,7 +1,8 @@
 //! `data/state`, which exists from mount to clean unmount and says who has the store.
 //!
 //! A shared filesystem can be mounted so that no lock reaches other machines. So on such a filesystem the holder also
-//! rewrites the file every second, and whoever finds the file there watches it before taking it for a crash's.
+//! rewrites the file every second, and a process that finds the file watches it for changes before concluding that the
+//! holder crashed.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -59,7 +60,7 @@ impl Holder {
         (self.pid, &self.pid_scope, &self.host) == (other.pid, &other.pid_scope, &other.host)
     }
 
-    /// A process in another container or on another machine cannot be seen.
+    /// False for a process in another container or on another machine, which cannot be seen from here.
     pub fn is_known_to_be_dead(&self) -> bool {
         (self.pid_scope.is_none() || self.pid_scope == pid_scope()) && !is_running(self.pid)
     }
@@ -101,7 +102,7 @@ pub struct StateFiles {
     stores: Vec<OwnedFd>,
     /// `None` once they have been removed.
     holder: Mutex<Option<Holder>>,
-    /// The last holder did not remove its own.
+    /// The previous holder did not remove its state files.
     pub were_there: bool,
 }
 
@@ -120,7 +121,7 @@ impl StateFiles {
         let files = Arc::new(Self { stores, holder: Mutex::new(Some(holder)), were_there });
         if is_shared {
             if were_there {
-                // Of those that take over from a dead holder at the same time, the last to write wins.
+                // Of several daemons that take over from a dead holder at the same time, the last to write wins.
                 std::thread::sleep(HEARTBEAT_INTERVAL);
                 files.beat()?;
             }
@@ -141,14 +142,14 @@ impl StateFiles {
         Ok(())
     }
 
-    /// Tells other processes that the set is worth waiting for.
+    /// Tells other processes that the set is being closed, so that they wait for its lock.
     pub fn announce_closing(&self) -> Result<()> {
         let Some(holder) = &mut *self.holder.lock() else { return Ok(()) };
         holder.closing = true;
         self.stores.iter().try_for_each(|store| holder.write(store, OFlags::CREATE))
     }
 
-    /// The first store's goes last, since that is the one that a mount looks at.
+    /// The first store's file goes last, since that is the one that a mount looks at.
     pub fn remove(&self) -> Result<()> {
         *self.holder.lock() = None;
         let remove = |store| if_exists(fs::unlinkat(store, STATE_FILE, AtFlags::empty())).map(drop);

@@ -61,7 +61,7 @@ impl KnownSums {
         Self { pages, sums }
     }
 
-    /// The sums of `pages`, whose bytes are read only where it does not know them.
+    /// The sums of `pages`, computed from `bytes` only for the pages that are not known.
     pub(super) fn completed(&self, pages: &Span, bytes: &[u8]) -> Vec<Sum> {
         let sum_of_page = |(page, bytes): (Span, &[u8])| match self.pages.contains(&page.start) {
             true => self.sums[((page.start - self.pages.start) / PAGE) as usize],
@@ -75,7 +75,7 @@ fn indices_of(span: &Span) -> std::ops::Range<usize> {
     (span.start / PAGE) as usize..span.end.div_ceil(PAGE) as usize
 }
 
-/// In the file of sums.
+/// Where the sums of `span` lie in the file of sums.
 fn place_of(span: &Span) -> Span {
     let (indices, size) = (indices_of(span), size_of::<Sum>() as u64);
     indices.start as u64 * size..indices.end as u64 * size
@@ -91,7 +91,7 @@ impl StoredFile {
         self.has_sums() && self.state.lock().small_sums.is_none()
     }
 
-    /// `None` if the file has none, unless `flags` creates it.
+    /// `None` if there is no file of sums, unless `flags` creates it.
     pub(super) fn sums_file(&self, flags: OFlags) -> Result<Option<Arc<OwnedFd>>> {
         if self.has_sums_file() { self.open_sums_file(flags) } else { Ok(None) }
     }
@@ -106,7 +106,8 @@ impl StoredFile {
         if_exists(store.descriptors.get_or_open(self.entry.id, Part::Sums, open)).context(|| store.set.describe(0))
     }
 
-    /// Stores the sums of the pages from `start` on, unless the file is large. That never blocks.
+    /// Stores the sums of the pages from `start` onin memory, without blocking. False if the file keeps its sums in a
+    /// file of sums.
     fn save_small_sums(&self, start: u64, sums: &[Sum]) -> bool {
         let Some(all) = &mut self.state.lock().small_sums else { return false };
         for (index, &sum) in ((start / PAGE) as usize..).zip(sums) {
@@ -209,7 +210,8 @@ impl StoredFile {
         Ok(())
     }
 
-    /// The record says so once it is next saved. Until then it has the sums of all that a crash would keep.
+    /// The record drops its sums when it is next saved. Until then they still cover all the data that a crash would
+    /// keep.
     pub(super) fn move_sums_to_file(&self, backing: &Backing) -> Result<()> {
         loop {
             let Some(sums) = self.state.lock().small_sums.clone() else { return Ok(()) };
@@ -293,7 +295,7 @@ impl StoredFile {
         self.entry.update_record(|record| record.sums = sums)
     }
 
-    /// Trusts what the drive holds for `pages`.
+    /// Computes the sums of `pages` from what the drive holds, which it takes to be right.
     fn compute_sums(&self, pages: &Span) -> Result<()> {
         let mut bytes = vec![0; length(pages) as usize];
         self.read_unchecked(pages.start, &mut bytes)?;

@@ -14,7 +14,7 @@ use crate::base::ranges::Ranges;
 use crate::base::task;
 
 impl Store {
-    /// The files come with the numbers of their stores. The caller goes on where it may block.
+    /// The files come with the numbers of their stores. Returns on a thread that may block.
     async fn sync_files(&self, files: Vec<(usize, Arc<OwnedFd>)>) -> Result<()> {
         if self.set.is_scratch() {
             return Ok(());
@@ -50,7 +50,7 @@ impl StoredFile {
         // After a failed flush the drive may have dropped anything it had not yet made durable.
         store.sync_files(self.backing_files()?).await.inspect_err(|error| self.lose(&at_stake, error))?;
         self.state.lock().unsynced = Ranges::default();
-        // Only now, since the record could otherwise become durable ahead of the data.
+        // The record changes only after the data is synced, since it could otherwise become durable ahead of the data.
         self.record_synced()?;
         store.sync_files(vec![(0, self.entry.descriptor()?)]).await?;
         drop(permit);

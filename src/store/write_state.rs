@@ -19,7 +19,7 @@ pub enum WriteState {
     /// The drive has everything, and the record has no intent.
     #[default]
     Committed,
-    /// The same, except that stripes are missing. The next change makes them anew.
+    /// Committed, but some stripes are missing. The next change makes them anew.
     Incomplete,
     /// A crash left this intent, and it has not been carried out yet.
     Interrupted(Intent),
@@ -29,7 +29,7 @@ pub enum WriteState {
 #[derive(Debug)]
 pub struct Change {
     intent: Intent,
-    /// By whether they only append, and id.
+    /// The unfinished writers, as (only appends, id).
     unfinished: BTreeSet<(bool, u64)>,
     /// The size when a writer last finished, or the change began.
     finished_size: u64,
@@ -68,7 +68,7 @@ impl WriteState {
         matches!(self, Self::Changing(change) if !change.unfinished.is_empty())
     }
 
-    /// Those that do not only append.
+    /// Whether any unfinished writer does more than append.
     pub fn has_unfinished_overwriters(&self) -> bool {
         matches!(self, Self::Changing(change) if change.unfinished.first().is_some_and(|(only_appends, _)| !only_appends))
     }

@@ -284,7 +284,7 @@ impl Doctor {
     }
 }
 
-/// Of a store in the stats. It is escaped.
+/// The escaped path of a store in the stats.
 fn path_of(store: &Value) -> &str {
     store["path"].as_str().unwrap_or_default()
 }

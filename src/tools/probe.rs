@@ -25,7 +25,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 pub enum Subject {
     /// Answered with a [`MountReport`].
     Mount,
-    /// A store that a mount uses. Answered, like the next, with a [`store_probe::StoreReport`].
+    /// A store that a mount uses. Answered, like `GivenStore`, with a [`store_probe::StoreReport`].
     MountedStore,
     /// A store, or a path meant to be one.
     GivenStore,

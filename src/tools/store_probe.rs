@@ -18,7 +18,7 @@ use crate::store::{MANIFEST, SCRATCH_MARKER, nearest_existing, probe_direct_io, 
 pub struct StoreReport {
     /// Absolute, free of links, and escaped.
     pub path: String,
-    /// If not, the directory that it would be made in was tried.
+    /// If false, the directory that the store would be made in was tried.
     pub exists: bool,
     pub device: Option<u64>,
     /// The type of its filesystem, if other machines may have that mounted too.

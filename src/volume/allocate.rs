@@ -44,7 +44,7 @@ impl Handle {
             self.file.stored.prepare_zeroing(span, self.as_overwriter())?;
         }
         if !pages.is_empty() {
-            // Written first, so that nothing is lost if the drive cannot punch holes.
+            // Flush first, so that nothing is lost if the drive cannot punch holes.
             cache.flush(&self.file, &pages).await;
             task::leave_io_thread().await;
             let punched = self.file.stored.punch(&pages);

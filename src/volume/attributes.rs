@@ -79,7 +79,7 @@ impl Attributes {
         }
     }
 
-    /// What a write does to a set-id file.
+    /// Clears the set-id bits, as a write does.
     pub fn drop_set_id(&self, entry: &Entry) -> Result<()> {
         self.drop_set_id_unless(entry, || false)
     }

@@ -55,7 +55,7 @@ impl Handle {
         self.report_flush(started, &EVERYTHING)
     }
 
-    /// Says that its last descriptor and mapping are gone.
+    /// Notes that the handle's last descriptor and mapping are gone.
     pub fn release(&self) {
         self.descriptors.note_close();
     }

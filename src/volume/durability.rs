@@ -1,4 +1,4 @@
-//! Mending what a crash left, and keeping what a power loss or a failed sync can harm small and known.
+//! Recovery after a crash, and the periodic syncs that bound what a power loss or a failed sync can lose.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -31,7 +31,7 @@ impl Durability {
         Ok(recovery)
     }
 
-    /// From now on, a committed file that is left alone comes to survive a power loss.
+    /// Starts the thread that ends epochs, which makes committed files durable once they are left alone.
     pub fn start_ending_epochs(self: &Arc<Self>) -> Result<()> {
         if !self.store.set.is_durable {
             return Ok(());
@@ -39,7 +39,7 @@ impl Durability {
         let (this, mut due) = (self.clone(), Instant::now());
         start_thread(move || {
             loop {
-                // A slow sync must not add to the time that the next files wait.
+                // Keep a fixed schedule, so that a slow sync does not delay the next epochs.
                 due += EPOCH_LENGTH;
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
                 if this.lifecycle.is_closing() {
@@ -60,7 +60,7 @@ impl Durability {
         task::unblock(move || this.store.sync(&|| this.lose_unsynced())).await.and(flushed)
     }
 
-    /// Follows a failed sync of a store's filesystem.
+    /// Records all unsynced data as lost. Call this after a sync of a store's filesystem has failed.
     pub(super) fn lose_unsynced(&self) -> Result<()> {
         let cause = Error::io("a sync of the stores failed before it was durable");
         let lose = |entry: &Arc<Entry>| match entry.first_unsynced_byte() {
@@ -70,7 +70,7 @@ impl Durability {
         let no_directory_moves = self.expendables.hold_tree();
         let mut failures = self.root.walk(lose);
         drop(no_directory_moves);
-        // These include the files that have no name, and those that were moved past the walk.
+        // The live entries include unlinked files, and files that the walk missed because they were renamed.
         failures.extend(self.store.live_entries().iter().filter_map(|entry| lose(entry).err()));
         failures.into_iter().find(|error| !matches!(error.errno, Errno::NOENT | Errno::STALE)).map_or(Ok(()), Err)
     }

@@ -32,7 +32,7 @@ pub struct Handle {
     pub(super) path_hash: u64,
     pub(super) read_ahead: Mutex<ReadAhead>,
     pub(super) descriptors: Descriptors,
-    /// It counts among its node's `authors`.
+    /// The handle counts among its node's `authors`.
     is_author: AtomicBool,
     pub(super) kernel_pages: Arc<KernelPages>,
 }
@@ -111,15 +111,15 @@ impl Handle {
         self.volume.truncation.truncate(&self.file, 0, self.mode.writes().then(|| self.as_overwriter())).await
     }
 
-    /// Its client has asked for a file with nothing in it.
+    /// Notes that the handle's client has created or emptied the file, and so expects its holes to be zeros.
     pub fn become_author(&self) {
         if !self.is_author.swap(true, SeqCst) {
             self.volume.nodes.count_authors(self.entry(), 1);
         }
     }
 
-    /// A client that writes past the end of an expendable file may believe that it wrote the start before, when in
-    /// truth that was evicted, and this very call has made the file anew.
+    /// Makes the gap before `start` an error to read, in an expendable file. The client may have written the start
+    /// earlier, to a file that was then evicted, so that this write went to a new file.
     pub(super) fn distrust_gap_before(&self, start: u64) {
         let (volume, entry) = (&self.volume, self.entry());
         if start > self.size() && volume.expendables.covers(entry) && !volume.nodes.has_authors(entry) {
@@ -139,7 +139,8 @@ impl Handle {
         Requester::Client(self.mode.client)
     }
 
-    /// An expendable file that a read fails on has gone by the time the reader hears of that. True if it has.
+    /// Deletes an expendable file on which a read has failed with EIO, before the reader gets the error. True if it was
+    /// deleted.
     pub async fn discard_if_damaged(&self, error: &Error) -> bool {
         if error.errno != Errno::IO || !self.volume.expendables.are_in_use() {
             return false;
@@ -169,7 +170,8 @@ impl Drop for Handle {
         if *self.is_author.get_mut() {
             self.volume.nodes.count_authors(self.entry(), -1);
         }
-        // Its client has a cache of its own. The next file gets these buffers while the processor still caches them.
+        // A client that uses O_DIRECT on an expendable file has a cache of its own. Freeing the buffers lets the next
+        // file reuse them while they are still in the CPU's caches.
         if self.mode.opener == Opener::KernelDirect && self.entry().has_single_use_id() {
             self.volume.cache.drop_unused(&self.file);
         }

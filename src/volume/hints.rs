@@ -32,7 +32,7 @@ impl Hint {
     }
 }
 
-/// With the path that the caller knows it by, which for a hard link may not be the entry's.
+/// A file and a range, with the path that the caller knows the file by, which for a hard link may not be the entry's.
 type HintTarget = (Arc<Entry>, PathBuf, Span);
 
 #[derive(Default)]
@@ -96,7 +96,8 @@ pub fn permit_hint(caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()
     }
 }
 
-/// Applies a hint to every file below a directory that the caller may use. It comes with the caller's path for it.
+/// Applies a hint to every file below a directory that the caller may use. `top` is the directory, and the caller's
+/// path for it.
 pub async fn hint_tree(
     volume: Arc<Volume>,
     caller: Credentials,

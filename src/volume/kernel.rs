@@ -13,13 +13,14 @@ use crate::base::task;
 pub trait KernelCache: Send + Sync {
     /// Writes dirty mapped pages back through the volume, and drops the pages. It blocks.
     fn drop_pages(&self, id: u64, span: &Span);
-    /// Before Linux 6.16 a page counts as clean once its write-back is queued, so `drop_pages` does not wait
-    /// for that. This blocks until all those have taken their ranges, or fails.
+    /// Before Linux 6.16 a page counts as clean once its write-back is queued, so `drop_pages` does not wait for that.
+    /// This blocks until every queued write-back has claimed its range, or fails.
     fn await_write_backs(&self) -> Result<()>;
     fn drop_attributes(&self, id: u64);
     /// Has the kernel forget an inode that nobody uses, where it can.
     fn prune(&self, id: u64);
-    /// It blocks, and leaves a page to be dropped.
+    /// Sets the kernel's cached size. It blocks, and puts the last page into the page cache, which the caller must
+    /// drop.
     fn note_growth(&self, id: u64, size: u64, last_byte: u8);
 }
 
@@ -48,12 +49,13 @@ impl Kernel {
         self.keeps_pages.store(keeps_pages, SeqCst);
     }
 
-    /// Whether it may keep a file's pages after the last close.
+    /// Whether the kernel may keep a file's pages after the last close.
     pub fn keeps_pages(&self) -> bool {
         self.keeps_pages.load(SeqCst)
     }
 
-    /// For good. A process that exits while the kernel drops pages for it can never finish exiting.
+    /// Waits for the invalidations under way, and allows no more. A daemon that exits while one of its threads is in a
+    /// page invalidation can never finish exiting.
     pub fn stop_notifying(&self) {
         (0..most_invalidators()).for_each(|_| task::block_on(self.invalidators.acquire()).forget());
     }

@@ -35,7 +35,7 @@ pub struct Lease {
     size_before: u64,
     pub(super) has_changed_data: AtomicBool,
     pub(super) moved: Mutex<Moved>,
-    /// Of an overwrite.
+    /// Set if the transfer overwrites.
     writer: Option<Writer>,
     pub(super) turns: Arc<AssuredTurns>,
     claim: Claim,
@@ -67,7 +67,7 @@ impl Handle {
             self.distrust_gap_before(span.start);
             self.kernel_pages.note_outdated(&span);
         }
-        // Those are mostly moved whole, and once.
+        // Drafts and expendable files are mostly moved whole and once, so keeping them open gains nothing.
         if self.mode.opener != Opener::Draft && !self.entry().has_single_use_id() {
             self.volume.nodes.recent_files.note_use(&self.file);
         }
@@ -111,7 +111,7 @@ impl Lease {
         self.handle.file.stored.accept_write(pages);
     }
 
-    /// Returns the range. A write then has the standing of one that was closed.
+    /// Releases the range. A write is then as durable as one that was followed by `close`.
     pub async fn finish(self, outcome: Result<()>) -> Result<Moved> {
         let Self { span, handle, is_write, size_before, has_changed_data, moved, writer, claim, mut guard, .. } = self;
         let stored = &handle.file.stored;

@@ -23,7 +23,7 @@ pub enum Listing {
     Unread,
     /// The names as they were at the last rewind, so that a loop that renames them ends.
     Snapshot(Snapshot, #[expect(dead_code, reason = "held for its drop")] Share),
-    /// There was no room for that, so offsets are the backing directory's own.
+    /// There was no room for a snapshot, so offsets are the backing directory's own.
     Streamed,
 }
 
@@ -57,7 +57,7 @@ impl Listings {
         offset: u64,
         mut add: impl FnMut(u64, u64, FileType, &OsStr) -> bool,
     ) -> Result<()> {
-        // One that was removed for being empty still is.
+        // A directory that the daemon removed for being empty lists as empty.
         if_exists(in_present(directory, |directory| self.list_in(caller, directory, listing, offset, &mut add)))
             .map(drop)
     }

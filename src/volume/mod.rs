@@ -84,11 +84,12 @@ pub struct VolumeOptions {
     pub learns: bool,
     pub read_only: bool,
     pub users: Users,
-    /// How the learner times clients' pauses: `Instant::elapsed`, unless a replay has none.
+    /// How the learner times clients' pauses: `Instant::elapsed`, unless a test simulates time.
     pub clock: Clock,
 }
 
-/// It puts its components together. None of those knows of it, and each knows only those that are made before it.
+/// Puts the components together. No component refers to the volume, and each refers only to those that are made before
+/// it.
 pub struct Volume {
     pub options: VolumeOptions,
     pub store: Arc<Store>,
@@ -210,7 +211,7 @@ impl Volume {
             self.kernel.tell(|kernel| {
                 self.nodes.all_open_in_kernel().into_iter().for_each(|id| kernel.drop_pages(id, &EVERYTHING));
                 kernel.await_write_backs().unwrap_or_else(|error| tracing::error!("{error}"));
-                // They may yet unlink a file, which the next mount must then sweep up.
+                // Clients that are still connected may yet unlink a file, which the next mount must then sweep up.
                 self.store.scan_at_next_mount();
             });
         }

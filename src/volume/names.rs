@@ -43,7 +43,8 @@ impl Names {
         if self.expendables.discard_if_lost(&entry) { Err(Errno::NOENT.into()) } else { Ok(entry) }
     }
 
-    /// Runs an action that puts a name into `parent`, after making room for that, and `parent` again, if need be.
+    /// Runs an action that adds a name to `parent`. If need be, frees space for it, and makes `parent` again after the
+    /// daemon has removed it.
     fn add_to<T>(&self, parent: &Arc<Entry>, action: impl Fn(&Arc<Entry>) -> Result<T>) -> Result<T> {
         self.space.with_room(|| 0, || self.expendables.in_remade(parent, &action))
     }

@@ -1,4 +1,4 @@
-//! The inodes that the kernel or a handle refers to, and the end of those that lose their last name.
+//! The inodes that the kernel or a handle refers to, and the deletion of those that lose their last name.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ struct Node {
     handles: u32,
     kernel_handles: u32,
     executions: u32,
-    /// Handles that made the file anew or emptied it, and so expect nothing of an earlier file in its holes.
+    /// Handles that made the file anew or emptied it, and so expect zeros in its holes, and not an evicted file's data.
     authors: u32,
     /// While there are handles, or the kernel keeps pages.
     kernel_pages: Option<Arc<KernelPages>>,
@@ -147,7 +147,7 @@ impl Nodes {
             node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
         });
         if leaves_pages {
-            // The next open would drop them unused.
+            // Free the kernel's pages at once, since the next open would drop them anyway.
             let (kernel, id) = (self.kernel.clone(), entry.id);
             task::spawn(async move { _ = kernel.tell_in_background(move |it| it.drop_pages(id, &EVERYTHING)).await });
         }
@@ -190,8 +190,9 @@ impl Nodes {
         }
     }
 
-    /// Telling the kernel of the name would wait for its directory's lock, and for ever if the daemon were killed
-    /// meanwhile. So it is told of the inode, gets ESTALE when it next asks about that, and looks the name up again.
+    /// Invalidating the name would wait for the kernel's lock on its directory, for ever if the daemon were killed
+    /// meanwhile. So the inode is invalidated instead: the kernel gets ESTALE when it next asks about it, and looks the
+    /// name up again.
     pub(super) fn note_eviction(self: &Arc<Self>, entry: &Arc<Entry>, parent: &Arc<Entry>) {
         let is_known = self.update(entry, |node| match entry.has_single_use_id() {
             true => std::mem::take(&mut node.lookups) > 0,

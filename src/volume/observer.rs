@@ -35,7 +35,7 @@ impl Observer {
         self.counters.count(access, wait);
     }
 
-    /// Without a number, the step after the last.
+    /// Without a number, the step is numbered one after the last.
     pub fn mark_step(&self, client: u32, number: Option<u64>) -> u64 {
         self.prefetcher.predictor.mark_step(client);
         self.trace.mark(client, self.lifecycle.started.elapsed(), |marks| {

@@ -18,11 +18,11 @@ pub enum Opener {
     /// The daemon, for itself or for a control command.
     #[default]
     Daemon,
-    /// The same, for a file that gets its name once it is whole on the drives.
+    /// The daemon, for a file that gets its name once it is whole on the drives.
     Draft,
     /// The kernel may keep pages of the file while such a handle lasts.
     Kernel,
-    /// The same, with `O_DIRECT`.
+    /// The kernel, for an open with `O_DIRECT`.
     KernelDirect,
 }
 

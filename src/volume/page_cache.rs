@@ -1,4 +1,4 @@
-//! Which pages of a file the kernel may hold, and which of their bytes have changed behind its back.
+//! Which pages of a file the kernel may hold, and which of their bytes have changed without its knowledge.
 //!
 //! The kernel writes a mapped page back whole. If another route changed part of it after the kernel read it,
 //! that write-back would undo the change. So such bytes are left out of write-backs until the kernel reads
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::base::ranges::{Ranges, Span, widen};
 use crate::engine::PAGE;
 
-/// Beyond this, pages between those held count as held too, which costs only needless invalidations.
+/// Beyond this many ranges, the gaps between them count as held too, which costs only needless invalidations.
 const MOST_HELD_RANGES: usize = 64;
 /// A change is forgotten after at least this many others, long after its page was invalidated.
 const MOST_OUTDATED_RANGES: usize = 1024;
@@ -25,7 +25,7 @@ struct PageRanges {
 }
 
 impl KernelPages {
-    /// Must come before the request that fills them takes its range.
+    /// Notes that the kernel may hold `span`. Call it before the request that fills those pages claims its range.
     pub fn add(&self, span: &Span) {
         let held = &mut self.0.lock().held;
         held.insert(widen(span, PAGE));
@@ -43,7 +43,8 @@ impl KernelPages {
         !std::mem::take(&mut *self.0.lock()).held.is_empty()
     }
 
-    /// `span` changed by a route that bypasses the page cache. The caller holds it, as for the next two.
+    /// `span` changed by a route that bypasses the page cache. The caller holds the range, as it must for
+    /// `note_current` and `current_parts`.
     pub fn note_outdated(&self, span: &Span) {
         let PageRanges { held, outdated: [newer, older] } = &mut *self.0.lock();
         if newer.len() > MOST_OUTDATED_RANGES {

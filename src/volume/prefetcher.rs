@@ -75,7 +75,7 @@ impl Prefetcher {
         }
     }
 
-    /// Gives how many of its blocks the cache took on.
+    /// Gives how many of the fetch's blocks were started or skipped before the cache declined one.
     fn start_fetch(&self, file: &Arc<CachedFile>, fetch: &Fetch, process: u32) -> u64 {
         let requester = if fetch.is_urgent { Requester::Client(process) } else { Requester::Background };
         let block_size = self.cache.block_size();
@@ -121,7 +121,7 @@ impl Prefetcher {
         loaded
     }
 
-    /// Without an owner, everyone's.
+    /// Drops the plans of `owner`, or every user's if that is `None`.
     pub fn clear_plans(&self, owner: Option<u32>) {
         self.predictor.clear_plans(owner);
         release_freed_memory();

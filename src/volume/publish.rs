@@ -11,7 +11,7 @@ use crate::base::error::{Errno, Result};
 use crate::base::task;
 use crate::store::{Entry, NewEntry};
 
-/// Dropped unpublished, it leaves nothing.
+/// A draft that is dropped before it is published leaves no file.
 pub struct Draft {
     pub handle: Arc<Handle>,
     parent: Arc<Entry>,
@@ -19,7 +19,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// Makes the missing directories of `path`. EEXIST if it leads to anything.
+    /// Makes the missing directories of `path`. EEXIST if `path` exists.
     pub fn new(volume: &Arc<Volume>, caller: &Credentials, path: RootedPath, size: u64, client: u32) -> Result<Self> {
         volume.lifecycle.check_writable()?;
         let Resolved::Absent(parent, name) = volume.names.resolve_with(caller, path, MissingDirectories::Make)? else {
@@ -34,7 +34,7 @@ impl Draft {
         Ok(Self { handle, parent, name })
     }
 
-    /// EEXIST if another has been quicker.
+    /// EEXIST if the name has been taken meanwhile.
     pub async fn publish(self) -> Result<()> {
         let Self { handle, parent, name } = self;
         let volume = &handle.volume;

@@ -45,15 +45,15 @@ impl Space {
         self.has_lent_files.store(true, SeqCst);
     }
 
-    /// Tries `action` again after ENOSPC, once expendable files have made way for the bytes that it `needs`, and
-    /// then once all space that is only held loosely has been freed.
+    /// Tries `action` again after ENOSPC, once expendable files have made way for the bytes that it `needs`, and then
+    /// once preallocations have been released and deleted files purged.
     pub(super) fn with_room<T>(&self, needs: impl Fn() -> u64, action: impl Fn() -> Result<T>) -> Result<T> {
         let mut outcome = action();
-        // A round that evicts nothing may still find room that another has made.
+        // A round that evicts nothing may still find room that another thread has made.
         let mut idle_rounds = 0;
         while is_full(&outcome) && self.expendables.are_in_use() && idle_rounds < 2 {
             self.nodes.await_purges(Expected::Closed);
-            // What has been deleted counts against the capacity no longer, but it may still fill a drive.
+            // A deleted file stops counting against the capacity at once, but its stripes may still fill a drive.
             if self.store.drive_shortfall(needs()).is_ok_and(|bytes| bytes > 0) {
                 self.store.await_deletions(Duration::MAX);
             }
@@ -75,7 +75,7 @@ impl Space {
         action()
     }
 
-    /// The same for reserving `span` of a file, which must also fit the limit of its expendable directory.
+    /// Like `with_room`, for reserving `span` of a file, which must also fit the limit of its expendable directory.
     pub(super) fn with_room_in(&self, file: &CachedFile, span: &Span, action: impl Fn() -> Result<()>) -> Result<()> {
         let stored = &file.stored;
         self.expendables.make_room_for_growth(&stored.entry, span.end)?;

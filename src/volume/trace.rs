@@ -60,7 +60,7 @@ impl Trace {
         own.get(&client).unwrap_or(latest).clone()
     }
 
-    /// Gives the client's step.
+    /// Changes the client's marks, and gives its step number.
     pub(super) fn mark(&self, client: u32, time: Duration, change: impl FnOnce(&mut StepMark)) -> u64 {
         let mut marks = self.marks_of(client);
         change(&mut marks);

@@ -1,4 +1,5 @@
-//! Moving a lease's bytes: past the cache where it can, and through it where it must or that saves waiting.
+//! Moving a lease's bytes: directly to or from the drives where possible, and through the cache where that is needed or
+//! saves waiting.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -143,7 +144,8 @@ impl Lease {
         memory.check(at + length(span) as usize).and(both.0).and(both.1)
     }
 
-    /// What a write finds no room for goes straight to the drives, which it would have had to wait for anyway.
+    /// The part of a write that finds no room in the cache goes straight to the drives, since waiting for room would
+    /// mean waiting for them anyway.
     async fn copy_or_bypass(&self, memory: &Arc<SharedMemory>, at: usize, span: Span) -> Result<()> {
         let end = self.move_cached(memory, at, span.clone(), Room::StopWithout).await?;
         if end == span.end {
@@ -205,7 +207,8 @@ impl Lease {
             self.count_direct(&pages);
             return Ok(());
         }
-        // Only a read into the daemon's own memory can tell whether the drive is at fault.
+        // The checksum failed, but the client may have written to its memory meanwhile. Only a read into the daemon's
+        // own memory can tell whether the drive is at fault.
         Box::pin(self.move_cached(memory, at, pages, Room::WaitForIt)).await.map(drop)
     }
 

@@ -22,7 +22,8 @@ pub(super) struct TransferLimits {
     extra_depth: Arc<Quota>,
 }
 
-/// A client's own, which it has even while others' transfers to a stuck drive hold all the shared ones.
+/// A turn that is reserved for one client, so that it can go on while other clients' transfers to a stuck drive hold
+/// all the shared turns.
 pub struct AssuredTurns(Semaphore);
 
 impl Default for AssuredTurns {
@@ -40,7 +41,8 @@ impl TransferLimits {
         }
     }
 
-    /// For a transfer that is with the drives. One that waits for its range, for a commit or for a copy needs none.
+    /// A transfer needs a turn while it does drive I/O. One that waits for its range, for a commit or for a copy needs
+    /// none.
     pub async fn take_turn<'a>(&'a self, own: &'a AssuredTurns) -> SemaphoreGuard<'a> {
         future::select(pin!(self.turns.acquire()), pin!(own.0.acquire())).await.factor_first().0
     }

@@ -43,7 +43,8 @@ impl Truncation {
         let steps = async {
             prepared?;
             let tail = size..round_up(size, PAGE).min(old);
-            // Otherwise the drive's own truncation zeroes it.
+            // The tail of the last page is zeroed in the cache, so that its checksum and cached copy follow. With
+            // neither, the backing file's truncation zeroes it.
             if stored.entry.store.set.checksum || !self.cache.cached(file, &tail).is_empty() {
                 self.zero_in_cache(file, &tail).await?;
             }

@@ -88,7 +88,8 @@ impl QueuedWrite {
     /// `reply` is called. The caller is one of `threads`.
     pub fn run(self, data: &[u8], threads: &BlockingLimit, reply: impl FnOnce(Result<()>) + Send + 'static) {
         let (volume, len, turn) = (self.handle.volume.clone(), data.len() as u64, threads.turn());
-        // The range may be leased for long or a drive be stuck, and the caller has other requests to serve.
+        // Park the write, since its range may be leased for long or a drive be stuck, and this thread has other
+        // requests to serve.
         if (turn.is_none() || !self.claim.is_granted()) && volume.parked_bytes.get() < MOST_PARKED_BYTES {
             let copy = data.to_vec();
             volume.parked_bytes.add(len);
@@ -133,7 +134,7 @@ impl QueuedWrite {
         let (stored, pages, size_before) = (&handle.file.stored, widen(&span, PAGE), handle.size());
         let lose = |error: &Error| stored.lose(&span.clone().into(), error);
         let must_read = [pages.start..span.start, span.end..pages.end].iter().any(|edge| stored.may_hold_data(edge));
-        // An open that follows the acknowledgement must find a loss healed.
+        // A file with lost data is never acknowledged early: an open right after the reply must find the loss cleared.
         let is_early = !must_read && !stored.has_lost_any(&EVERYTHING) && claim.follows_only_writes();
         // Mapped bytes were accepted when they were stored, and the kernel does not offer them twice.
         let is_mapped = source == Source::Mapping;

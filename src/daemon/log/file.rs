@@ -30,7 +30,7 @@ fn open_for_appending(directory: &OwnedFd, name: &Path) -> Result<File> {
 impl LogFile {
     /// `path` is absolute.
     pub fn open(path: &Path) -> Result<Self> {
-        // Unless it is caught, a log longer than `ulimit -f` kills the process.
+        // Unless SIGXFSZ is caught, a log longer than `ulimit -f` kills the process.
         signal_hook::flag::register(SIGXFSZ, std::sync::Arc::default())?;
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
         let directory = fs::open(parent, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
@@ -44,7 +44,7 @@ impl LogFile {
     }
 
     pub fn append(&mut self, lines: &[u8]) -> Result<()> {
-        // Asked each time, since others write to the file too, and logrotate may have emptied it.
+        // The size is read each time, since others write to the file too, and logrotate may have emptied it.
         let status = self.file.metadata()?;
         if status.is_file() && status.len() + lines.len() as u64 > LONGEST_LOG {
             self.start_afresh(&status)?;
@@ -57,7 +57,7 @@ impl LogFile {
         let named = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW);
         let has_the_name = named.is_ok_and(|named| (named.st_dev, named.st_ino) == (full.dev(), full.ino()));
         if has_the_name && fs::renameat(directory, name, directory, name.with_extension("log.old")).is_err() {
-            // The newest lines matter most.
+            // The log cannot be renamed, so empty it: the newest lines matter most.
             return Ok(self.file.set_len(0)?);
         }
         self.file = open_for_appending(directory, name)?;

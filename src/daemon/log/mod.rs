@@ -34,7 +34,7 @@ enum LogSink {
 
 static SINK: Mutex<LogSink> = Mutex::new(LogSink::Stderr);
 static RATE_LIMIT: LazyLock<Mutex<RateLimit>> = LazyLock::new(Mutex::default);
-/// Lines of less weight go only to a file.
+/// Lines of a lower level go only to a file.
 static STDERR_LEVEL: OnceLock<LevelFilter> = OnceLock::new();
 
 pub fn start(usual_stderr_level: LevelFilter) {
@@ -84,7 +84,7 @@ pub fn report_omissions() {
     let omissions = RATE_LIMIT.lock().take_omissions();
     for (CallSite { place, level }, count) in omissions {
         let text = format!("left out {count} lines from {place}, which logs too often");
-        // It must pass any filter that the omitted lines passed.
+        // The report must pass any filter that the omitted lines passed.
         match level {
             Level::ERROR => tracing::error!(target: OMISSIONS, "{text}"),
             _ => tracing::warn!(target: OMISSIONS, "{text}"),

@@ -7,7 +7,7 @@ use crate::base::size::KIB;
 
 /// `CU_FILE_NVME_SUPPORTED` and `CU_FILE_NVMEOF_SUPPORTED`, which need nvidia-fs.
 const NVME_DMA: u32 = 1 << 4 | 1 << 5;
-/// `CU_FILE_NVME_P2P_SUPPORTED`, by which cuFile 1.13 and 1.15 report the same as the next.
+/// `CU_FILE_NVME_P2P_SUPPORTED`, by which cuFile 1.13 and 1.15 report what `P2PDMA` stands for.
 const NVME_P2PDMA: u32 = 1 << 11;
 /// `CU_FILE_P2P_SUPPORTED`, among the features: the kernel's own P2PDMA.
 const P2PDMA: u32 = 1 << 4;

@@ -74,7 +74,7 @@ fn listen(files: Vec<OwnedFd>) -> Result<()> {
     for socket in files.by_ref().take(SOCKETS - 1) {
         std::thread::Builder::new().spawn(|| serve(socket))?;
     }
-    // Closed only by this process's end, after which it moves no more bytes.
+    // The rest is the FUSE connection. It must stay open until this process has ended, and can move no more bytes.
     files.for_each(std::mem::forget);
     Ok(())
 }

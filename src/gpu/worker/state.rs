@@ -49,7 +49,7 @@ impl CufileSetup {
 pub struct WorkerState {
     /// Imports of one handle share an allocation, since cuFile registers an address only once.
     imports: Mutex<HashMap<u64, Arc<Allocation>>>,
-    /// Held to open or close an allocation, so that one handle is never in both states.
+    /// Held to open or close an allocation, so that one IPC handle is never opened and closed at the same time.
     importing: Mutex<()>,
     cufile_setup: OnceLock<CufileSetup>,
     /// One for each thread.

@@ -9,9 +9,9 @@ pub struct Descriptors(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// The processes that have written through it, and not closed it since.
+    /// The processes that have written through the open file, and not closed it since.
     writing: Vec<u32>,
-    /// One was closed since the last write.
+    /// A descriptor was closed since the last write.
     is_closed: bool,
 }
 
@@ -31,13 +31,15 @@ impl Descriptors {
         self.0.lock().is_closed = true;
     }
 
-    /// If not, an open file that goes away was cut off from its client, and stays unfinished.
+    /// Whether a close followed the last write. A handle that is dropped without one was cut off from its client, so
+    /// its writer stays unfinished.
     pub fn is_closed(&self) -> bool {
         self.0.lock().is_closed
     }
 
-    /// Of processes that share a descriptor, one that lets go says nothing of whether another is done. If that was the
-    /// last close after all, the release follows. `opener` is the process that opened the file.
+    /// Whether a close by `process` finishes the writer. Processes may share a descriptor, so it does only once every
+    /// process that wrote has closed. If this was the last close after all, the kernel's release follows and finishes
+    /// the writer. `opener` is the process that opened the file.
     pub fn is_finished_by_close_of(&self, process: u32, opener: u32) -> bool {
         let writing = &mut self.0.lock().writing;
         let has_written = writing.contains(&process);

@@ -77,7 +77,7 @@ impl Commits {
         self.act(file, self.decide(file, event), &EVERYTHING).await
     }
 
-    /// The same for a caller that holds nothing.
+    /// Like `handle`, for a caller that holds no claim on the file.
     pub async fn claim_and_handle(&self, file: &Arc<CachedFile>, event: Event) -> Result<()> {
         let _no_writes = file.ranges.shared(EVERYTHING).await;
         self.handle(file, event).await
@@ -104,11 +104,11 @@ impl Commits {
         self.act(file, action, span).await
     }
 
-    /// Follows the end of the open file with that id, which could write.
+    /// Call this when the writable handle with that id is dropped.
     pub async fn release(&self, file: &Arc<CachedFile>, id: u64, closer: Closer) -> Result<()> {
         task::leave_io_thread().await;
         let stored = &file.stored;
-        // Waiting for the file would hold up every later write, and those writers will commit it.
+        // Claiming the whole file would hold up every later write, and the unfinished writers will commit it anyway.
         let is_left_to_others =
             closer == Closer::Bystander && !stored.is_unfinished(id) && stored.has_unfinished_overwriters();
         if !stored.has_intent() || is_left_to_others || self.lifecycle.is_closing() {
@@ -143,7 +143,8 @@ impl Commits {
         }
     }
 
-    /// Follows a truncation or an allocation that was no part of a larger change. The caller has the file to itself.
+    /// Call this after a truncation or an allocation that was no part of a larger change. The caller has the file to
+    /// itself.
     pub fn end_reshaping(&self, file: &Arc<CachedFile>) -> Result<()> {
         if file.is_clean() { self.commit_clean(file) } else { Ok(()) }
     }
@@ -168,7 +169,7 @@ impl Commits {
         }
     }
 
-    /// Drops whatever the drives have yet to get of the file. Whoever still reads it gets errors.
+    /// Discards the file's dirty data. Whoever still reads it gets errors.
     pub async fn abandon(&self, file: &CachedFile) {
         self.cache.discard(file, &EVERYTHING).await;
         task::leave_io_thread().await;
@@ -191,7 +192,8 @@ impl Commits {
                 return Ok(());
             }
             if is_last {
-                // First, since a block that is written heals nothing, and a salvage should find it.
+                // Flush before the loss is recorded. Writing a block back does not clear a loss, and `export --salvage`
+                // should find the data on the drive.
                 self.cache.flush(&file, &EVERYTHING).await;
                 task::leave_io_thread().await;
                 stored.cut_off_writers();

@@ -9,17 +9,17 @@ pub enum Event {
     Sync(Closer),
     /// A handle that can write has lost its last descriptor and mapping. Mapped writes may have come after the close.
     Release(Closer),
-    /// A write transfer has ended, and has the standing of a write that was closed.
+    /// A write transfer has ended, which counts like a write followed by `close`.
     TransferEnd,
     /// A `flush` or `sync` command, a draft that is to be published, or the unmount.
     Flush,
-    /// A file that had no name is about to get one, and with it the promise that `close` gives.
+    /// A file that had no name is about to get one, so it must become as durable as `close` makes a named file.
     Naming,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Closer {
-    /// It has just finished its changes.
+    /// The handle was a writer, and has just finished.
     Writer,
     Bystander,
 }
@@ -47,7 +47,7 @@ pub enum Write {
     OwnRange,
     /// All that is dirty, and then commit unless a writer is unfinished.
     All,
-    /// Nothing now. Commit once the cache has written it all in its own time.
+    /// Nothing now. Commit once the cache's own write-back has made the file clean.
     WhenIdle,
 }
 
@@ -61,7 +61,7 @@ pub struct Action {
 pub fn decide(event: Event, unfinished: Unfinished, due: Due) -> Action {
     let write = match (event, unfinished, due) {
         (Event::Sync(_) | Event::Flush, ..) => Write::All,
-        // They commit it when they are done.
+        // The unfinished writers commit the file when they close or sync it.
         (Event::Release(_) | Event::Naming, Unfinished::Appenders | Unfinished::Overwriters, _) => Write::Nothing,
         (Event::Release(_), _, Due::Later) => Write::WhenIdle,
         (.., Due::Later) => Write::Nothing,

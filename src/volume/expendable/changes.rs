@@ -13,20 +13,20 @@ use crate::store::Entry;
 pub type Name<'a> = (&'a Arc<Entry>, &'a OsStr);
 
 pub enum Change<'a> {
-    /// No client can reach a directory without this.
+    /// Every directory that a client reaches is reported this way first.
     LookedUp(&'a Arc<Entry>),
-    /// With its size.
+    /// A new entry, and its size.
     Made(&'a Arc<Entry>, u64),
-    /// It has got another name, or its first.
+    /// The entry has got another name, or its first.
     Linked(&'a Arc<Entry>),
-    /// It has lost that name.
+    /// The entry has lost that name.
     Removed(&'a Arc<Entry>, Name<'a>),
-    /// A rename has happened, and still holds the tree.
+    /// The entry has been renamed. For a directory, the rename still holds the `tree` lock.
     Moving(&'a Arc<Entry>),
-    /// Each with the name that it had. An exchange moves two.
+    /// The renamed entries, each with its old name. An exchange moves two.
     Moved(&'a [(&'a Arc<Entry>, Name<'a>)]),
     Read(&'a Arc<Entry>),
-    /// It has shrunk to that size, or has not grown as it was to.
+    /// The file has that size after a truncation, or after a growth that failed.
     Resized(&'a Arc<Entry>, u64),
 }
 
@@ -48,7 +48,7 @@ impl Expendables {
                 }
                 self.count_found(entry);
             }
-            // The mount's scan may have passed the directory that it has been moved to.
+            // The mount's scan may already have passed the directory's new parent, and would then miss it.
             Change::Moving(entry) if entry.kind == FileType::Directory && self.store.is_being_scanned() => {
                 self.scan_later([entry.clone()])
             }

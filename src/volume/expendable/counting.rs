@@ -25,7 +25,8 @@ fn counted_size(size: u64) -> u64 {
     round_up(size.clamp(1, 1 << 62), PAGE)
 }
 
-/// An access time that also tells whether the file was read more than once, by its last nanosecond.
+/// Encodes a file's last use as an access time. The lowest bit of the nanoseconds says whether it was read more than
+/// once.
 pub(super) fn as_access_time(file: CountedFile) -> SystemTime {
     UNIX_EPOCH + Duration::from_nanos(file.used_at & !1 | u64::from(file.reads == MOST_READS))
 }
@@ -38,7 +39,7 @@ fn as_found(inode: u64, attributes: &Attributes, now: u64) -> CountedFile {
 }
 
 impl Place {
-    /// The path may have gone to another file meanwhile.
+    /// Checks the inode, since another file may have taken the path meanwhile.
     fn get(&self, entry: &Entry) -> Option<CountedFile> {
         self.directory.files.lock().get(&self.path).filter(|file| file.inode == entry.inode)
     }
@@ -48,13 +49,13 @@ impl Place {
         files.get(&self.path).filter(|file| file.inode == entry.inode).and_then(|_| files.remove(&self.path))
     }
 
-    /// One at a time, so that clients go on.
+    /// Takes the lock anew for each file, so that clients are not held up.
     pub(super) fn uncount_below(&self) {
         let prefix = [&self.path, &b"/"[..]].concat();
         while self.directory.files.lock().remove_one_below(&prefix) {}
     }
 
-    /// Such a file would evict all others, and then go itself.
+    /// Refuses a file that is larger than the limit, which would evict all others and then be evicted itself.
     pub(super) fn refuse_if_larger(&self, size: u64) -> Result<()> {
         if counted_size(size) <= self.directory.limit() {
             return Ok(());
@@ -74,8 +75,9 @@ impl Expendables {
         })
     }
 
-    /// Counts the file as `change` has it, after evicting to make room for that. Only with `Patience::UntilClosed`
-    /// must that succeed, and with no patience given nothing is evicted.
+    /// Applies `change` to the file's count, after evicting to make room for any growth. If no room can be made,
+    /// `Patience::UntilClosed` fails with ENOSPC, and `Patience::None` exceeds the limit. Without a `patience`, nothing
+    /// is evicted.
     fn recount(
         self: &Arc<Self>,
         (mut place, entry): (Place, &Entry),
@@ -109,7 +111,7 @@ impl Expendables {
                 }
             }
         }
-        // It may have been renamed or removed meanwhile, by someone who found nothing to move.
+        // The file may have been renamed or removed meanwhile, by a thread that found no count to move yet.
         loop {
             let now = self.place_of(entry);
             if now.as_ref() == Some(&place) {
@@ -131,7 +133,7 @@ impl Expendables {
         }
     }
 
-    /// The file has just got its name. `carried` is how it was counted under its last.
+    /// Counts a file that has just got its name. `carried` is its count under its previous name.
     pub(super) fn count_named(self: &Arc<Self>, entry: &Entry, carried: Option<CountedFile>) {
         if let Some(place) = self.place_of(entry)
             && let Some(file) = carried.or_else(|| self.counted_at(&place, entry))
@@ -141,7 +143,7 @@ impl Expendables {
         }
     }
 
-    /// The same for a new file, of which the drive need not be asked.
+    /// Like `count_named`, for a new file, whose attributes need not be read from the drive.
     pub(super) fn count_made(self: &Arc<Self>, entry: &Entry, size: u64) {
         let file = CountedFile { inode: entry.inode, bytes: counted_size(size), used_at: 0, reads: 0, saved_at: 0 };
         self.count_named(entry, Some(file));
@@ -162,7 +164,7 @@ impl Expendables {
         }
     }
 
-    /// Makes room for the file to reach `size`, which is a use of it.
+    /// Makes room for the file to reach `size`. That counts as a use of the file.
     pub(in crate::volume) fn make_room_for_growth(self: &Arc<Self>, entry: &Entry, size: u64) -> Result<()> {
         let Some(place) = self.place_of(entry) else { return Ok(()) };
         let Some(before) = self.counted_at(&place, entry) else { return Ok(()) };
@@ -174,7 +176,7 @@ impl Expendables {
         self.recount((place, entry), before, Some(Patience::UntilClosed), grow)
     }
 
-    /// The file has shrunk, or has not grown as it was to.
+    /// Corrects the count after a truncation, or after a growth that failed.
     pub(super) fn count_size(self: &Arc<Self>, entry: &Entry, size: u64) {
         if let Some(place) = self.place_of(entry)
             && let Some(before) = place.get(entry)

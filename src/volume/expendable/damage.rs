@@ -19,7 +19,7 @@ impl Expendables {
         entry.is_evicted()
     }
 
-    /// The same, if its record shows a loss that no writer is mending.
+    /// Like `discard_damaged`, but only if the file has lost data and no unfinished writer may still rewrite it.
     pub(in crate::volume) fn discard_if_lost(self: &Arc<Self>, entry: &Arc<Entry>) -> bool {
         let is_suspect = entry.kind.is_file() && self.are_in_use() && entry.may_have_lost_data();
         let file = (is_suspect && self.covers(entry)).then(|| self.cache.open(entry).ok()).flatten();

@@ -16,14 +16,15 @@ use crate::store::{Entry, NewEntry};
 const TIME_TO_BE_REFILLED: Duration = Duration::from_secs(2);
 /// The kernel looks a directory up for each `mkdir`, so this is how long a writer has after `mkdir -p`.
 const TIME_AFTER_LOOKUP: Duration = Duration::from_secs(15);
-/// Then the kernel is asked to forget a removed directory, which it does unless someone is using it.
+/// This long after a directory's removal, the kernel is asked to forget it, which it does unless the directory is in
+/// use.
 const TIME_IN_KERNEL: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct EmptiedDirectories {
-    /// Those that may be empty, by id, with the time at which to try to remove each.
+    /// Directories that may be empty, by id, with the time at which to try to remove each.
     candidates: Mutex<HashMap<u64, (Arc<Entry>, Instant)>>,
-    /// Those that a client has lately made or looked up, by id, with the time until which each stays.
+    /// Directories that a client has lately made or looked up, by id, with the time until which each stays.
     seen: Mutex<HashMap<u64, Instant>>,
     removed: Mutex<VecDeque<(u64, Instant)>>,
 }
@@ -51,7 +52,8 @@ fn is_gone<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| matches!(error.errno, Errno::NOENT | Errno::STALE))
 }
 
-/// Runs `action` on the directory, or if that was removed here, on the one that has its path now. ENOENT if none has.
+/// Runs `action` on the directory, or, if the daemon has removed that, on the directory that has taken its path. ENOENT
+/// if none has.
 pub(in crate::volume) fn in_present<T>(
     directory: &Arc<Entry>,
     mut action: impl FnMut(&Arc<Entry>) -> Result<T>,
@@ -66,7 +68,7 @@ pub(in crate::volume) fn in_present<T>(
 }
 
 impl Expendables {
-    /// Runs `action` on the directory, which is made again if it was removed here.
+    /// Runs `action` on the directory, which is made again if the daemon has removed it.
     pub(in crate::volume) fn in_remade<T>(
         &self,
         directory: &Arc<Entry>,
@@ -98,7 +100,7 @@ impl Expendables {
         removed.drain(..due).for_each(|(id, _)| self.nodes.prune(id));
     }
 
-    /// At unmount, since the next mount cannot tell them from directories that a client has made.
+    /// Runs at unmount, since the next mount cannot tell emptied directories from directories that a client has made.
     pub(super) fn remove_all_emptied_directories(&self) {
         while let due @ [_, ..] = &self.emptied.take_due(Instant::now() + TIME_AFTER_LOOKUP)[..] {
             due.iter().for_each(|directory| self.remove_if_empty(directory));

@@ -20,14 +20,14 @@ use crate::volume::nodes::FORGET_DELAY;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Patience {
     None,
-    /// The kernel tells us of a close after the call has returned.
+    /// Wait briefly for a file to be released, since the kernel reports that only after `close` has returned.
     UntilClosed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
     Room,
-    /// Then the file goes even if it is open or pinned.
+    /// A damaged file is deleted even if it is open or pinned.
     Damage,
 }
 
@@ -44,7 +44,7 @@ impl<'a> Evictor<'a> {
         Self { expendables, patience, pass_began: None, found_none_since: None }
     }
 
-    /// Takes one file off the count, and gives its size.
+    /// Evicts one file, and gives its size.
     pub fn evict_from(&mut self, directories: &[Arc<Directory>]) -> Option<u64> {
         let expendables = self.expendables;
         let mut freed = None;
@@ -72,7 +72,7 @@ impl<'a> Evictor<'a> {
         None
     }
 
-    /// False if the file is back on the count.
+    /// False if the file could not be evicted, and so is counted again.
     fn try_evict(&self, place: &Place, file: CountedFile) -> bool {
         match place.find().and_then(|entry| self.expendables.evict(place, &entry, Cause::Room)) {
             Ok(()) => {
@@ -80,7 +80,7 @@ impl<'a> Evictor<'a> {
                 place.directory.counters.evicted_bytes.add(file.bytes);
                 true
             }
-            // It has gone from there, or has another name too.
+            // The file has left that path, or has a second link. Either way it does not count any more.
             Err(Error { errno: Errno::NOENT | Errno::NOTDIR | Errno::MLINK | Errno::STALE, .. }) => true,
             Err(error) => {
                 if error.errno != Errno::BUSY {
@@ -97,19 +97,19 @@ impl<'a> Evictor<'a> {
 }
 
 impl Place {
-    /// It follows no link.
+    /// Looks the path up, following no symbolic link.
     pub(super) fn find(&self) -> Result<Arc<Entry>> {
         self.directory.entry.at_path(OsStr::from_bytes(&self.path).as_ref())
     }
 }
 
 impl Expendables {
-    /// That includes the time of an unmount's last writes, which may need the room.
+    /// Still true during an unmount's last writes, which may need the room.
     fn may_evict(&self) -> bool {
         !self.lifecycle.is_read_only && !self.upkeep.has_stopped()
     }
 
-    /// The only place where the daemon deletes a client's file. ENOENT unless that is still at `place`.
+    /// The only place where the daemon deletes a client's file. ENOENT unless the file is still at `place`.
     pub(super) fn evict(self: &Arc<Self>, place: &Place, entry: &Arc<Entry>, cause: Cause) -> Result<()> {
         if !self.may_evict() {
             return Err(Errno::ROFS.into());

@@ -44,7 +44,7 @@ pub struct Expendables {
     lifecycle: Arc<Lifecycle>,
     /// By the id of the directory.
     directories: RwLock<HashMap<u64, Arc<Directory>>>,
-    /// Those of the last mount are among them.
+    /// `directories` includes those that earlier mounts declared.
     are_restored: AtomicBool,
     /// Held to move a directory or change a setting, and for reading while a file is evicted.
     tree: RwLock<()>,
@@ -60,7 +60,7 @@ struct Directory {
     entry: Arc<Entry>,
     setting: Mutex<Expendable>,
     files: Mutex<UseOrder>,
-    /// Until it is, the oldest files are not known, and the limit evicts none.
+    /// The directory's scan has ended. Until then the oldest files are not known, and the limit evicts none.
     is_counted: AtomicBool,
     /// Files whose last use is to be put on the drive.
     unsaved: Mutex<Vec<RelativePath>>,
@@ -108,7 +108,8 @@ fn may_empty(setting: Expendable, Owner { uid, gid, mode }: Owner) -> bool {
     match setting.declarer {
         None => true,
         Some((user, _)) if user == uid => true,
-        // Its other groups are not known, so without that one both classes must allow it.
+        // The declarer's supplementary groups are not known. So unless the recorded group is the directory's, both
+        // "group" and "other" must allow the deletion.
         Some((_, group)) => {
             let needed = if group == gid { 0o030 } else { 0o033 };
             mode & (STICKY | needed) == needed
@@ -184,14 +185,15 @@ impl Expendables {
         self.tree.write()
     }
 
-    /// Later than every time that it gave before.
+    /// The time in nanoseconds, strictly increasing from call to call.
     fn now(&self) -> u64 {
         let now = nanoseconds(SystemTime::now());
         let next = |last: u64| now.max(last.saturating_add(1));
         next(self.last_use.fetch_update(SeqCst, SeqCst, |last| Some(next(last))).unwrap_or(0))
     }
 
-    /// Below the nearest expendable directory, if that one's setting covers every directory on the way.
+    /// Where the name lies below the nearest expendable directory, if that directory's setting covers every directory
+    /// on the way.
     fn place_in(&self, parent: &Arc<Entry>, name: &OsStr) -> Option<Place> {
         if !self.are_in_use() {
             return None;

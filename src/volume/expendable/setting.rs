@@ -26,7 +26,7 @@ const SMALLEST_LIMIT: u64 = 64 << 10;
 /// What a directory's limit is to be.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
-    /// None, unless it is expendable already.
+    /// Keeps the limit of a directory that is already expendable. A new one gets no limit.
     Unchanged,
     None,
     Bytes(u64),
@@ -39,7 +39,7 @@ impl std::str::FromStr for Limit {
         if text.trim().eq_ignore_ascii_case("none") {
             return Ok(Self::None);
         }
-        // A size that has lost its unit would empty the directory.
+        // A tiny limit is most likely a size whose unit was forgotten, and would empty the directory.
         let bytes = Some(parse_size(text)?).filter(|&bytes| bytes >= SMALLEST_LIMIT);
         bytes.map(Self::Bytes).ok_or_else(|| "a limit is at least 64K, or \"none\"".into())
     }
@@ -63,7 +63,8 @@ fn permit_setting(caller: &Credentials, entry: &Entry) -> Result<Option<(u32, u3
 }
 
 impl Expendables {
-    /// Gives the directory whose limit now holds for `entry`. [`Self::until_settled`] waits for that.
+    /// Gives the directory whose limit now holds for `entry`. [`Self::until_settled`] waits until it is within that
+    /// limit.
     pub(in crate::volume) fn declare(
         self: &Arc<Self>,
         caller: &Credentials,
@@ -72,7 +73,7 @@ impl Expendables {
         with_room: WithRoom,
     ) -> Result<Arc<Entry>> {
         let declarer = permit_setting(caller, entry)?;
-        // A setting of its own would take it out of the limit of a directory above it.
+        // A setting of its own would take the directory out of the limit of a directory above it.
         if limit == Limit::Unchanged
             && entry.expendable().is_none()
             && let Some(place) = self.place_in(entry, "".as_ref())
@@ -115,7 +116,7 @@ impl Expendables {
         let save = || {
             let _no_eviction = self.hold_tree();
             let saved = entry.set_expendable(setting);
-            // As the record has it, even if that could not be synced.
+            // Follow the record, even if that could not be synced.
             match (entry.expendable(), self.get(entry)) {
                 (Some(setting), Some(directory)) => *directory.setting.lock() = setting,
                 (None, _) => _ = self.directories.write().remove(&entry.id),
@@ -142,7 +143,7 @@ impl Expendables {
         saved
     }
 
-    /// Starts to treat a directory as its record says. True if that is news, and it must be scanned.
+    /// Starts to treat a directory as its record says. True if it was not active yet, and so must be scanned.
     pub(super) fn activate(&self, entry: &Arc<Entry>, share: Option<Share>) -> bool {
         let _no_change = self.tree.read();
         let Some(setting) = entry.expendable().filter(|_| self.get(entry).is_none()) else { return false };
@@ -161,7 +162,7 @@ impl Expendables {
         true
     }
 
-    /// The directory has moved, or has lost its own setting.
+    /// Queues a scan of a directory that has moved, or has lost its own setting, if an expendable one covers it.
     pub(super) fn count_below(self: &Arc<Self>, directory: &Arc<Entry>) {
         if self.get(directory).is_none() && self.covers(directory) {
             self.scan_later([directory.clone()]);
@@ -184,7 +185,8 @@ impl Expendables {
         Ok(())
     }
 
-    /// No client can reach a directory without this, so a setting is never in its record and yet unseen.
+    /// Every directory that a client reaches passes through here, so a setting in a record is always activated before
+    /// the directory is used.
     pub(super) fn note_directory_lookup(self: &Arc<Self>, directory: &Arc<Entry>) {
         if self.covers(directory) {
             self.emptied.note_seen(directory);
@@ -194,11 +196,12 @@ impl Expendables {
         }
     }
 
-    /// Comes after the last change. A mount that follows a crash finds the directories without the list.
+    /// Saves the list of expendable directories. Call it after the last change. A mount that follows a crash finds the
+    /// directories without the list.
     pub(in crate::volume) fn close(&self) {
         self.stop_upkeep();
         if !self.are_restored.load(SeqCst) {
-            // A mount that failed knows of none, so the next one must find them as this one would have.
+            // This mount failed before it had found the directories, so the next one must scan if this one had to.
             return if self.store.set.was_unclean {
                 self.store.scan_at_next_mount()
             };

@@ -20,7 +20,7 @@ use crate::store::Entry;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(30);
-/// A filesystem may show space as free only after its next commit.
+/// A filesystem may show space as free only after its next journal commit.
 const FREEING_TIME: Duration = Duration::from_secs(6);
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ struct State {
     has_thread: bool,
     is_due: bool,
     has_stopped: bool,
-    /// The first is being scanned.
+    /// Directories that wait for a scan. The first is being scanned.
     unscanned: VecDeque<Arc<Entry>>,
     waiters: Vec<oneshot::Sender<()>>,
 }
@@ -56,7 +56,7 @@ impl Expendables {
         self.wake_upkeep();
     }
 
-    /// Once the directory is counted, and as far within its limit as it can be.
+    /// Returns once the directory is counted, and as far within its limit as it can be.
     pub async fn until_settled(self: &Arc<Self>, entry: &Entry) -> Result<DirectoryStats> {
         self.await_upkeep().await?;
         Ok(self.get(entry).ok_or_else(|| Error::new(Errno::CANCELED, "it was removed or lifted meanwhile"))?.stats())
@@ -147,7 +147,7 @@ impl Expendables {
             state.lock().unscanned.pop_front();
             self.nodes.space_freed.notify(usize::MAX);
         }
-        // A directory that is moved meanwhile is queued before the tree is let go.
+        // A directory that is moved meanwhile is queued before its rename releases the `tree` lock.
         let has_seen_all = || (self.hold_tree(), state.lock().unscanned.is_empty()).1;
         if self.store.is_being_scanned() && has_seen_all() {
             _ = self.store.finish_scan().inspect_err(|error| tracing::warn!("cannot finish the scan: {error}"));
@@ -184,7 +184,7 @@ impl Expendables {
             FileType::RegularFile if !self.discard_if_lost(&entry) => {
                 // Opening a file finishes what a crash interrupted.
                 entry.may_have_lost_data().then(|| self.cache.open(&entry)).transpose()?;
-                // Its name may have reached the drive without its record.
+                // After a power loss an empty file is suspect: its name may have reached the drive without its record.
                 let is_doubtful = self.store.is_being_scanned() && self.store.follows_power_loss();
                 let is_left_empty = is_doubtful && self.is_empty_since_mount(&entry)?;
                 if !(is_left_empty && self.discard_damaged(&entry)) {
@@ -210,7 +210,7 @@ impl Expendables {
     }
 }
 
-/// As the files' access times, which nothing else changes on this mount.
+/// Saves the order of use as the files' access times, which nothing else changes on this mount.
 fn save_uses(directory: &Arc<Directory>) {
     let mut unsaved = std::mem::take(&mut *directory.unsaved.lock());
     unsaved.sort_unstable();
