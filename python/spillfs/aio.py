@@ -1,7 +1,7 @@
 """A drop-in for DeepSpeed's `async_io` and `gds` modules.
 
-Arguments and return counts are theirs. Unlike them it takes any size, alignment or kind of path,
-and raises `spillfs.TransferError` where they abort the process.
+Arguments and return values are the same as DeepSpeed's. Unlike those modules it takes any size, alignment or kind of
+path, and raises `spillfs.TransferError` where they abort the process.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ class aio_handle:
         return 0 if is_async else self.wait()
 
     def _as_it_is_now(self, buffer: Any) -> object:
-        """The native handle copies such a tensor at the call, so DeepSpeed may change it while the write runs."""
+        """Copies a GPU or unpinned tensor, as DeepSpeed's own handle does. Callers may change it during the write."""
         is_on_gpu = buffer.is_cuda if hasattr(buffer, "is_cuda") else hasattr(buffer, "__cuda_array_interface__")
         return _copy_in_the_pool(buffer) if is_on_gpu or _is_unpinned(buffer) else buffer
 

@@ -29,7 +29,7 @@ from ._transfer.request import Direction
 
 __all__ = ["SpillfsTier"]
 
-#: Below `root_dir`, which may hold files that must not be evicted.
+#: Only this subdirectory is made expendable, since `root_dir` may hold files that must not be evicted.
 _SUBDIRECTORY = "vllm-blocks"
 #: In each direction. A job's blocks move in parallel whatever this is.
 _JOBS_IN_FLIGHT = 4
@@ -54,7 +54,7 @@ class _Layout(FileMapper):  # type: ignore[misc]
 
 
 class _ExpendableDirectory:
-    """Someone who clears the cache may remove it, and its setting with it."""
+    """Declared again if it is replaced, since clearing the cache may remove the directory, and its setting with it."""
 
     def __init__(self, path: str, limit: Size | None) -> None:
         self._path, self._limit, self._lock = path, limit, threading.Lock()

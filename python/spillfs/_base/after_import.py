@@ -9,12 +9,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-#: Gives the change to make in the module of that name, if there is any. Each change may be made twice.
+#: Gives the change to make in the module of that name, if there is any. A change may be applied twice, so it must be
+#: idempotent.
 PatchFor = Callable[[str], Callable[[Any], None] | None]
 
 
 def patch_after_import(patch_for: PatchFor) -> None:
-    """At once for the modules that have been imported, and for the others when they are."""
+    """Patches the modules that are already imported at once, and the others when they are imported."""
     for name, module in list(sys.modules.items()):
         if module is not None and (patch := patch_for(name)):
             patch(module)

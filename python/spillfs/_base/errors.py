@@ -27,7 +27,7 @@ _warned: set[str] = set()
 
 
 def warn_of_slow_route(cause: str, explanation: str) -> None:
-    """Once for each cause, and at the line that called into the package."""
+    """Warns once for each cause, and attributes the warning to the line that called into the package."""
     if cause not in _warned:
         _warned.add(cause)
         frame, level = inspect.currentframe(), 1
@@ -47,7 +47,8 @@ def mount_is_gone(point: bytes) -> OSError:
 
 
 def about(name: str, error: OSError) -> TransferError:
-    # The kernel has two errors for a FUSE mount with no daemon, and the words of neither say so.
+    # The kernel has two errors for a FUSE mount with no daemon, and the message of neither says that the daemon is
+    # gone.
     if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
         is_explained = error.strerror != os.strerror(error.errno)
         cause = error.strerror if is_explained else "the daemon of its mount is gone; mount it again"

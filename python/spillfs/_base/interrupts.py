@@ -1,8 +1,9 @@
 """Locks, waits and futures that Ctrl-C cannot leave broken.
 
 `KeyboardInterrupt` can be raised between any two steps of the main thread. The standard library's conditions, events,
-semaphores, futures and thread pools take their locks in Python code, so it can leave one held for good. What is here
-takes a lock only in a `with` on a type that is written in C, and waits on a queue that is used once.
+semaphores, futures and thread pools take their locks in Python code, so an interrupt can leave one of those locks held
+for good. This module takes a lock only in a `with` on a type that is written in C, and waits on a queue that is used
+once.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class _FutureLock(_thread.RLock):  # type: ignore[misc]
 
 
 class RunningFuture(concurrent.futures.Future[T]):
-    """A transfer cannot be called back, so its future cannot be cancelled."""
+    """A future that is already running, and so refuses `cancel`: a transfer cannot be stopped."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,12 +87,12 @@ class RunningFuture(concurrent.futures.Future[T]):
         try:
             return super().result()
         finally:
-            # A traceback must not hold the future that holds it.
+            # Breaks the reference cycle between the future, its exception and this frame.
             del self
 
 
 class ForkSafeLock:
-    """A lock that a child process finds open, whichever thread held it at the fork."""
+    """A lock that a child process finds unlocked, whichever thread held it at the fork."""
 
     def __init__(self) -> None:
         self._reset()
@@ -103,7 +104,7 @@ class ForkSafeLock:
 
 @contextlib.contextmanager
 def deferring_ctrl_c() -> Iterator[None]:
-    """The first Ctrl-C takes effect at the end. A second one does at once, in case the work is stuck."""
+    """The first Ctrl-C takes effect when the block ends. A second one does at once, in case the work is stuck."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -32,7 +32,7 @@ class Operation(Generic[T]):
         self.process = os.getpid()
 
     def start(self) -> None:
-        """A second call does nothing that the first has done."""
+        """Safe to call again after an interrupt: it does not repeat what the first call did."""
         raise NotImplementedError
 
     def drive(self) -> None:
@@ -54,7 +54,7 @@ class Operation(Generic[T]):
 
 
 def let_end(operations: Iterable[Operation[Any]]) -> None:
-    """For those whose caller was interrupted, and may go on to use their memory for something else."""
+    """Waits briefly for operations whose caller was interrupted, since that caller may go on to reuse their memory."""
     with contextlib.suppress(concurrent.futures.TimeoutError):
         for operation in operations:
             if operation.outcome is None:
@@ -67,14 +67,14 @@ class InThread(Operation[T]):
         self._future: RunningFuture[T] = RunningFuture()
         self._work: Callable[[], T] | None = work
         self._purpose = purpose
-        #: Its one value is that of whoever came first: a thread that runs it, or None if it was called off.
+        #: Set once, atomically, by `setdefault`: to a token of the thread that runs the work, or to None by `call_off`.
         self._claim: dict[None, object] = {}
 
     def start(self) -> None:
         run_on(self._purpose, self.run)
 
     def call_off(self) -> bool:
-        """False if a thread has begun it."""
+        """Cancels the work. False if a thread has already begun it."""
         if self._claim.setdefault(None, None) is not None:
             return False
         self._work = None
@@ -88,7 +88,7 @@ class InThread(Operation[T]):
             outcome: tuple[T] | BaseException = (self._work(),)
         except BaseException as error:
             outcome = error
-        # Whatever memory it used is free by the time anyone hears of its end.
+        # Drop the work first, so that the memory which it refers to is free before any waiter wakes.
         self._work, self.outcome = None, outcome
         del outcome
         self._future.settle(self.outcome)
@@ -127,7 +127,7 @@ class WatchedFuture(RunningFuture[T]):
 
 
 def in_parallel(work: Callable[[], None], threads: int, purpose: str) -> None:
-    """Runs it here and on other threads, which share its tasks out, and returns once all have ended."""
+    """Calls `work` on this thread and on helpers, and waits for all. The calls must share the tasks out themselves."""
     helpers = [InThread(work, purpose) for _ in range(threads - 1)]
 
     def await_helpers() -> None:

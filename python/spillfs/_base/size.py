@@ -13,11 +13,11 @@ _TOO_LARGE = 1 << 63
 
 
 class _NotASizeError(ValueError, TypeError):
-    """Callers catch either for an argument of the wrong type."""
+    """Both kinds of error, since callers may expect either for an argument of the wrong type."""
 
 
 def parse_size(size: Size, name: str, others: str = "") -> int:
-    """`name` is the argument's, and `others` what else it may be, for the error."""
+    """For the error message, `name` is the argument's name, and `others` lists its other accepted forms."""
     nbytes = size if type(size) is int else _bytes_in(size)
     if nbytes is None:
         raise _NotASizeError(f'{name} must be {others}a whole number of bytes or a size such as "512M", not {size!r}')

@@ -1,6 +1,8 @@
-"""Pools of threads, one for each purpose. Work waits only for work that began earlier, or for a later purpose.
+"""Pools of threads, one for each purpose.
 
-To hand work over is one call into C, and the threads keep their own count, so that Ctrl-C can break nothing.
+A pool's size is bounded. So to avoid deadlock, work may wait only for work that began earlier, or for a pool whose work
+never waits for this one. Handing work over is one call into C, and the threads keep their own count, so that Ctrl-C
+cannot leave a pool inconsistent.
 """
 
 from __future__ import annotations

@@ -47,7 +47,7 @@ def _start_hint(verb: bytes, path: Path, offset: Size, length: Size | None) -> O
         return connection.send(command, os.fsdecode(path), lambda fields: int(fields[b"bytes"]), retry=retry)
 
     def by_descriptor() -> int:
-        """The kernel knows the groups and capabilities that the daemon may not see."""
+        """Has the kernel check the permissions, since the daemon may not see our groups and capabilities."""
         try:
             with open(location.path, "rb", buffering=0) as file:
                 return with_target(connection, file.fileno(), lambda target: send(target).wait())
@@ -70,17 +70,17 @@ def prefetch(path: Path, offset: Size = 0, length: Size | None = None) -> Future
 
 
 def evict(path: Path, offset: Size = 0, length: Size | None = None) -> int:
-    """Writes it out and drops it from the cache, unless it is pinned."""
+    """Writes a range, file or directory out and drops it from the cache, unless it is pinned."""
     return _hint(b"evict", path, offset, length)
 
 
 def flush(path: Path, offset: Size = 0, length: Size | None = None) -> int:
-    """Returns once it is with the drive."""
+    """Writes a range, file or directory out, and returns once the drive has the data."""
     return _hint(b"flush", path, offset, length)
 
 
 def pin(path: Path, offset: Size = 0, length: Size | None = None) -> int:
-    """Loads it and keeps it in the cache."""
+    """Loads a range, file or directory, and keeps it in the cache until it is unpinned."""
     return _hint(b"pin", path, offset, length)
 
 
@@ -122,7 +122,7 @@ def label(path: Path, *, kind: str | None = None, priority: Literal["low", "norm
 def expendable(directory: Path, limit: Size | None = None) -> None:
     """Lets the mount delete the files below a directory, to keep it within `limit` and to make room for others.
 
-    A missing directory is made. Without `limit`, one that was set before stays; `"none"` removes it.
+    A missing directory is made. Without `limit`, a limit that was set before stays; `"none"` removes it.
     """
     if isinstance(limit, str) and limit.strip().lower() == "none":
         option = b" limit=none"
@@ -132,7 +132,7 @@ def expendable(directory: Path, limit: Size | None = None) -> None:
 
 
 def unexpendable(directory: Path) -> None:
-    """Makes it an ordinary directory again."""
+    """Makes an expendable directory ordinary again."""
     _call_about(directory, b"unexpendable")
 
 

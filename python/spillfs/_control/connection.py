@@ -28,9 +28,9 @@ Fields = dict[bytes, bytes]
 Retry = Callable[[TransferError], Callable[[], T] | None]
 
 _MOST_PENDING = 2048
-#: Each line of a batch takes a ticket, and half of the session's are kept for other commands.
+#: Each line of a batch takes a ticket, and half of the session's tickets are kept for other commands.
 _MOST_BATCHES = 8
-#: In seconds. A second Ctrl-C can stop the reader from waking the others.
+#: In seconds. Waiting threads also poll, since a second Ctrl-C can stop the reading thread from waking them.
 _LONGEST_SLEEP = 0.5
 _FIELD = re.compile(rb'([^ =]+)=("(?:[^"\\]|\\.)*"|[^ ]*)')
 _WAKE, _STOP = True, False
@@ -118,14 +118,14 @@ class Ticket(Operation[T]):
         self.report()
 
     def report(self) -> None:
-        """Futures end on other threads, since their callbacks may wait for more replies."""
+        """Futures are settled on other threads, since their callbacks may wait for more replies."""
         if self._futures and self.outcome is not None:
             workers("callbacks").put(self._settle_futures)
         self._connection.watched.discard(self)
 
     def _settle_futures(self) -> None:
         assert self.outcome is not None
-        # Another thread may take the last.
+        # Another thread may pop the last future.
         with contextlib.suppress(IndexError):
             while True:
                 self._futures.pop().settle(self.outcome)
@@ -143,7 +143,7 @@ class Connection:
         self.mounts_seen = 0
         #: False once the daemon has said that it cannot look at this process's descriptors.
         self.is_seen = True
-        #: False once it has refused a path for want of this process's groups or capabilities.
+        #: False once the daemon has refused a path for want of this process's groups or capabilities.
         self.takes_paths = True
         #: By the serial of each shared range: the daemon's number for it, or why it has none.
         self.buffers: dict[int, int | TransferError] = {}
@@ -215,7 +215,7 @@ class Connection:
 
     def read_until(self, is_over: Callable[[], bool]) -> None:
         me = threading.get_ident()
-        # As when a signal's handler saves a checkpoint.
+        # This thread may already be the reader, as when a signal handler saves a checkpoint.
         is_nested = self._reader.get(None) == me
         try:
             while not is_over():
@@ -230,7 +230,8 @@ class Connection:
             self._stop_reading(me, is_nested)
             raise
         if is_nested:
-            # The interrupted call goes back into `read`, though its reply may have been taken here.
+            # The interrupted outer call goes back into `read`, though its reply may have been taken here. The reply to
+            # this `hello` wakes it.
             Ticket(self, b"hello", self.name, dict).start()
 
     def _stop_reading(self, me: int, is_nested: bool) -> None:

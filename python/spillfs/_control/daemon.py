@@ -24,7 +24,7 @@ from .sessions import disconnect
 
 
 def _program() -> str:
-    """The one that was installed with this package, even if its environment is not activated."""
+    """The `spillfs` program that was installed with this package, even if its environment is not activated."""
     places = [sysconfig.get_path("scripts"), os.path.join(site.getuserbase(), "bin")]
     user_install_first = __file__.startswith(site.getusersitepackages())
     search = os.pathsep.join([*(places[::-1] if user_install_first else places[:1]), os.environ.get("PATH", "")])
@@ -42,7 +42,7 @@ def run_program(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 class Mount:
-    """A mount that this process made or attached to. It stands for its path, and leaving its `with` block unmounts."""
+    """A mount that this process made or attached to. It works as a path, and leaving its `with` block unmounts."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
@@ -115,7 +115,8 @@ def mount(
     for name, value in options.items():
         if value is not None and value is not False:
             flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
-    # Even resolving the path of such a daemon's mount would hang. Attaching needs no program.
+    # If a killed daemon cannot exit, even resolving the path of its mount would hang. A failure is ignored, since
+    # attaching works without the `spillfs` program.
     with contextlib.suppress(MountError):
         _pass_on_warnings(run_program("end-stuck-daemons").stderr)
     path = os.fsdecode(os.path.realpath(mountpoint))
@@ -165,7 +166,7 @@ def _check_stores(path: str, stats: dict[str, Any], wanted: Sequence[Path]) -> N
 
 
 def _hold_scratch(*flags: str) -> tuple[Callable[[], object], str]:
-    """Starts a process that keeps the mount until its input ends. Gives what ends that, and its messages."""
+    """Starts a process that keeps the mount until its input ends. Gives a function that ends it, and its log."""
     pipe = subprocess.PIPE
     holder = subprocess.Popen(
         [_program(), "job-holder", *flags], stdin=pipe, stdout=pipe, stderr=pipe, errors="replace"
@@ -178,5 +179,5 @@ def _hold_scratch(*flags: str) -> tuple[Callable[[], object], str]:
     except BaseException:
         holder.communicate()
         raise
-    # A byte, since a forked child may hold the pipe open.
+    # Send a byte, since closing the pipe is not enough if a forked child holds it open.
     return lambda: holder.communicate("\n"), messages

@@ -46,7 +46,7 @@ def is_strict() -> bool:
 
 
 def note(cause: str, connection: Connection | None, name: str, error: OSError | None = None) -> None:
-    """Under SPILLFS_STRICT it raises instead."""
+    """Reports a slower route to the user and the daemon. Under SPILLFS_STRICT it raises instead."""
     route, fix = _CAUSES[cause]
     explanation = f"{route}{f' ({error.strerror})' if error else ''}; {fix}"
     if is_strict():

@@ -1,7 +1,7 @@
 """Finds the drafts and directories that killed processes have left, and removes them.
 
-Each has its maker in its name, and that process holds a lock on it. The name settles the matter within one pid
-namespace, and after a restart of the machine. The lock does between containers.
+The name of each identifies the process that made it, and that process holds a lock on it. Within one pid namespace, and
+after a restart of the machine, the name shows whether the maker still runs. Between containers the lock shows it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from typing import NamedTuple
 from . import commands
 from .location import Location
 
-#: On a mount: the process id of the daemon under which the lock was taken, since it does not outlast that daemon.
+#: On a mount: the pid of the daemon under which the lock was taken. A lock does not outlast that daemon, so under
+#: another daemon a free lock proves nothing.
 _LOCK_XATTR = "user.locked-under"
 #: As `statfs` gives them: ext4, XFS, btrfs, tmpfs, F2FS, ZFS, overlayfs.
 _LOCAL_FILESYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0xF2F52010, 0x2FC12FC1, 0x794C7630}
@@ -68,7 +69,7 @@ def lock(descriptor: int, location: Location) -> None:
 
 
 def disown_lock(descriptor: int) -> None:
-    """Before the descriptor is closed by a maker that lives on."""
+    """A maker that lives on calls this before closing the descriptor, or the free lock would mark it as dead."""
     with contextlib.suppress(OSError):
         os.removexattr(descriptor, _LOCK_XATTR)
 
@@ -95,7 +96,7 @@ def _is_abandoned(maker: _Maker, descriptor: int, location: Location) -> bool:
 
 
 def remove_abandoned(handle: int, location: Location, prefixes: tuple[str, ...]) -> None:
-    """In a directory: this user's files and directories that `new_name` named, and whose makers have ended."""
+    """Removes from a directory this user's entries that `new_name` named, and whose makers have ended."""
     directory = f"/proc/self/fd/{handle}"
     with contextlib.suppress(OSError), os.scandir(directory) as entries:
         for name in [entry.name for entry in entries if entry.name.startswith(prefixes)]:

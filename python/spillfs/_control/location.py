@@ -1,7 +1,7 @@
 """Finds out which spillfs mount, if any, a file lies on, and refuses a path whose mount has gone.
 
-A mount can go between any two calls. So a file is judged by a descriptor, and is then made, opened or reopened only
-through a descriptor that was judged.
+A mount can go between any two calls. So a file's mount is checked on a descriptor, and the file is then made, opened or
+reopened only through a descriptor that was checked.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Location(NamedTuple):
 
     @property
     def lasting_identity(self) -> object:
-        """Outlasts a restart of the daemon too, which may change the device. Files on two mounts may share it."""
+        """An identity that survives a daemon's restart, which may change the device. It is not unique across mounts."""
         return self.identity if self.mount is None else self.identity[0]
 
     @property
@@ -112,12 +112,13 @@ def open_handle(path: Path, create_mode: int | None = None, start: int | None = 
         raise
     try:
         location = locate_descriptor(handle)
-        # It was replaced between the two calls.
+        # The file was replaced between the `open` and the `readlink`.
         if location.path.endswith(b" (deleted)") and not os.path.lexists(location.path):
             location = location._replace(path=location.path.removesuffix(b" (deleted)"))
         if location.mount is None:
             _refuse_if_detached(location)
-            # A link in the directory that a mount has uncovered leads elsewhere than the mount would have.
+            # If a mount has gone, a symbolic link in the directory that it covered may have led elsewhere. So check the
+            # path as it was given too.
             if mount_table.has_lost_mounts() and os.path.isabs(path):
                 mount_table.holding(os.path.normpath(os.fsencode(path)))
     except BaseException:
@@ -162,7 +163,7 @@ def _open_making_parents(path: str) -> tuple[int, Location]:
 
 
 def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -> int:
-    """A file counts as missing, and is made, only in a directory that has been judged."""
+    """A file counts as missing, and is made, only in a directory whose mount has been checked."""
     directory = os.path.dirname(path.rstrip(b"/"))
     name = path[len(directory) :].lstrip(b"/")
     if name in (b"", b".") and not directory:
@@ -189,7 +190,7 @@ def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -
 
 
 def _create(name: bytes, mode: int, parent: int) -> None:
-    """Never through a link, whose target has not been judged."""
+    """Does not follow a symbolic link, since the mount of its target has not been checked."""
     try:
         # One request to a daemon, where opening and closing make three.
         os.mknod(name, mode, dir_fd=parent)

@@ -40,7 +40,7 @@ class _MountTable:
 
     def _refresh(self) -> None:
         if self._process != os.getpid():
-            # A descriptor shared with the parent would take its news of changes.
+            # Reopen after a fork: polling a shared descriptor would consume the parent's change events.
             inherited, self._descriptor = self._descriptor, -1
             if inherited >= 0:
                 os.close(inherited)

@@ -74,7 +74,7 @@ def add(started: Started) -> None:
         _until_sweep = sum(left.values()) + 64
     on_file = _started.setdefault(started.location.lasting_identity, {})
     for earlier in on_file.values() if started.is_write else ():
-        # Whoever would wait for those will wait for this one, which does.
+        # Forget the transfers that this write covers. It waits for them, so later ones need only wait for it.
         earlier.overlapping(started.start, started.end, drop_covered=True)
     bits = (started.end - started.start).bit_length()
     alike = on_file.setdefault((started.is_write, bits), _ByStart(1 << bits))
@@ -82,7 +82,7 @@ def add(started: Started) -> None:
 
 
 def wait_for(operations: Iterable[Operation[Result]]) -> None:
-    """Their failures are for those who started them."""
+    """Ignores their failures, which are reported to the callers that started them."""
     for operation in operations:
         if operation.outcome is None:
             with contextlib.suppress(OSError, ValueError, MemoryError):

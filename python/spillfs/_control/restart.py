@@ -23,7 +23,7 @@ _MOST_RESTARTS = 3
 
 
 def outlasting_restarts(path: Path, attempt: Callable[[], T]) -> T:
-    """Makes the attempt again if it finds the daemon of `path` gone, and that comes back in time."""
+    """Makes the attempt again if the daemon of `path` is gone, and a new one starts in time."""
     for _ in range(_MOST_RESTARTS):
         try:
             return attempt()
@@ -71,6 +71,6 @@ def _answers(point: bytes) -> bool:
         if mount is not None and (connection := sessions.connection_if_available(mount)):
             connection.call(b"hello")
     except OSError as error:
-        # Another volume answers too. The next attempt says what is wrong with that.
+        # A different volume (ESTALE) counts as an answer too. The next attempt then raises that error.
         return error.errno == errno.ESTALE
     return mount is not None

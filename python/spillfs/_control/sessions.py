@@ -28,7 +28,8 @@ class Volume:
 _connections: dict[MountId, Connection] = {}
 #: By mountpoint. A forked child inherits them.
 volumes: dict[bytes, Volume] = {}
-#: Each lets go of whatever else keeps mounts busy: the one that holds a path, which ends in a slash, or all for None.
+#: Callbacks that close whatever else keeps a mount busy. Each gets a path on that mount, ending in a slash, or None for
+#: all mounts.
 on_disconnect: list[Callable[[bytes | None], None]] = []
 _guard = ForkSafeLock()
 
@@ -36,7 +37,7 @@ _guard = ForkSafeLock()
 def connection_to(mount: MountId) -> Connection:
     connection = _connections.get(mount)
     if connection is not None and connection.mounts_seen != (generation := mount_table.generation):
-        # A new mount is often given the device number of the one before.
+        # Check that the daemon still answers, since a new mount often gets the device number of the one before.
         with contextlib.suppress(TransferError):
             connection.call(b"hello")
         connection.mounts_seen = generation

@@ -57,7 +57,7 @@ def buffer_for(connection: Connection, shared: SharedRange) -> int | TransferErr
         if connection.broken or error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
             raise
         outcome = about(connection.name, error)
-        # These pass, so each transfer asks again.
+        # These errors are transient, so they are not remembered, and each transfer asks again.
         if error.errno in (*AT_A_LIMIT, errno.EAGAIN, errno.EMFILE, errno.ETIMEDOUT):
             return outcome
     if (known := connection.buffers.setdefault(shared.serial, outcome)) is not outcome:
@@ -108,7 +108,7 @@ def _register_by_socket(connection: Connection, descriptor: int) -> int:
 
 
 def _send(listener: socket.socket, token: bytes, descriptor: int) -> bool:
-    """Only to a caller that has the token, and so acts for our session."""
+    """Sends the descriptor only to a caller that has the token, and so acts for our session."""
     with contextlib.suppress(OSError), listener.accept()[0] as caller:
         caller.settimeout(_TOKEN_SECONDS)
         if secrets.compare_digest(caller.recv(len(token)), token):

@@ -46,7 +46,7 @@ def _device(ordinal: int) -> ctypes.c_int:
 
 @functools.cache
 def primary_context(ordinal: int) -> int:
-    """It makes one if the process has none on that device."""
+    """Creates the context if the process has none on that device."""
     context = ctypes.c_void_p()
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(ordinal))
     return context.value or 0
@@ -66,7 +66,9 @@ def _has_primary_context(ordinal: int) -> bool:
 
 
 def context_in_use() -> int | None:
-    """This thread's, or one that the process has. It never makes one, which takes GPU memory and cannot be forked."""
+    """This thread's context, or else one that the process has. It never creates one, since a context takes GPU memory
+    and does not survive a fork.
+    """
     context, count = ctypes.c_void_p(), ctypes.c_int()
     try:
         call("cuCtxGetCurrent", ctypes.byref(context))
@@ -74,7 +76,7 @@ def context_in_use() -> int | None:
             return context.value
         call("cuDeviceGetCount", ctypes.byref(count))
         torch = sys.modules.get("torch")
-        # In a new thread that is device 0, whichever the process uses.
+        # In a new thread torch's current device is 0, whichever the process uses, so the others are tried too.
         preferred = [torch.cuda.current_device()] if torch is not None and torch.cuda.is_initialized() else []
         return next(map(primary_context, filter(_has_primary_context, [*preferred, *range(count.value)])), None)
     except CudaError:
@@ -119,7 +121,7 @@ def allocate(size: int) -> int:
 
 
 def page_lock(address: int, size: int) -> None:
-    """For every context, and where streams can see it."""
+    """Page-locks the memory for every context, and maps it so that streams can read it."""
     portable, mapped = 1, 2
     call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), portable | mapped)
 

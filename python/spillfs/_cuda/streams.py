@@ -62,13 +62,13 @@ class Stream(NamedTuple):
         try:
             return self.event()
         except OSError:
-            # The caller will take both ends for free.
+            # After the error the caller may reuse both buffers, so the copy must be over.
             call("cuStreamSynchronize", ctypes.c_void_p(self.handle))
             raise
 
 
 def handle_of(stream: Any) -> int:
-    """Of either of torch's kinds of stream, or of the number that CUDA gives."""
+    """The CUDA handle of a `torch.cuda.Stream`, a `torch.Stream`, or a raw handle."""
     return int(stream.cuda_stream if hasattr(stream, "cuda_stream") else getattr(stream, "native_handle", stream))
 
 
@@ -77,7 +77,7 @@ _idle: collections.defaultdict[int, list[Stream]] = collections.defaultdict(list
 
 @contextlib.contextmanager
 def side_stream(context: int) -> Iterator[Stream]:
-    """One that nobody else uses meanwhile, with its context current."""
+    """A stream that nobody else uses meanwhile, with its context current."""
     with using(context):
         try:
             stream = _idle[context].pop()

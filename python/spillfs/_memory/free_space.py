@@ -8,7 +8,7 @@ from .segment import Segment
 
 
 class FreeSpace:
-    """`_ranges` has the truth, and changes in single steps, so that Ctrl-C can at worst leak a range.
+    """`_ranges` is authoritative, and changes in single steps, so that Ctrl-C can at worst leak a range.
 
     The two indices are checked against it. Segments never touch, so no range spans two.
     """
@@ -18,7 +18,7 @@ class FreeSpace:
         self._ranges: dict[int, tuple[int, Segment]] = {}
         #: The address of the range that ends at each address.
         self._starts: dict[int, int] = {}
-        #: Sorted (length, serial of the segment, address). Preferring old segments lets young ones fall free.
+        #: Sorted (length, serial of the segment, address). Preferring old segments lets newer ones become unused.
         self._by_length: list[tuple[int, int, int]] = []
 
     def _length_at(self, address: int) -> int:

@@ -71,7 +71,7 @@ class BufferPool:
         self._segments: list[Segment] = []
         self._free = {use: FreeSpace() for use in Use}
         self._blocks: dict[int, _Block] = {}
-        # The collector may add to this in the middle of anything, so it needs no lock.
+        # The garbage collector may append at any point, even under a lock. So this is a deque, which needs none.
         self._dropped: collections.deque[_Block] = collections.deque()
         self._awaiting_streams: list[_Block] = []
         self._allocated = self._peak_allocated = self._peak_reserved = 0
@@ -118,7 +118,8 @@ class BufferPool:
             return block
 
     def _grow(self, length: int, use: Use) -> bool:
-        # The unused segments are all too small, or of another kind. Keeping them is how a pool grows without end.
+        # The unused segments are all too small, or of another kind. If they were kept, the pool could grow without
+        # bound.
         self.empty()
         reserved = self._reserved
         size = min(self._segment_size(length, use), (self.limit - reserved) // mmap.PAGESIZE * mmap.PAGESIZE)
@@ -228,7 +229,7 @@ class BufferPool:
         self._start_empty()
 
     def __del__(self, orphans: collections.deque[BufferPool] = _orphans) -> None:
-        # The collector can run inside any lock, so the next pool to be used gives the memory back.
+        # The garbage collector can run while any lock is held, so the next pool to be used gives the memory back.
         if getattr(self, "_segments", None):
             orphans.append(self)
 
@@ -241,7 +242,7 @@ class ExactPool(BufferPool):
 
 
 class GrowingPool(BufferPool):
-    """It never gives memory back, which synchronises the GPUs. Sizes that double bound what it wastes."""
+    """Never frees memory, since that would synchronise the GPUs. Sizes are powers of two, which bounds the waste."""
 
     def _grow(self, length: int, use: Use) -> bool:
         return super()._grow(1 << (length - 1).bit_length(), use) or super()._grow(length, use)

@@ -24,7 +24,7 @@ class Memory(NamedTuple):
     copy_back: Callable[[], object] | None = None
     #: For GPU memory: the stream whose work comes first.
     stream: int | None = None
-    #: In place of all of that stream's work so far.
+    #: If set, the transfer waits for these events, and not for all of that stream's work so far.
     ready: tuple[CudaEvent, ...] = ()
 
     def after_work_on(self, streams: Iterable[int]) -> Memory:
@@ -63,6 +63,10 @@ def _read_only() -> TypeError:
 def _of_tensor(torch: Any, tensor: Any, writable: bool) -> Memory:
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(f"only dense CPU and CUDA tensors can be moved, not {tensor.layout} on {tensor.device}")
+    if hasattr(tensor, "_as_plain"):
+        if writable:
+            raise TypeError("cannot read into an offloaded tensor; read into another, and copy that")
+        tensor = tensor._as_plain()
     stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
     # Detached, since the caller may point `tensor.data` elsewhere while the transfer runs.
     flat = original = tensor.detach()
@@ -81,7 +85,8 @@ def _copy_tensor(torch: Any, to: Any, source: Any) -> None:
         if not to.is_cuda:
             to.copy_(source)
             return
-        # Leaving a stream selects the device from before, which in a new thread is 0, and makes a context there.
+        # Select the device first. Leaving a stream restores the previous device, which in a new thread is 0, and that
+        # would create a context on GPU 0.
         with torch.cuda.device(to.device), torch.cuda.stream(torch.cuda.Stream(to.device)):
             to.copy_(source)
             copied = torch.cuda.Event(blocking=True)

@@ -29,7 +29,7 @@ class _Mapping(NamedTuple):
 
 
 def _mappings_of(address: int, size: int) -> list[_Mapping]:
-    """One for each run of a file that the range consists of. None at all unless those cover it."""
+    """The shared, writable mappings that make up the range, joined where contiguous. Empty unless they cover it all."""
     mappings: list[_Mapping] = []
     covered = address
     with open("/proc/self/maps", "rb") as maps:
@@ -55,7 +55,7 @@ def _targets(mapping: _Mapping) -> list[str] | None:
 
 
 def _open_backing(mapping: _Mapping) -> int:
-    """Through a descriptor that the process has, or by name, or with privileges through the mapping itself."""
+    """Opens the mapped file through a descriptor of this process, by name, or with privileges through `map_files`."""
     descriptors = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
     for path in [*descriptors, *(_targets(mapping) or ())[:1], mapping.links[0]]:
         with contextlib.suppress(OSError):
@@ -75,7 +75,7 @@ class _RegisteredRange(SharedRange):
         self.owners, self._mapping, self._targets = owners, mapping, _targets(mapping)
 
     def is_still_mapped(self) -> bool:
-        """Not every owner can stop an unmapping, after which other memory may get the address."""
+        """Holding the owner does not always prevent an unmapping, after which other memory may get the address."""
         if self._targets is None or _targets(self._mapping) != self._targets:
             mappings = _mappings_of(self.address, self.size)
             if [mapping.backing for mapping in mappings] != [self._mapping.backing]:

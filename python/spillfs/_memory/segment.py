@@ -36,11 +36,12 @@ def _range(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
 
 
 class Use(enum.Enum):
-    """What the program takes the memory for. Either way, nothing that a forked child does reaches its parent."""
+    """What the memory is used for. In both cases, nothing that a forked child does reaches its parent."""
 
     #: Page-locked for CUDA. The parent keeps it shared with the daemon at a fork, so the child sees it change.
     BUFFER = enum.auto()
-    #: Like any tensor's: it may be dropped right after a `non_blocking` copy, and a fork gives each process its own.
+    #: Like an ordinary tensor's memory: it may be dropped right after a `non_blocking` copy, and a fork gives each
+    #: process its own.
     ORDINARY = enum.auto()
 
 
@@ -66,7 +67,7 @@ class Segment(SharedRange):
         self.publish()
 
     def _populate(self) -> None:
-        """The kernel clears every page, which one core does more slowly than a drive reads."""
+        """Faults pages in on several threads, since one core zeroes pages more slowly than a drive reads."""
         starts = iter(range(0, self.size, _POPULATED_AT_ONCE))
 
         def work() -> None:
@@ -94,7 +95,8 @@ class Segment(SharedRange):
     def make_private(self) -> None:
         """From now on a write changes only this process's copy of the page.
 
-        The daemon keeps its mapping, so that a transfer that is under way ends well: what it reads shows through.
+        The daemon keeps its mapping, so a transfer that is under way still completes: the data that it reads appears in
+        the pages that this process has not written.
         """
         if not self.is_private:
             self.is_private, self.is_locked = True, False

@@ -29,7 +29,7 @@ class SharedRange:
             _live = sorted([*_live, self], key=_address)
 
     def hide(self) -> None:
-        """From transfers that are yet to start."""
+        """Hides the range from transfers that have not started yet."""
         global _live
         with _guard.lock:
             _live = [other for other in _live if other is not self]
@@ -48,7 +48,7 @@ _live: list[SharedRange] = []
 
 def shared_range_holding(address: int, size: int) -> SharedRange | None:
     ranges = _live
-    # The nearest is the one, unless registered ranges lie inside each other.
+    # The nearest range is the right one, unless registered ranges lie inside each other.
     for index in range(bisect.bisect(ranges, address, key=_address) - 1, -1, -1):
         shared = ranges[index]
         if address + max(size, 1) <= shared.address + shared.size and shared.is_still_mapped():

@@ -17,7 +17,7 @@ class _Allocation(Generic[Block]):
     block: Block
     nbytes: int
     place: object
-    #: The start and the end of each part that is out, in order.
+    #: The start and the end of each part that is lent, in order.
     taken: list[tuple[int, int]] = dataclasses.field(default_factory=list)
 
     def first_gap(self, nbytes: int) -> int | None:
@@ -62,7 +62,7 @@ class StagingRing(Generic[Block]):
         return [allocation.block for allocation in self._allocations]
 
     def take(self, nbytes: int, place: object = None, *, past_limit: bool = False) -> Part[Block] | None:
-        """None if a part must be given back first. With none out there is always one, whatever the limit."""
+        """None if a part must be given back first. If no part is lent, the call succeeds whatever the limit."""
         nbytes = whole_pages(nbytes)
         with self._lock:
             gaps = ((each, each.first_gap(nbytes)) for each in self._allocations if each.place == place)
@@ -91,5 +91,5 @@ class StagingRing(Generic[Block]):
                     self._allocations.remove(allocation)
 
     def start_anew(self) -> None:
-        """Forgets the parts that are out. Their memory is not used again."""
+        """Forgets the parts that are lent. Their memory is not used again."""
         self._allocations, self._lock = [], threading.RLock()

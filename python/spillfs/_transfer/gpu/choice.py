@@ -56,7 +56,7 @@ def choose(connection: Connection | None, device: int, *, prefers_gpudirect: boo
 
 def settle(connection: Connection, device: int, prefers_gpudirect: bool, route: GpuRoute) -> GpuRoute:
     chosen, key = _chosen.setdefault(connection, {}), (device, setting(), prefers_gpudirect)
-    # Threads may ask side by side, and a late answer must not undo a fall to the host.
+    # Threads may ask side by side, and a late answer must not undo a fallback to `host-copy`.
     if (known := chosen.get(key)) is None or known.route != HOST_COPY == route.route:
         chosen[key] = known = route
         logging.getLogger("spillfs").info(

@@ -22,12 +22,12 @@ Wait = Callable[[], Result]
 
 class Chunk(NamedTuple):
     request: Request
-    #: Of its bytes in the caller's memory.
+    #: Where the chunk's bytes are in the caller's memory.
     address: int
 
     @property
     def at(self) -> int:
-        """In a staging buffer: as far into a page as in the file, so that whole pages need no further copy."""
+        """The offset in a staging buffer. It matches the file's offset within a page, so whole pages need no copy."""
         return self.request.offset % mmap.PAGESIZE
 
 
@@ -49,7 +49,7 @@ def chunks_of(request: Request, address: int) -> Iterator[Chunk]:
 
 
 def take_buffer(ring: StagingRing[Buffer], *, is_first: bool) -> Part[Buffer] | None:
-    """A transfer's first is given whatever others hold, since they may be waiting for a busy stream."""
+    """A transfer's first buffer may exceed the ring's limit, since other transfers may wait behind a busy stream."""
     try:
         return ring.take(CHUNK_SIZE, past_limit=is_first)
     except (OSError, MemoryError):
@@ -59,7 +59,7 @@ def take_buffer(ring: StagingRing[Buffer], *, is_first: bool) -> Part[Buffer] | 
 
 
 def run(request: Request, address: int, stages: Stages[Buffer]) -> str:
-    """Gives the route of most bytes. However it ends, nothing of it is still under way."""
+    """Gives the route of most bytes. Even if it raises, no copy or file I/O is left in flight."""
     waiting, routes = collections.deque(chunks_of(request, address)), collections.Counter[str]()
     copies: collections.deque[tuple[Chunk, Part[Buffer], Callable[[], None]]] = collections.deque()
     file_ios: collections.deque[tuple[Chunk, Part[Buffer], Wait]] = collections.deque()

@@ -51,7 +51,8 @@ def read_for_stream(
         location = locate()
         with order.guard.lock:
             preceding = order.preceding(location, False, offset, offset + memory.nbytes)
-        # They may have copies to queue, which a GPU can put behind the waiting stream.
+        # Wait for earlier writes here. They may still have copies to queue, which the GPU could order behind the
+        # waiting stream, and that would deadlock.
         order.wait_for(preceding)
     stream = Stream(driver.context_of(memory.address), handle)
     with driver.using(stream.context):
@@ -76,7 +77,7 @@ def read_for_stream(
                 released.result()
             copied = stream.copy("HtoD", memory.address, staging.address + at, memory.nbytes)
         except BaseException:
-            # The stream may yet use it.
+            # The stream may yet use the staging memory.
             _never_reused.append(staging)
             raise
 

@@ -59,14 +59,14 @@ _staging: dict[int, StagingRing[Exported]] = {}
 
 
 def pin(memory: Memory, holder: object) -> None:
-    """Until it is unpinned, or all who have pinned it are gone."""
+    """The pin lasts until `unpin`, or until all its holders have been garbage-collected."""
     unpin_abandoned()
     with _guard.lock:
         _pins.setdefault(memory.address, Exported(memory.address, memory.nbytes, memory)).holders.add(holder)
 
 
 def unpin_abandoned() -> None:
-    """The collector cannot do it, since it may run inside any lock."""
+    """The garbage collector cannot unpin memory itself, since it may run while any lock is held."""
     with _guard.lock:
         abandoned = [_pins.pop(address) for address, pinned in list(_pins.items()) if not pinned.holders]
     for pinned in abandoned:

@@ -36,7 +36,7 @@ class GpuTransfer:
 
     @property
     def purpose(self) -> str:
-        """Those behind a busy stream must not take the threads of all others."""
+        """Names a thread pool by device and stream, so that transfers behind a busy stream cannot take every thread."""
         number = _stream_numbers.setdefault((self._context, self.memory.stream), len(_stream_numbers))
         return f"gpu-{self.device}-{number % _POOLS_A_DEVICE}"
 
@@ -56,7 +56,7 @@ class GpuTransfer:
                         raise
                     failure = error.with_traceback(None)
             self._run_in_chunks(host, host if connection else None)
-        # Only now is it known that the file was not at fault.
+        # The host copy has worked, so the daemon's route was at fault, and not the file.
         if connection and failure:
             fallbacks.note("gpu-host-copy", connection, self.request.name, failure)
             reason = f"the daemon's route has failed: {failure.strerror}"
