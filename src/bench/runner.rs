@@ -18,7 +18,7 @@ use crate::base::size::format_size;
 use crate::base::terminal::Progress;
 use crate::base::text::{escaped, quoted};
 use crate::client::mountpoint::{resolved, served};
-use crate::client::{ControlClient, items, notices, read_stats};
+use crate::client::{ControlClient, daemon_process, items, notices, read_stats};
 use crate::engine::EngineOptions;
 
 #[derive(Clone, Serialize)]
@@ -168,9 +168,11 @@ struct DaemonReading {
 impl DaemonReading {
     fn take(mountpoint: &Path) -> Result<Self> {
         let stats = read_stats(mountpoint)?;
-        let processes = items(&stats["gpu"]["workers"]).iter().chain([&stats]);
-        let ticks: u64 =
-            processes.filter_map(|process| stat_of(&process["pid"])).map(|stat| stat.utime + stat.stime).sum();
+        // The numbers in the stats are those of the daemon's pid namespace, and so name other processes outside it.
+        let daemon = daemon_process(&stats).map(u64::from);
+        let workers = items(&stats["gpu"]["workers"]).iter().filter(|_| daemon == stats["pid"].as_u64());
+        let processes = workers.filter_map(|worker| worker["pid"].as_u64()).chain(daemon);
+        let ticks: u64 = processes.filter_map(stat_of).map(|stat| stat.utime + stat.stime).sum();
         Ok(Self { cpu_seconds: ticks as f64 / rustix::param::clock_ticks_per_second() as f64, stats })
     }
 

@@ -214,7 +214,7 @@ def main():
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()!r}")
     tempfile.tempdir = os.environ.get("TMPDIR", "/var/tmp")
-    # transformers would take tests/kernels for the package of that name.
+    # transformers would take tests/old_kernels for the package of that name.
     sys.path.remove(str(REPOSITORY / "tests"))
     os.environ["PYTHONPATH"] = str(REPOSITORY / "python")
     devices = Path(tempfile.mkdtemp())

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kernels import debian
-from kernels.downloads import cached
+from old_kernels import debian
+from old_kernels.downloads import cached
 from support.system import NOBODY, REPOSITORY, conda_package, needs_root, run, wait_until
 
 pytestmark = needs_root

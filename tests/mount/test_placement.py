@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from kernels.guest import DRIVES
+from old_kernels.guest import DRIVES
 from support.control import F_ADD_SEALS, F_SEAL_SHRINK, MFD_ALLOW_SEALING, Control
 from support.system import EMULATED, LIBC, MIB, noise
 
 MFD_HUGETLB = 4
 pytestmark = pytest.mark.skipif(
     not (EMULATED and Path("/sys/devices/system/node/node1").exists()),
-    reason="runs in the guest of tests/kernels/test_numa.py",
+    reason="runs in the guest of tests/old_kernels/test_numa.py",
 )
 
 

@@ -1,3 +1,6 @@
+import functools
+import gc
+
 import pytest
 
 import spillfs
@@ -49,3 +52,12 @@ def wrap(mount):
     yield make
     for optimizer in made:
         optimizer.close()
+
+
+@pytest.fixture
+def carry(mount):
+    """Offloads whole models, by default with a little more than the least budget."""
+    from support.models import offloaded
+
+    yield functools.partial(offloaded, directory=mount)
+    gc.collect()

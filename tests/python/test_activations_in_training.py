@@ -291,9 +291,9 @@ def test_an_automatic_budget_follows_what_is_free(offload, model, monkeypatch):
     ("line", "files"),
     [
         ("0::/job/task", ("job/memory.max", "job/memory.current", "inactive_file")),
-        (
-            "4:memory:/unseen",
-            ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+        *(
+            (line, ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"))
+            for line in ("4:memory:/unseen", "4:hugetlb,memory:/unseen")
         ),
     ],
 )

@@ -47,7 +47,6 @@ def kinds(offloader):
 
 
 def run_python(*arguments, prefix=(), **options):
-    """In a process that cannot take `tests/kernels` for the package that transformers looks for."""
     variables = {"PYTHONPATH": str(REPOSITORY / "python"), "HF_HOME": str(CACHE / "models"), "GLOO_SOCKET_IFNAME": "lo"}
     return run(*prefix, sys.executable, *arguments, env=os.environ | variables, timeout=600, **options).stdout
 

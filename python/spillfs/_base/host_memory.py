@@ -19,7 +19,9 @@ def _fields(path: Path) -> dict[str, int]:
 
 def _control_groups(root: Path) -> Iterator[tuple[int, int]]:
     for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controller, path = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
+        # Version 1 can mount several controllers together.
+        controller = "memory" if "memory" in controllers.split(",") else controllers
         if controller not in _CONTROLLERS:
             continue
         top, limit_name, use_name, idle_name = _CONTROLLERS[controller]

@@ -11,20 +11,21 @@ import stat
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from .._base.errors import about
 from .._base.interrupts import ForkSafeLock, to_the_end
 from .._base.operation import InThread, WatchedFuture
+from .._base.size import Size, parse_size
 from .._control import fallbacks
 from .._control.location import Path, locate
 from .._memory.region import memory_of
 from .._transfer import route
 from .._transfer.draft import Draft
 from .._transfer.staged_writer import StagedWriter
-from . import header
+from . import header, shards
 
 _BUFFERS = 8
 _CODES = {data_type.name: code for code, data_type in header.DATA_TYPES.items()}
@@ -36,11 +37,43 @@ os.register_at_fork(after_in_child=_pending.clear)
 
 
 def save(
-    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None, *, sync: bool = True
+    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    sync: bool = True,
+    shard_size: Size | None = None,
 ) -> None:
-    """Writes torch tensors or numpy arrays as a safetensors file, which appears whole or not at all."""
+    """Writes torch tensors or numpy arrays as a safetensors file, which appears whole or not at all.
+
+    With `shard_size`, `path` is a directory, which gets shards and their index. The tensors may then be pairs of a name
+    and a tensor that are made one after the other, and only one shard's are held at a time.
+    """
+    if shard_size is not None:
+        _save_shards(tensors, os.fsdecode(path), metadata, parse_size(shard_size, "shard_size"), sync=sync)
+        return
     draft = _write_draft(tensors, path, metadata, may_wait=True)
     draft.publish(_pending.get(draft.path), sync=sync)
+
+
+def _save_shards(tensors: Any, directory: str, metadata: Mapping[str, str] | None, size: int, *, sync: bool) -> None:
+    await_saves(directory)
+    drafts: list[tuple[_SavedFile, list[str]]] = []
+    total = 0
+    try:
+        for shard in shards.cut(tensors.items() if isinstance(tensors, Mapping) else tensors, size):
+            draft = _write_draft(shard, os.path.join(directory, "shard"), metadata, may_wait=True)
+            drafts.append((draft, list(shard)))
+            with draft.removed_on_failure():
+                draft.finish(sync=sync)
+            total += sum(tensor.nbytes for tensor in shard.values())
+            shard.clear()
+        shards.publish(directory, [(draft.draft, names) for draft, names in drafts], total, sync=sync)
+    except OSError as error:
+        raise about(directory, error) from None
+    finally:
+        for draft, _ in drafts:
+            draft.draft.close()
 
 
 def save_async(
@@ -99,7 +132,8 @@ def _describe(name: object, tensor: Any) -> tuple[str, tuple[int, ...]]:
         torch = sys.modules["torch"]
         is_dense = tensor.layout == torch.strided and not tensor.is_nested and (tensor.is_cpu or tensor.is_cuda)
         # Such a subclass, as DTensor is, has no bytes of its own.
-        if not is_dense or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        has_bytes = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or hasattr(tensor, "_as_plain")
+        if not (is_dense and has_bytes):
             raise TypeError(f"{name!r} is not a plain, dense tensor on the CPU or a GPU")
         type_name = str(tensor.dtype).removeprefix("torch.")
     elif "numpy" in sys.modules and isinstance(tensor, sys.modules["numpy"].ndarray):
@@ -125,9 +159,7 @@ def _lay_out(tensors: Mapping[str, Any]) -> dict[str, header.Entry]:
     return entries
 
 
-def _write_draft(
-    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None, may_wait: bool
-) -> _SavedFile:
+def _write_draft(tensors: Any, path: Path, metadata: Mapping[str, str] | None, may_wait: bool) -> _SavedFile:
     entries = _lay_out(tensors)
     if metadata is not None and not header.is_text(metadata):
         raise TypeError("metadata must map strings to strings")
@@ -150,7 +182,7 @@ def _write_draft(
 class _SavedFile:
     def __init__(self, path: Path) -> None:
         self._given, self.path = os.fsdecode(path), _resolved(path)
-        self._draft = Draft()
+        self.draft = Draft()
         self._writer: StagedWriter | None = None
 
     @contextlib.contextmanager
@@ -160,7 +192,7 @@ class _SavedFile:
         except BaseException as error:
             if self._writer:
                 self._writer.give_up()
-            self._draft.close()
+            self.draft.close()
             if isinstance(error, OSError):
                 raise about(self._given, error) from None
             raise
@@ -172,29 +204,32 @@ class _SavedFile:
             # What is refused must leave no directory.
             nearest = next(parent for parent in pathlib.Path(self.path).parents if parent.exists())
             route.refuse_if_unmounted(locate(nearest), self._given)
-        self._draft.create(os.path.dirname(self._given) or ".")
+        self.draft.create(os.path.dirname(self._given) or ".")
         with contextlib.suppress(OSError):
-            if stat.S_ISREG(mode := os.lstat(os.path.basename(self.path), dir_fd=self._draft.directory).st_mode):
+            if stat.S_ISREG(mode := os.lstat(os.path.basename(self.path), dir_fd=self.draft.directory).st_mode):
                 # The owner must be able to open the draft again.
-                os.fchmod(self._draft.file, mode & 0o777 | stat.S_IWUSR)
+                os.fchmod(self.draft.file, mode & 0o777 | stat.S_IWUSR)
         # Writes that extend a file cannot run side by side.
-        os.ftruncate(self._draft.file, size)
-        self._writer = StagedWriter(self._draft.file, size, buffers)
+        os.ftruncate(self.draft.file, size)
+        self._writer = StagedWriter(self.draft.file, size, buffers)
         return self._writer
+
+    def finish(self, *, sync: bool) -> None:
+        assert self._writer is not None
+        self._writer.finish()
+        if sync:
+            os.fsync(self.draft.file)
+        self.draft.finish_writing()
 
     def publish(self, earlier: Future[None] | None, *, sync: bool) -> None:
         with self.removed_on_failure():
             try:
-                assert self._writer is not None
-                self._writer.finish()
-                if sync:
-                    os.fsync(self._draft.file)
-                self._draft.finish_writing()
+                self.finish(sync=sync)
             finally:
                 # Even after a failure, since a later save waits for this one alone.
                 if earlier is not None:
                     earlier.exception()
-            self._draft.replace(os.path.basename(self.path))
+            self.draft.replace(os.path.basename(self.path))
             if sync:
-                self._draft.sync_directory()
-        self._draft.close()
+                self.draft.sync_directory()
+        self.draft.close()

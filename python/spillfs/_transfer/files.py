@@ -34,14 +34,16 @@ def move(request: Request, descriptor: int, memory: Memory, *, try_direct: bool)
             _move_piece(request, through, view[start:end], request.offset + start)
 
     with contextlib.ExitStack() as stack:
-        body, direct = 0, descriptor
-        if try_direct and memory.address and (memory.address | request.offset | call_size) % _PAGE == 0:
+        body, direct = range(0), descriptor
+        head = -request.offset % _PAGE
+        is_in_line = memory.address and ((memory.address - request.offset) | call_size) % _PAGE == 0
+        if try_direct and is_in_line and request.nbytes >= head + _PAGE:
             # Swap data should not fill the page cache, where the filesystem can avoid that.
             with contextlib.suppress(OSError):
                 direct = stack.enter_context(_reopened(descriptor, request.is_write, os.O_DIRECT))
-                body = request.nbytes // _PAGE * _PAGE
-        pieces = [(direct, start, min(start + call_size, body)) for start in range(0, body, call_size)]
-        pieces += [(descriptor, start, start + call_size) for start in range(body, request.nbytes, call_size)]
+                body = range(head, head + (request.nbytes - head) // _PAGE * _PAGE)
+        spans = [(direct, body), (descriptor, range(body.start)), (descriptor, range(body.stop, request.nbytes))]
+        pieces = [(how, start, min(start + call_size, span.stop)) for how, span in spans for start in span[::call_size]]
         batch_size = max(len(pieces), 1) if tuning.overlap else threads
         for first in range(0, len(pieces), batch_size):
             batch = pieces[first : first + batch_size]

@@ -1,6 +1,8 @@
-"""Keeps activations and optimizer state within memory budgets, by swapping them to files."""
+"""Keeps a whole model, or its activations or optimizer state, within a memory budget, by swapping to files."""
 
 from ._json import FormatError
+from ._model.api import offload, report
+from ._model.report import ModelReport
 from ._offloader import Offloader
 from ._optimizer.offloaded import OffloadedOptimizer, offload_optimizer
 from ._plan import Plan, PlanEntry
@@ -14,6 +16,7 @@ from ._swap_log import Swap
 __all__ = [
     "Event",
     "FormatError",
+    "ModelReport",
     "ModuleProfile",
     "OffloadedOptimizer",
     "Offloader",
@@ -27,5 +30,7 @@ __all__ = [
     "Swap",
     "TensorProfile",
     "make_plan",
+    "offload",
     "offload_optimizer",
+    "report",
 ]

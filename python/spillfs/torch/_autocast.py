@@ -13,7 +13,7 @@ from ._tensors import Saved, base_of
 _CACHED_SHARE = 0.25
 
 
-def _is_in_autocast() -> bool:
+def is_in_autocast() -> bool:
     # Inside an operator autocast is switched off, and only its depth shows.
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
@@ -22,7 +22,7 @@ def _is_in_autocast() -> bool:
 def weight_behind(tensor: torch.Tensor) -> torch.Tensor | None:
     """The weight, if the tensor is a view of autocast's copy of one."""
     cast = base_of(tensor)
-    if cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0" or cast._version or not _is_in_autocast():
+    if cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0" or cast._version or not is_in_autocast():
         return None
     weight = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
     is_its_cast = type(weight) is torch.nn.Parameter and (weight.device, weight.stride()) == (

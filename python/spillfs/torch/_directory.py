@@ -9,19 +9,27 @@ import itertools
 import os
 import shutil
 import weakref
+from concurrent.futures import Future
+
+import torch
 
 from .._base.errors import about
+from .._base.operation import Result
 from .._control import commands, leftovers, sessions
 from .._control.location import Location, open_making_parents
+from .._transfer.submit import read_async, write_async
+from ._host_tier import HostTier
 
-_PREFIXES = ("activations", "optimizers")
+_PREFIXES = ("activations", "optimizers", "weights")
 #: By path: the descriptor that holds the directory's lock, and where its parent is.
 _locks: dict[str, tuple[int, Location]] = {}
 
 
 class SwapDirectory:
-    def __init__(self, parent: str | os.PathLike[str], kind: str, reuse_files: bool = True) -> None:
-        self.reuse_files, self._kind = reuse_files, kind
+    def __init__(
+        self, parent: str | os.PathLike[str], kind: str, reuse_files: bool = True, host: HostTier | None = None
+    ) -> None:
+        self.reuse_files, self._kind, self.host = reuse_files, kind, host or HostTier(0)
         self._make(os.fspath(parent))
 
     def _make(self, parent: str) -> None:
@@ -62,7 +70,14 @@ class SwapDirectory:
         else:
             self.delete(path)
 
+    def read(self, path: str, into: torch.Tensor, offset: int = 0) -> Future[Result]:
+        return self.host.read(path, into, offset) if path in self.host else read_async(path, into, offset)
+
+    def write(self, path: str, data: torch.Tensor, offset: int = 0) -> Future[Result]:
+        return self.host.write(path, data, offset) if path in self.host else write_async(path, data, offset)
+
     def delete(self, path: str) -> None:
+        self.host.free(path)
         if not self.is_inherited:
             with contextlib.suppress(OSError):
                 os.unlink(path)

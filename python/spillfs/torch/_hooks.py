@@ -133,7 +133,7 @@ class SavedTensorHooks:
 
     def _reason_to_skip(self, tensor: torch.Tensor) -> str | None:
         if not is_plain(tensor):
-            return "unsupported"
+            return "parameter" if hasattr(tensor, "_stored") else "unsupported"
         if self.modules.is_parameter(tensor):
             return "parameter"
         return "small" if tensor.untyped_storage().nbytes() < self.min_size else None

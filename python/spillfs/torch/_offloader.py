@@ -124,12 +124,25 @@ class Offloader:
 
     @contextlib.contextmanager
     def _run_step(self) -> Iterator[None]:
+        self._begin_step()
+        try:
+            with self._saving():
+                yield
+        finally:
+            step = self._stop_step()
+        self._learn_from(step)
+        self._warn_of_overruns()
+
+    def _begin_step(self) -> None:
         hooks, swapper = self._hooks, self._swapper
         with hooks.exclusively():
             swapper.report, swapper.tick = Report(peak_bytes=swapper.resident_bytes), 0
             swapper.directory.mark(None)
-            step = hooks.step = Step(swapper, self._prepare_plan())
-            hooks.modules = ModuleTracker()
+            hooks.step, hooks.modules = Step(swapper, self._prepare_plan()), ModuleTracker()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        hooks = self._hooks
         try:
             with (
                 torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack),
@@ -140,12 +153,15 @@ class Offloader:
             if is_out_of_memory(error):
                 hooks.spill_after_out_of_memory(error)
             raise
-        finally:
-            with hooks.exclusively():
-                hooks.step, hooks.modules = None, ModuleTracker()
-                swapper.finish_transfers(wait=True)
-                swapper.directory.trim()
-        self._learn_from(step)
+
+    def _stop_step(self) -> Step:
+        hooks, swapper = self._hooks, self._swapper
+        with hooks.exclusively():
+            step, hooks.step, hooks.modules = hooks.step, None, ModuleTracker()
+            swapper.finish_transfers(wait=True)
+            swapper.directory.trim()
+        assert step is not None
+        return step
 
     def _prepare_plan(self) -> PlanMatcher | None:
         swapper, is_edited = self._swapper, self._plan != self._own_plan
@@ -174,6 +190,9 @@ class Offloader:
             self._make_plan(profile)
             self._has_warm_timings = step.matcher is not None
         self.profile = profile
+
+    def _warn_of_overruns(self) -> None:
+        swapper = self._swapper
         if causes := {event.detail for event in swapper.report.events if event.kind == "overrun"}:
             warnings.warn(
                 f"saved activations took {swapper.report.peak_bytes} bytes, over the budget of {swapper.budget}: "

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+import time
+from concurrent.futures import Future
+from typing import Any, Literal
 
 from ._swap_log import Swap
 
@@ -34,3 +36,18 @@ class Report:
     #: The most memory that "small", "cast" and "unsupported" saves took at once, beside the budget.
     uncounted_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     swaps: list[Swap] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Traffic:
+    read_bytes: int = 0
+    written_bytes: int = 0
+    stall_seconds: float = 0.0
+
+    def wait_for(self, transfer: Future[Any]) -> BaseException | None:
+        """Gives its error, if it failed."""
+        if not transfer.done():
+            started = time.perf_counter()
+            transfer.exception()
+            self.stall_seconds += time.perf_counter() - started
+        return transfer.exception()

@@ -7,14 +7,15 @@ import time
 from concurrent.futures import Future
 from typing import Any, Literal
 
+Kind = Literal["activation", "optimizer", "weight", "gradient"]
 Cause = Literal["ahead", "demand", "budget", "out-of-memory"]
 
 
 @dataclasses.dataclass
 class Swap:
     direction: Literal["out", "in"]
-    kind: Literal["activation", "optimizer"]
-    #: The module that saved the activation, or the number of the optimizer's chunk.
+    kind: Kind
+    #: The module that saved the activation, the number of the optimizer's chunk, or the parameter's name.
     name: str
     nbytes: int
     cause: Cause
@@ -38,7 +39,7 @@ subscribers: dict[object, list[Swap]] = {}
 
 def begin_swap(
     direction: Literal["out", "in"],
-    kind: Literal["activation", "optimizer"],
+    kind: Kind,
     name: str,
     nbytes: int,
     cause: Cause,

@@ -35,7 +35,7 @@ from .update import Updater, with_attributes
 from .whole_step import SpillingForeachResults, run_on_masters
 
 #: GradScaler sets these on an optimizer that unscales for itself.
-_SCALING = ("grad_scale", "found_inf")
+SCALING = ("grad_scale", "found_inf")
 _NOTABLE_ELEMENTS = 1024
 #: An attribute of the wrapped optimizer, while its wrapper uses it.
 _IS_IN_USE = "_is_used_by_spillfs"
@@ -285,7 +285,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     @outside_compilation
     def step(self, closure: Callable[[], Any] | None = None, *given: Any, **named: Any) -> Any:
         self._store.check_usable()
-        scaling = {name: vars(self)[name] for name in _SCALING if name in vars(self)}
+        scaling = {name: vars(self)[name] for name in SCALING if name in vars(self)}
         if not self._steps_by_chunk:
             work = functools.partial(self._step_whole, closure, *given, **named)
         elif given or named:
@@ -300,7 +300,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     def _step_by_chunk(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._group_parameters() if self._updated else self._begin_step()
+        self._end_backward()
         store = self._store
         due = [
             chunk
@@ -310,19 +310,28 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         ]
         for chunk in due:
             self._check_pieces(chunk)
-        with store.changing():
-            self._stream.directory.mark("optimizer")
+        self._stream.directory.mark("optimizer")
+        self._update_all(due)
+        return loss
+
+    def _end_backward(self) -> None:
+        self._group_parameters() if self._updated else self._begin_step()
+
+    def _update_all(self, due: list[Chunk]) -> None:
+        with self._store.changing():
             self._stream.expect(due)
             for chunk in due:
                 self._update(chunk)
-            self._updater.end_step()
-            used, self._updated = self._updated, {}
-            if self._backward:
-                self._backward.end_step()
-                self._watch_gradients()
-                store.chunks = [*used, *(chunk for chunk in store.chunks if chunk not in used)]
-            store.end_step(list(used))
-        return loss
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._updater.end_step()
+        store, used, self._updated = self._store, self._updated, {}
+        if self._backward:
+            self._backward.end_step()
+            self._watch_gradients()
+            store.chunks = [*used, *(chunk for chunk in store.chunks if chunk not in used)]
+        store.end_step(list(used))
 
     def _step_whole(self, closure: Callable[[], Any] | None, *given: Any, **named: Any) -> Any:
         store, loss = self._store, None

@@ -13,9 +13,10 @@ import torch
 
 from ..._base.operation import Result
 from ..._memory.staging import Part
-from ..._transfer.submit import read_async, write_async
 from .._directory import SwapDirectory
 from .._heap import HeapTrimmer
+from .._report import Traffic
+from .._spread import spread
 from .._staging import TensorRing, bytes_of
 from .._swap_log import Cause, begin_swap
 from .chunk import Chunk, State
@@ -41,7 +42,8 @@ class StateStream:
         self.directory, self.budget = directory, budget
         #: With the part that the owner keeps for state that it lends.
         self.whole_budget = budget
-        self.peak_bytes = 0
+        self.peak_bytes, self.traffic = 0, Traffic()
+        self.is_expected_to_fit = False
         self._ring = TensorRing()
         self.heap = HeapTrimmer(slack=max(budget // _HEAP_SLACKS_A_BUDGET, _LEAST_HEAP_SLACK))
         #: Those that are resident, or will be once they have been read.
@@ -76,12 +78,13 @@ class StateStream:
         if chunk.nbytes and chunk not in self._resident:
             if chunk in self._writes:
                 self._end_write(chunk)
-            if chunk in self._reads and self._reads[chunk].future.exception():
+            if chunk in self._reads and self.traffic.wait_for(self._reads[chunk].future):
                 self._cancel_read(chunk)
             if chunk not in self._reads:
                 self._start_read(chunk, self._await_buffer(chunk), "demand")
                 self._read_ahead()
-            self._reads[chunk].future.result()
+            if error := self.traffic.wait_for(self._reads[chunk].future):
+                raise error
             self._in_use[chunk] = self._reads.pop(chunk).buffer
         self._read_ahead()
         return self._bytes_of(chunk)
@@ -141,9 +144,18 @@ class StateStream:
                 message = f"the optimizer's budget of {self.whole_budget} is exceeded: {chunk.nbytes} bytes of state"
                 warnings.warn(f"{message} cannot be cut, and need twice that", RuntimeWarning, stacklevel=1)
             self._ring.block_size = chunk.nbytes
-            self._choose(list(self._chosen), buffers=_BUFFERS)
+            self._choose(list(self._chosen), buffers=1 if self.is_expected_to_fit else _BUFFERS)
+        if self.is_expected_to_fit:
+            self._keep_from_the_start(chunk)
         self._in_use[chunk] = self._await_buffer(chunk)
         return self._bytes_of(chunk)
+
+    def _keep_from_the_start(self, chunk: Chunk) -> None:
+        """Otherwise the first step would write all of the state, since its size is known only after that step."""
+        room = self.budget - self._resident_bytes - chunk.nbytes - self._ring.block_size
+        if room >= self._ring.block_size:
+            self._chosen.add(chunk)
+            self._ring.limit = min(self._ring.limit, room)
 
     def arrange(self, order: list[Chunk]) -> None:
         """Chooses the resident chunks, given all in the order of their use."""
@@ -153,7 +165,7 @@ class StateStream:
     def _choose(self, order: list[Chunk], buffers: int) -> None:
         room = self.budget - self._ring.block_size
         limit = min(buffers * self._ring.block_size, room)
-        self._chosen = _spread(order, room - limit, head_start=limit // 2)
+        self._chosen = spread(order, room - limit, head_start=limit // 2)
         self._ring.limit = min(limit, self._ring.limit)
         for chunk in [chunk for chunk in self._resident if chunk not in self._chosen]:
             buffer = self._await_buffer(chunk)
@@ -177,6 +189,7 @@ class StateStream:
     def forget(self) -> None:
         """Drops all state, whatever has failed."""
         self.drop_buffers()
+        self.directory.host.free_all_in(self.directory.path)
         self._resident, self._chosen, self._resident_bytes, self._ring = {}, set(), 0, TensorRing()
         with contextlib.suppress(OSError):
             for name in os.listdir(self.directory.path):
@@ -192,11 +205,12 @@ class StateStream:
         self.note_peak()
         swap = begin_swap("in", "optimizer", str(chunk.number), chunk.nbytes, cause, self.held_bytes)
         try:
-            self._reads[chunk] = _Transfer(buffer, read_async(self._path(chunk), bytes_of(buffer)))
+            self._reads[chunk] = _Transfer(buffer, self.directory.read(self._path(chunk), bytes_of(buffer)))
         except BaseException:
             self._ring.give_back(buffer)
             raise
         swap.end_with(self._reads[chunk].future)
+        self.traffic.read_bytes += chunk.nbytes
 
     def _cancel_read(self, chunk: Chunk) -> None:
         self._reads[chunk].future.exception()
@@ -204,11 +218,14 @@ class StateStream:
 
     def _start_write(self, chunk: Chunk, buffer: Buffer) -> None:
         swap = begin_swap("out", "optimizer", str(chunk.number), chunk.nbytes, "ahead", self.held_bytes)
-        self._writes[chunk] = _Transfer(buffer, write_async(self._path(chunk), bytes_of(buffer)))
+        self.directory.host.place(self._path(chunk), chunk.nbytes)
+        self._writes[chunk] = _Transfer(buffer, self.directory.write(self._path(chunk), bytes_of(buffer)))
         swap.end_with(self._writes[chunk].future)
+        self.traffic.written_bytes += chunk.nbytes
 
     def _end_write(self, chunk: Chunk) -> None:
-        self._writes[chunk].future.result()
+        if error := self.traffic.wait_for(self._writes[chunk].future):
+            raise error
         self._ring.give_back(self._writes.pop(chunk).buffer)
 
     def _read_ahead(self) -> None:
@@ -229,15 +246,3 @@ class StateStream:
             else:
                 self._cancel_read(next(reversed(self._reads)))
         return buffer
-
-
-def _spread(order: list[Chunk], room: int, head_start: int) -> set[Chunk]:
-    """Chunks that fill `room`. Updating them hides the others' I/O, so they are spread evenly, with more at the end."""
-    chosen, share = set(), room / max(sum(chunk.nbytes for chunk in order), 1)
-    credit: float = head_start
-    for chunk in reversed(order):
-        credit += share * chunk.nbytes
-        if 0 < chunk.nbytes <= room and credit > 0:
-            chosen.add(chunk)
-            credit, room = credit - chunk.nbytes, room - chunk.nbytes
-    return chosen

@@ -29,7 +29,7 @@ class Updater:
 
     def update(self, chunk: Chunk, states: list[State], gradient_of: Gradients) -> None:
         """Changes `states`, which has one for each piece."""
-        optimizer, real_groups = self.optimizer, self.optimizer.param_groups
+        optimizer, real_groups = self.optimizer, self._groups()
         groups: dict[int, dict[str, Any]] = {}
         own_state: dict[torch.Tensor, State] = collections.defaultdict(dict)
         active = []
@@ -47,7 +47,17 @@ class Updater:
         for piece, state in active:
             if self._has_master(piece):
                 state[MASTER] = self._masters.pop(piece)
-                piece.part_of(piece.parameter.detach()).copy_(state[MASTER])
+                self._part_of(piece, piece.parameter).copy_(state[MASTER])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    def _part_of(self, piece: Piece, tensor: torch.Tensor) -> torch.Tensor:
+        """Of the piece's parameter, or of its gradient."""
+        return piece.part_of(tensor.detach())
+
+    def _is_used_as_it_is(self, piece: Piece, gradient: torch.Tensor) -> bool:
+        return piece.span is None and not self._has_master(piece) and gradient is piece.parameter.grad
 
     def _has_master(self, piece: Piece) -> bool:
         return self.has_masters and needs_master(piece.parameter)
@@ -55,9 +65,9 @@ class Updater:
     def _stand_in(self, piece: Piece, state: State, gradient: torch.Tensor) -> torch.Tensor:
         """What the optimizer takes for the parameter."""
         parameter = piece.parameter
-        if piece.span is None and not self._has_master(piece) and gradient is parameter.grad:
+        if self._is_used_as_it_is(piece, gradient):
             return parameter
-        weight, part = piece.part_of(parameter.detach()), piece.part_of(gradient)
+        weight, part = self._part_of(piece, parameter), self._part_of(piece, gradient)
         if self._has_master(piece):
             self._rounded.free_all()
             if (master := state.pop(MASTER, None)) is not None:

@@ -1,7 +1,7 @@
 import pytest
 
-from kernels import debian
-from kernels.guest import Guest
+from old_kernels import debian
+from old_kernels.guest import Guest
 from support.system import EMULATED
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernels.guest import Guest
-from kernels.guest_pytest import complaints_of_pytest
+from old_kernels.guest import Guest
+from old_kernels.guest_pytest import complaints_of_pytest
 
 
 @pytest.mark.long

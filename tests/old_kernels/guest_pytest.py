@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kernels.guest import DRIVES, EXCHANGE
+from old_kernels.guest import DRIVES, EXCHANGE
 from support.journal import JOURNAL
 
 # Other plugins take seconds to import there. With a line for each test, a guest that is killed shows where it stood.

@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernels import downloads
+from old_kernels import downloads
 from support.system import CACHE, LIBC, REPOSITORY, run
 
 # In the guest, as init.sh mounts them.

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kernels import debian
+from old_kernels import debian
 from support.system import CACHE, run
 
 HOME = CACHE / "kernels"

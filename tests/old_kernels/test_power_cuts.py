@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from kernels.downloads import RELEASES
-from kernels.guest import POWER_WAS_CUT
-from kernels.power_cuts.scenarios import SCENARIOS
+from old_kernels.downloads import RELEASES
+from old_kernels.guest import POWER_WAS_CUT
+from old_kernels.power_cuts.scenarios import SCENARIOS
 
 # Each download and each guest has a time-out of its own.
 pytestmark = [pytest.mark.long, pytest.mark.timeout(0)]
@@ -24,7 +24,7 @@ def test_a_power_cut_leaves_whole_files_or_eio(new_guest, version, stores, flag,
     guest = new_guest(version)
 
     def boot(phase):
-        return guest.run(sys.executable, "-m", "kernels.power_cuts", phase, scenario, stores, flag, seconds=300)
+        return guest.run(sys.executable, "-m", "old_kernels.power_cuts", phase, scenario, stores, flag, seconds=300)
 
     outcome = boot("before")
     assert outcome.ending == POWER_WAS_CUT, str(outcome)

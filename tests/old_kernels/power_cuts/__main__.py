@@ -8,9 +8,9 @@ import signal
 import sys
 from pathlib import Path
 
-from kernels.guest import DRIVES, EXCHANGE, POWER_CUT_REQUEST
-from kernels.power_cuts.contents import describe
-from kernels.power_cuts.scenarios import FIRST_DRIVE, OTHER_DRIVE, SCENARIOS, write_synced_files
+from old_kernels.guest import DRIVES, EXCHANGE, POWER_CUT_REQUEST
+from old_kernels.power_cuts.contents import describe
+from old_kernels.power_cuts.scenarios import FIRST_DRIVE, OTHER_DRIVE, SCENARIOS, write_synced_files
 from support.mounts import Mount
 from support.system import run
 

@@ -10,13 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kernels import debian
-from kernels.downloads import RELEASES
-from kernels.guest import SECTOR_SIZES, Guest
-from kernels.guest_pytest import PYTEST
+from old_kernels import debian
+from old_kernels.downloads import RELEASES
+from old_kernels.guest import SECTOR_SIZES, Guest
+from old_kernels.guest_pytest import PYTEST
 
 parser = argparse.ArgumentParser(
-    "tests/kernels/run", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    "tests/old_kernels/run", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
 )
 parser.add_argument("--command", action="store_true", help="the arguments are a command, and not pytest's")
 parser.add_argument("--sector-size", type=int, choices=SECTOR_SIZES, default=512, help="of the drive with TMPDIR")

@@ -8,9 +8,9 @@ import shlex
 
 import pytest
 
-from kernels.downloads import RELEASES
-from kernels.guest import SECTOR_SIZES
-from kernels.guest_pytest import complaints_of_pytest
+from old_kernels.downloads import RELEASES
+from old_kernels.guest import SECTOR_SIZES
+from old_kernels.guest_pytest import complaints_of_pytest
 
 # Each download and each guest has a time-out of its own.
 pytestmark = pytest.mark.timeout(0)

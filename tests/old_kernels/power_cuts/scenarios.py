@@ -4,8 +4,8 @@ import os
 import tempfile
 import time
 
-from kernels.guest import DRIVES
-from kernels.power_cuts.contents import contents
+from old_kernels.guest import DRIVES
+from old_kernels.power_cuts.contents import contents
 from support.system import MIB, wait_until
 
 FIRST_DRIVE, OTHER_DRIVE = DRIVES

@@ -1,0 +1,66 @@
+"""The activation offloader of an offloaded model, whose steps begin with a forward and need no `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from .._budget import BudgetRule
+from .._offloader import Offloader
+from .._report import Traffic
+
+_SAVES_A_SHARE, _LARGEST_UNCOUNTED = 64, 256 << 10
+#: With this much more room than the largest step took, a step that is no larger needs no watching.
+_AMPLE = 2
+
+
+class Activations(Offloader):
+    def __init__(self, directory: str | os.PathLike[str], share: int, heap_slack: int) -> None:
+        smallest = min(share // _SAVES_A_SHARE, _LARGEST_UNCOUNTED)
+        super().__init__(directory, 0, min_size=smallest, heap_slack=heap_slack)
+        self.traffic, self.share, self.overrun_bytes = Traffic(), share, 0
+        #: The most that a step has saved at once, and the elements of the largest input of a step that was measured.
+        self.peak_bytes: int | None = None
+        self._largest_input = self._input = 0
+
+    @contextlib.contextmanager
+    def forward(self, input_elements: int) -> Iterator[None]:
+        step = self._hooks.step
+        if step and (step.recorder.stage == "backward" or (step.recorder.tick > 0 and not self._is_anything_saved())):
+            self.end_step()
+        is_known = self.peak_bytes is not None and 0 < input_elements <= self._largest_input
+        if self._hooks.step is None and is_known and _AMPLE * (self.peak_bytes or 0) <= self.share:
+            yield
+            return
+        if self._hooks.step is None:
+            # The pool keeps the memory that swapped tensors have passed through, which may be as much again.
+            fits = self.peak_bytes is not None and self.peak_bytes <= self.share
+            self._budget_rule = BudgetRule(self.share if fits else self.share // 2)
+            if fits:
+                self._swapper.pool.empty()
+            self._begin_step()
+        self._input = max(self._input, input_elements)
+        with self._saving():
+            yield
+
+    def _is_anything_saved(self) -> bool:
+        assert self._hooks.step is not None
+        return any(record.views for record in self._hooks.step.recorder.tensors)
+
+    def end_step(self) -> None:
+        if self._hooks.step is None:
+            return
+        self._learn_from(self._stop_step())
+        report, traffic = self.report, self.traffic
+        self.overrun_bytes = max(self.overrun_bytes, report.peak_bytes - self.share)
+        traffic.read_bytes += report.read_bytes
+        traffic.written_bytes += report.written_bytes
+        traffic.stall_seconds += report.stall_seconds
+        if self.profile is not None:
+            peak = self.profile.peak_bytes + sum(report.uncounted_bytes.values())
+            self.peak_bytes, self._largest_input = (
+                max(self.peak_bytes or 0, peak),
+                max(self._largest_input, self._input),
+            )
+        self._input = 0

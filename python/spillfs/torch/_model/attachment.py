@@ -1,0 +1,87 @@
+"""What is added to a model's modules: a link to its offloading, and wrappers of three of their methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .offloaded import OffloadedModel
+from .tensor import StoredTensor
+
+_LINK = "_spillfs"
+
+
+class _Link:
+    """A copy of the model has ordinary weights, and so no link."""
+
+    def __init__(self, offloaded: OffloadedModel | None = None) -> None:
+        self.offloaded = offloaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Link, ()
+
+
+def _linked(module: torch.nn.Module) -> OffloadedModel | None:
+    link: _Link | None = vars(module).get(_LINK)
+    return link.offloaded if link else None
+
+
+def offloading_of(model: torch.nn.Module) -> OffloadedModel | None:
+    """Of the model, or of one that it wraps."""
+    found = {offloaded: None for module in model.modules() if (offloaded := _linked(module))}
+    if len(found) > 1:
+        raise ValueError("parts of this model have been offloaded apart, each with a budget of its own")
+    return next(iter(found), None)
+
+
+def attach(model: torch.nn.Module, offloaded: OffloadedModel) -> None:
+    # Lightning calls the children of its module, and not the module itself.
+    for module in (model, *model.children()):
+        if type(module).forward is not torch.nn.Module.forward and any(True for _ in module.parameters()):
+            _wrap(module, "forward", _forward, offloaded)
+    for module in model.modules():
+        if module is model or any(isinstance(each, StoredTensor) for each in module._parameters.values()):
+            _wrap(module, "_apply", _apply, offloaded)
+        if hasattr(type(module), "save_pretrained"):
+            _wrap(module, "save_pretrained", _save_pretrained, offloaded)
+
+
+def _wrap(module: torch.nn.Module, name: str, wrapper: Callable[..., Any], offloaded: OffloadedModel) -> None:
+    vars(module)[_LINK], method = _Link(offloaded), getattr(module, name)
+    if getattr(method, "func", None) is not wrapper:
+        vars(module)[name] = functools.update_wrapper(functools.partial(wrapper, module, method), method)
+
+
+def _forward(module: torch.nn.Module, forward: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    if torch.compiler.is_compiling() or (offloaded := _linked(module)) is None:
+        return forward(*given, **named)
+    elements = sum(each.numel() for each in tree_leaves((given, named)) if isinstance(each, torch.Tensor))
+    with offloaded.running(elements):
+        return forward(*given, **named)
+
+
+def _apply(module: torch.nn.Module, apply: Callable[..., Any], /, convert: Any, *given: Any, **named: Any) -> Any:
+    """`to`, `half` and their like would put ordinary parameters in place of those that the optimizer updates."""
+    kinds = {(each.dtype, each.device, each.dim()) for each in module.parameters() if isinstance(each, StoredTensor)}
+    for dtype, device, dimensions in kinds:
+        sample = torch.empty([2] * min(dimensions, 5), dtype=dtype, device=device)
+        if convert(sample) is not sample or (sample.is_cpu and sample.untyped_storage().is_shared()):
+            raise RuntimeError(
+                f"an offloaded model keeps its weights as {dtype} on {device}; convert it before offload(), or give "
+                "that a device"
+            )
+    return apply(convert, *given, **named)
+
+
+def _save_pretrained(module: torch.nn.Module, save: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    if (offloaded := _linked(module)) is None:
+        return save(*given, **named)
+    before, offloaded.cache.is_saving = offloaded.cache.is_saving, True
+    try:
+        return save(*given, **named)
+    finally:
+        offloaded.cache.is_saving = before

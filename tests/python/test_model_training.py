@@ -1,0 +1,339 @@
+"""Training an offloaded model, against the same in plain PyTorch."""
+
+import copy
+import errno
+import functools
+import gc
+import os
+import warnings
+
+import pytest
+
+import spillfs
+from support.system import KIB, MIB, Child
+
+torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
+import lion_pytorch  # noqa: E402
+import peft  # noqa: E402
+import prodigyopt  # noqa: E402
+from torch import optim  # noqa: E402
+
+from spillfs.torch import offload, report  # noqa: E402
+from support import optimizers  # noqa: E402
+from support.models import fit, language_model, least_budget, loss_of, tokens, values_of  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error::spillfs.SlowRouteWarning", "error:the budget is exceeded")
+
+
+def plain(model, optimizer):
+    return model, optimizer
+
+
+def outcome(wrap, loop=fit, make=optim.AdamW, model=language_model):
+    model = model()
+    return loop(*wrap(model, make([weight for weight in model.parameters() if weight.requires_grad])))
+
+
+@pytest.mark.parametrize("spare", [0, 2 * MIB, 6 * MIB], ids=["least", "some", "most"])
+@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
+def test_losses_and_weights_are_identical_at_any_budget(carry, mount, spare, is_tied):
+    model = functools.partial(language_model, tie_word_embeddings=is_tied)
+    assert outcome(functools.partial(carry, spare=spare), model=model) == outcome(plain, model=model)
+    stats = mount.stats()
+    assert sum(stats["route_bytes"].values()) > MIB and stats["mount"]["written_bytes"] == 0
+
+
+def test_a_budget_that_holds_everything_leaves_ordinary_tensors_and_writes_nothing(carry, mount):
+    def loop(model, optimizer):
+        return fit(model, optimizer), {type(weight) for weight in model.parameters()}
+
+    assert outcome(functools.partial(carry, budget="1G"), loop) == outcome(plain, loop)
+    assert sum(mount.stats()["route_bytes"].values()) == 0
+
+
+def test_each_byte_moves_no_more_often_than_it_must_and_is_read_ahead(carry):
+    model = language_model()
+    model, optimizer = carry(model, optim.AdamW(model.parameters()), spare=MIB)
+
+    def step(number):
+        loss_of(model, number).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        with spillfs.torch.Profiler() as in_step:
+            optimizer.step()
+        optimizer.zero_grad()
+        return in_step.swaps
+
+    step(0), step(1), step(2)
+    before = report(model)
+    with spillfs.torch.Profiler() as whole:
+        in_step = step(3)
+    after = report(model)
+    for kind, reads in ("weights", 2), ("gradients", 1), ("optimizer", 1):
+        assert 0 < after.traffic[kind].written_bytes - before.traffic[kind].written_bytes <= after.sizes[kind]
+        assert 0 < after.traffic[kind].read_bytes - before.traffic[kind].read_bytes <= reads * after.sizes[kind]
+    assert sum(swap.nbytes for swap in in_step) < sum(swap.nbytes for swap in whole.swaps) / 10
+    reads = [swap.cause for swap in whole.swaps if swap.direction == "in" and swap.kind == "weight"]
+    assert reads.count("ahead") > 0.9 * len(reads)
+    moved = sum(swap.nbytes for swap in whole.swaps)
+    assert 0.7 * moved < after.forecast[after.budget] < 1.3 * moved and min(after.forecast.values()) == 0
+    assert sum(after.memory.values()) <= after.budget and "a step moves nothing" in str(after)
+
+
+OPTIMIZERS = {
+    "AdamW fused": functools.partial(optim.AdamW, fused=True),
+    "SGD nesterov": functools.partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True, foreach=True),
+    "Adagrad": optim.Adagrad,
+    "Adafactor": lambda weights: optim.Adafactor([weight for weight in weights if weight.numel()]),
+    "Lion": lion_pytorch.Lion,
+    "Prodigy": prodigyopt.Prodigy,
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_other_optimizers_on_odd_parameters_in_a_plain_directory(carry, scratch, name):
+    options = {"loop": optimizers.train, "make": OPTIMIZERS[name], "model": optimizers.Model}
+
+    def wrap(model, optimizer):
+        # Some of these make the model so small that it would fit.
+        carry(model, directory=scratch)
+        return carry(model, optimizer, spare=0)
+
+    assert outcome(wrap, **options) == outcome(plain, **options)
+
+
+def accumulating_with_a_schedule(model, optimizer):
+    schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 10)
+    for step in range(3):
+        for micro_batch in range(2):
+            loss_of(model, 2 * step + micro_batch).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=False)
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad(set_to_none=step == 1)
+    return values_of(model)
+
+
+def scaling(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1000.0)
+    for step in range(4):
+        scaler.scale(loss_of(model, step) * (float("inf") if step == 1 else 1)).backward()
+        if step == 2:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        left = model.lm_head.weight.grad.nan_to_num().sum().item()
+        optimizer.zero_grad()
+    return values_of(model), scaler.get_scale(), left
+
+
+def autocasting(model, optimizer):
+    for step in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model, step) + loss_of(model, step + 5)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return values_of(model)
+
+
+def checkpointing(model, optimizer, reentrant=False):
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return fit(model.train(), optimizer)
+
+
+def looking_between_steps(model, optimizer):
+    seen, average, weight = [], copy.deepcopy(model.state_dict()), model.model.layers[1].mlp.up_proj.weight
+    for step in range(3):
+        loss = loss_of(model, step) + weight.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        seen += [weight.grad[5].tolist(), weight[7].tolist(), optimizer.state[model.lm_head.weight]["step"].item()]
+        with torch.inference_mode():
+            seen.append(loss_of(model, 9).item())
+        for name, value in model.state_dict().items():
+            average[name].lerp_(value, 0.5)
+        weight.data[3] *= 2
+    model.load_state_dict(average)
+    return seen, fit(model, optimizer)
+
+
+def evaluating_first(model, optimizer):
+    seen = []
+    for step in range(2):
+        loss_of(model, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            seen.append(model.generate(tokens(0), max_new_tokens=2, do_sample=False).tolist())
+    return seen, fit(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "loop, name",
+    [
+        *((loop, "AdamW") for loop in (accumulating_with_a_schedule, scaling, autocasting, checkpointing)),
+        *((loop, "AdamW") for loop in (looking_between_steps, evaluating_first)),
+        (functools.partial(checkpointing, reentrant=True), "AdamW"),
+        (scaling, "AdamW fused"),
+    ],
+)
+def test_training_loops(carry, loop, name):
+    make = OPTIMIZERS.get(name, optim.AdamW)
+    model = functools.partial(language_model, tie_word_embeddings=True)
+    assert outcome(carry, loop, make, model) == outcome(plain, loop, make, model)
+
+
+def test_masters(carry):
+    options = {"model": lambda: language_model().bfloat16()}
+    expected = outcome(plain, make=functools.partial(optimizers.WithMasters, optim.AdamW), **options)
+    assert outcome(functools.partial(carry, master_weights=True), **options) == expected
+
+
+def test_a_mixture_of_experts_trains(carry):
+    model = functools.partial(language_model, "Mixtral", num_hidden_layers=2, num_local_experts=4)
+    assert outcome(carry, model=model) == outcome(plain, model=model)
+
+
+def test_a_host_budget_takes_the_place_of_the_drive(carry, mount):
+    model = language_model()
+    assert fit(*carry(model, optim.AdamW(model.parameters()), host_budget="64M")) == outcome(plain)
+    assert not list(mount.path.glob("[wo]*/*")) and len(os.listdir(mount)) == 3
+    assert outcome(functools.partial(carry, host_budget="2M")) == outcome(plain)
+
+
+def test_lora_reads_the_frozen_weights_where_they_lie(carry, scratch):
+    language_model().save_pretrained(scratch / "base")
+
+    def trained(model, wrap):
+        torch.manual_seed(1)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj", "up_proj"]))
+        model, optimizer = wrap(model, optim.AdamW(weight for weight in model.parameters() if weight.requires_grad))
+        result = fit(model, optimizer)
+        model.save_pretrained(scratch / "adapter")
+        return result, (scratch / "adapter/adapter_model.safetensors").read_bytes()
+
+    model = carry(language_model(device="meta"), checkpoint=scratch / "base", budget="1800K")
+    assert trained(model, offload) == trained(language_model(), plain)
+    weights = report(model).traffic["weights"]
+    assert weights.read_bytes > 5 * MIB > MIB > weights.written_bytes
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128)
+
+    def forward(self, hidden):
+        return hidden + self.down(torch.nn.functional.gelu(self.up(hidden)))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("how", ["method", "function"])
+def test_compiled_blocks(carry, how):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(*(Block() for _ in range(12)))
+
+    def loop(model, optimizer):
+        for index, block in enumerate(model):
+            if how == "method":
+                block.compile(backend="aot_eager", fullgraph=True)
+            else:
+                model[index] = torch.compile(block, fullgraph=True)
+        for _ in range(3):
+            model(torch.ones(8, 128, requires_grad=True)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return values_of(model)
+
+    torch.compiler.reset()
+    assert outcome(carry, loop, model=model) == outcome(plain, loop, model=model)
+
+
+def test_a_run_resumes_exactly_from_what_it_saved(carry, scratch):
+    model = language_model(tie_word_embeddings=True)
+    model, optimizer = carry(model, optim.AdamW(model.parameters()))
+    fit(model, optimizer, [0])
+    loss_of(model, 1).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    model.save_pretrained(scratch / "saved", max_shard_size="1MB")
+    torch.save([model.state_dict(), optimizer.state_dict()], scratch / "both.pt")
+    expected = fit(model, optimizer, range(2, 4))
+    for checkpoint in (scratch / "saved", None):
+        again = language_model(device="meta", tie_word_embeddings=True)
+        again, optimizer = carry(again, optim.AdamW(again.parameters()), checkpoint=checkpoint)
+        weights, state = torch.load(scratch / "both.pt", mmap=True)
+        checkpoint or again.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        assert fit(again, optimizer, range(2, 4)) == expected
+
+
+def test_a_graph_from_before_a_step_is_refused_as_in_plain_pytorch(carry):
+    model = language_model()
+    model, optimizer = carry(model, optim.AdamW(model.parameters()))
+    loss_of(model, 0).backward()
+    stale = model.lm_head(torch.ones(128, requires_grad=True)).sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_a_full_drive_raises_until_a_checkpoint_is_loaded(carry, volume):
+    small, model = volume().start("--capacity", "16M"), language_model()
+    weights = copy.deepcopy(model.state_dict())
+    model, optimizer = carry(model, optim.AdamW(model.parameters()), directory=small)
+    state = optimizer.state_dict()
+    (small / "filler").write_bytes(bytes(9 * MIB))
+    with pytest.raises(OSError) as failure, warnings.catch_warnings(action="ignore"):
+        fit(model, optimizer)
+    assert failure.value.errno == errno.ENOSPC
+    (small / "filler").unlink()
+    with pytest.raises(RuntimeError, match="stopped halfway"):
+        values_of(model)
+    model.load_state_dict(weights), optimizer.load_state_dict(state), optimizer.zero_grad()
+    assert fit(model, optimizer) == outcome(plain)
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(carry):
+    def loop(model, optimizer):
+        fit(model, optimizer, [0])
+        loss_of(model, 1).backward()
+        optimizer.step()
+
+        def in_child():
+            torch.set_num_threads(1)
+            with pytest.raises(RuntimeError, match="forked child cannot use offloaded weights"):
+                model.lm_head.weight.sum()
+            gc.collect()
+
+        hasattr(optimizer, "budget") and Child(in_child).result()
+        return fit(model, optimizer)
+
+    assert outcome(carry, loop) == outcome(plain, loop)
+
+
+def test_a_budget_that_is_too_small_changes_nothing_and_names_one_that_does(mount):
+    model = language_model()
+    optimizer = optim.AdamW(model.parameters())
+    least = least_budget(model, optimizer, directory=mount)
+    with pytest.raises(ValueError, match="too small to train"):
+        offload(model, optimizer, budget=least - KIB, directory=mount)
+    assert os.listdir(mount) == [] and fit(model, optimizer) == outcome(plain)
+
+
+def test_an_optimizer_that_was_left_out_is_pointed_out_and_exact(carry):
+    def wrap(model, optimizer):
+        return carry(model), optimizer
+
+    with pytest.warns(RuntimeWarning, match=r"use offload\(model, optimizer\)"):
+        assert outcome(wrap) == outcome(plain)
+
+
+def test_files_go_with_the_model(carry, mount):
+    outcome(carry)
+    gc.collect()
+    assert os.listdir(mount) == []

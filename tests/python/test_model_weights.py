@@ -1,0 +1,251 @@
+"""Weights on the drive: filling a model, running it, touching its weights, and saving it."""
+
+import collections
+import copy
+import errno
+import functools
+import io
+import json
+import os
+import pickle
+
+import pytest
+
+import spillfs
+from support.system import KIB, MIB
+
+torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
+import accelerate  # noqa: E402
+import safetensors.torch  # noqa: E402
+from transformers import AutoModelForCausalLM  # noqa: E402
+
+from spillfs.torch import offload, report  # noqa: E402
+from support.models import configuration, language_model, tokens, values_of  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error:the budget is exceeded")
+
+
+def generated(model, count=4):
+    options = {"max_new_tokens": count, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.eval().generate(tokens(0, (1, 5)), **options).logits).tolist()
+
+
+def is_read_in_place(model):
+    return report(model).traffic["weights"].written_bytes == 0 < report(model).traffic["weights"].read_bytes
+
+
+def with_empty_weights(**options):
+    with accelerate.init_empty_weights():
+        return AutoModelForCausalLM.from_config(configuration(**options))
+
+
+@pytest.mark.parametrize("shard_size", ["1MB", "1GB"])
+@pytest.mark.parametrize("way", ["meta", "init_empty_weights", "from_pretrained"])
+def test_it_generates_from_a_checkpoint_where_that_lies(carry, scratch, way, shard_size):
+    (original := language_model(tie_word_embeddings=True)).save_pretrained(scratch / "model", max_shard_size=shard_size)
+    if way == "from_pretrained":
+        model = carry(AutoModelForCausalLM.from_pretrained(scratch / "model"))
+    else:
+        build = functools.partial(language_model, device="meta") if way == "meta" else with_empty_weights
+        model = carry(build(tie_word_embeddings=True), checkpoint=scratch / "model")
+    assert generated(model) == generated(original) and is_read_in_place(model)
+
+
+def test_what_fits_is_read_once_and_the_rest_ahead_of_its_use(carry, mount, monkeypatch):
+    monkeypatch.setenv("SPILLFS_STRICT", "1")
+    language_model(vocab_size=4096, num_hidden_layers=10).save_pretrained(mount / "model")
+    model = carry(
+        language_model(device="meta", vocab_size=4096, num_hidden_layers=10), checkpoint=mount / "model", spare=2 * MIB
+    )
+    generated(model)
+    with spillfs.torch.Profiler() as profiler:
+        generated(model, count=5)
+    table = [swap for swap in profiler.swaps if "embed" in swap.name]
+    others = [swap for swap in profiler.swaps if swap not in table]
+    out_of_memory = report(model).sizes["weights"] - 2 * MIB - report(model).memory["weights"]
+    assert sum(swap.nbytes for swap in table) < 10 * KIB
+    assert 0 < sum(swap.nbytes for swap in others) < 5 * (out_of_memory + 256 * KIB)
+    assert {swap.cause for swap in others} == {"ahead"}
+
+
+def test_a_checkpoint_of_another_type_or_with_other_names_is_converted(carry, scratch):
+    (original := language_model(tie_word_embeddings=True).bfloat16()).model.save_pretrained(scratch / "base")
+    for budget in ({}, {"spare": 2 * MIB}, {"budget": "1G"}):
+        model = carry(language_model(device="meta", tie_word_embeddings=True), checkpoint=scratch / "base", **budget)
+        assert values_of(model) == values_of(original.float())
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_only_routed_experts_are_read_and_the_hot_ones_stay(carry, scratch, implementation):
+    options = {"num_hidden_layers": 2, "num_local_experts": 32, "experts_implementation": implementation}
+    (original := language_model("Mixtral", **options)).save_pretrained(scratch / "model")
+    assert any("experts.31.w1" in name for name in spillfs.load(scratch / "model"))
+    model = carry(language_model("Mixtral", "meta", **options), checkpoint=scratch / "model", budget="5M")
+    assert generated(model) == generated(original) and is_read_in_place(model)
+
+    def experts_read_for(token):
+        with spillfs.torch.Profiler() as profiler, torch.no_grad():
+            model(torch.tensor([[token]]))
+        return sum(swap.nbytes for swap in profiler.swaps if "experts" in swap.name)
+
+    # Two experts in each of two layers, with three matrices each.
+    amounts = [experts_read_for(token) for token in range(10)]
+    assert 0 < max(amounts) <= 2 * 2 * 3 * 128 * KIB + KIB
+    assert [experts_read_for(77) for _ in range(12)][-1] == 0
+    model.save_pretrained(scratch / "again")
+    assert values_of(AutoModelForCausalLM.from_pretrained(scratch / "again")) == values_of(original)
+
+
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128)
+        self.branches = torch.nn.ModuleList(torch.nn.Linear(128, 128) for _ in range(40))
+
+    def forward(self, numbers):
+        hidden = self.before(torch.ones(128))
+        return self.after(sum(self.branches[number](hidden) for number in numbers))
+
+
+def test_experts_by_any_name_are_not_read_on_a_guess_for_long(carry):
+    model, reads = carry(Routed(), spare=512 * KIB).requires_grad_(False), collections.Counter()
+    model(range(40)), model(range(40)), model([0]), model([39]), model([20])
+    for number in range(1, 39, 3):
+        with spillfs.torch.Profiler() as profiler:
+            model([number])
+        reads.update(swap.name for swap in profiler.swaps if "branches" in swap.name and f".{number}." not in swap.name)
+    assert sum(reads.values()) <= 2, reads
+
+
+def test_a_model_on_the_meta_device_without_a_checkpoint_is_initialised_or_refused(carry):
+    model = carry(language_model(device="meta"))
+    assert all(0.019 < weight.std() < 0.021 or (weight == 1).all() for weight in model.parameters())
+    assert torch.equal(model.model.rotary_emb.inv_freq, language_model().model.rotary_emb.inv_freq)
+    for size in (2, 10_000):
+        with torch.device("meta"):
+            model = Routed()
+            model.scale = torch.nn.Parameter(torch.ones(size))
+        with pytest.raises(ValueError, match="gives a value to scale;"):
+            carry(model)
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_before_anything_changes(carry, scratch):
+    language_model().save_pretrained(scratch / "model")
+    for options, words in (
+        ({"num_hidden_layers": 4}, "lacks model.layers.3"),
+        ({"vocab_size": 9}, r"shape \[9, 128\]"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            carry(model := language_model(device="meta", **options), checkpoint=scratch / "model")
+        assert all(weight.is_meta for weight in model.parameters())
+    with pytest.raises(FileNotFoundError, match="absent"):
+        carry(model, checkpoint=scratch / "absent")
+
+
+def test_a_checkpoint_may_be_replaced_but_not_overwritten(carry, scratch):
+    (original := language_model()).save_pretrained(scratch / "model")
+    model, path = (
+        carry(language_model(device="meta"), checkpoint=scratch / "model"),
+        scratch / "model/model.safetensors",
+    )
+    with open(path, "r+b") as file:
+        spillfs.save({"other": torch.ones(1)}, path)
+        assert generated(model) == generated(original)
+        file.write(bytes(8))
+    with pytest.raises(OSError, match="checkpoint was overwritten") as failure:
+        generated(model)
+    assert failure.value.errno == errno.ESTALE
+
+
+def through_torch(weight):
+    torch.save(weight, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READS = [
+    *(torch.clone, copy.deepcopy, through_torch, repr, torch.zeros_like, lambda it: pickle.loads(pickle.dumps(it))),
+    *(lambda it: it.T[3:, ::2].sum(0), lambda it: it.data.view(torch.int32)[5], lambda it: it.T.reshape(-1)),
+    *(lambda it: it.detach().numpy(), lambda it: it[2, 3].item(), lambda it: it.double(), lambda it: it[:0] + 1),
+    *(lambda it: torch.cat(it.chunk(4)[::-1]), lambda it: it[[3, -1]], lambda it: it[torch.tensor([[7, 7], [0, 9]])]),
+    *(lambda it: it.unsafe_split(64)[1], lambda it: it.type_as(it), lambda it: it.max(1)[1], lambda it: it.to_sparse()),
+    lambda it: safetensors.torch.load(safetensors.torch.save({"it": it.data}))["it"],
+]
+WRITES = [
+    *(lambda it: it.mul_(2), lambda it: it[3].zero_(), lambda it: it.copy_(it.T.clone()), lambda it: it.fill_(3)),
+    *(lambda it: it[0].copy_(it[100]), lambda it: torch.add(it, 1, out=it), lambda it: torch.nn.init.eye_(it)),
+    *(lambda it: it.__setitem__(it > 0, 1), lambda it: torch._foreach_neg_([it, it[4]]), lambda it: it.data.T.tril_()),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("spare", [0, 1500 * KIB])
+def test_touching_a_weight_gives_its_true_value(carry, scratch, mode, spare):
+    def seen(model):
+        results = []
+        with mode():
+            for index, write in enumerate(WRITES):
+                weight = model.branches[index].weight
+                array, before = weight.data.numpy(), weight.tolist()
+                results += [as_lists(read(weight)) for read in READS]
+                write(weight)
+                results.append(model(range(40)).tolist())
+                assert type(weight) is torch.nn.Parameter or array.tolist() == before
+        return results, values_of(model)
+
+    def as_lists(result):
+        result = result.to_dense() if torch.is_tensor(result) else result
+        return result.tolist() if hasattr(result, "tolist") else result
+
+    safetensors.torch.save_file((original := Routed()).state_dict(), scratch / "file")
+    saved = (scratch / "file").read_bytes()
+    assert seen(carry(Routed(), checkpoint=scratch / "file", spare=spare)) == seen(original)
+    assert (scratch / "file").read_bytes() == saved
+
+
+def test_what_would_silently_part_a_weight_from_its_value_is_refused(carry):
+    model = carry(Routed())
+    weight, before = model.after.weight, values_of(model)
+    assert isinstance(weight, torch.nn.Parameter) and model.to("cpu").float() is model
+    for misuse in (
+        *(model.half, model.after.double, model.share_memory, lambda: model.to("meta")),
+        *(lambda: setattr(weight, "data", torch.ones(128, 128)), lambda: setattr(weight, "data", model.before.weight)),
+        *(weight.data.t_, lambda: weight.data.resize_(3), lambda: weight.data.copy_(torch.ones(3, 3))),
+        *(lambda: torch.from_dlpack(weight.data), weight.numpy),
+    ):
+        with pytest.raises(RuntimeError):
+            misuse()
+    with pytest.raises(ValueError, match="read-only"):
+        weight.data.numpy()[0] = 1
+    assert values_of(model) == before == values_of(copy.deepcopy(model).float())
+
+
+def test_the_directory_comes_from_the_job(mount, monkeypatch):
+    monkeypatch.delenv("SPILLFS_DIR", raising=False)
+    with pytest.raises(ValueError, match="spillfs run --"):
+        offload(Routed(), budget="1M")
+    monkeypatch.setenv("SPILLFS_DIR", str(mount.path))
+    model = offload(Routed(), budget=" 1 m")
+    assert report(model).budget == MIB and len(os.listdir(mount)) == 1
+
+
+def test_shards_replace_a_checkpoint_whole_and_transformers_loads_them(carry, mount):
+    (original := language_model()).config.save_pretrained(mount / "model")
+    spillfs.save({"old": torch.ones(1)}, mount / "model/model.safetensors")
+    model = carry(language_model())
+    for tensors in (((name, it + 1) for name, it in original.state_dict().items()), model.state_dict()):
+        spillfs.save(tensors, mount / "model", shard_size="1M")
+    shards = set(json.loads((mount / "model/model.safetensors.index.json").read_text())["weight_map"].values())
+    assert len(shards) > 2 and set(os.listdir(mount / "model")) == {
+        *shards,
+        "config.json",
+        "model.safetensors.index.json",
+    }
+
+    def failing():
+        yield from ((str(number), torch.ones(MIB)) for number in range(3))
+        yield "0", torch.ones(1)
+
+    with pytest.raises(ValueError, match="given twice"):
+        spillfs.save(failing(), mount / "model", shard_size="1M")
+    assert len(os.listdir(mount / "model")) == len(shards) + 2
+    assert values_of(AutoModelForCausalLM.from_pretrained(mount / "model")) == values_of(original)
