@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -214,8 +213,6 @@ def main():
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()!r}")
     tempfile.tempdir = os.environ.get("TMPDIR", "/var/tmp")
-    # transformers would take tests/old_kernels for the package of that name.
-    sys.path.remove(str(REPOSITORY / "tests"))
     os.environ["PYTHONPATH"] = str(REPOSITORY / "python")
     devices = Path(tempfile.mkdtemp())
     open_fuse_to_all(devices)

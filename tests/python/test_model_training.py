@@ -4,13 +4,18 @@ import copy
 import errno
 import functools
 import gc
+import io
 import os
+import random
+import signal
+import threading
+import time
 import warnings
 
 import pytest
 
 import spillfs
-from support.system import KIB, MIB, Child
+from support.system import KIB, MIB, REPOSITORY, Child
 
 torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
 import lion_pytorch  # noqa: E402
@@ -21,6 +26,7 @@ from torch import optim  # noqa: E402
 from spillfs.torch import offload, report  # noqa: E402
 from support import optimizers  # noqa: E402
 from support.models import fit, language_model, least_budget, loss_of, tokens, values_of  # noqa: E402
+from support.training import run_on_two_ranks, run_python  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::spillfs.SlowRouteWarning", "error:the budget is exceeded")
 
@@ -337,3 +343,43 @@ def test_files_go_with_the_model(carry, mount):
     outcome(carry)
     gc.collect()
     assert os.listdir(mount) == []
+
+
+@pytest.mark.timeout(600)
+def test_the_process_keeps_to_the_budget_through_training_saving_a_kill_and_resuming(mount, scratch):
+    """The weights have 128 MiB, and with their gradients and state 512."""
+    program = REPOSITORY / "tests/workloads/model_memory.py", mount.path, "64M"
+    phases = [run_python(*program, phase, cwd=scratch, check=phase == "resume") for phase in ("train", "resume")]
+    killed, resumed = (dict(map(str.split, output.splitlines())) for output in phases)
+    assert killed.pop("loss") == resumed.pop("loss") and os.listdir(mount) == []
+    assert len(killed) == 3 and max(map(int, [*killed.values(), *resumed.values()])) < 72 * MIB, (killed, resumed)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_trainer_lightning_and_accelerate_and_two_ranks_against_ddp(mount, scratch, ranks):
+    launch = run_python if ranks == 1 else run_on_two_ranks
+    output = launch(REPOSITORY / "tests/workloads/model_trainers.py", mount.path, cwd=scratch)
+    assert output.count("the weights are identical") == ranks
+
+
+def test_ctrl_c_in_a_forward_or_a_save_harms_nothing(carry):
+    def loop(model, optimizer):
+        interrupts, delays = 0, random.Random(0)
+        for step in range(4):
+            loss_of(model, step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for _ in range(25 if hasattr(optimizer, "budget") else 0):
+                try:
+                    timer = threading.Timer(delays.uniform(0, 0.03), os.kill, [os.getpid(), signal.SIGINT])
+                    timer.start()
+                    loss_of(model, 0), torch.save(model.state_dict(), io.BytesIO())
+                    timer.join()
+                    time.sleep(0.1)
+                except KeyboardInterrupt:
+                    interrupts += 1
+        return values_of(model), interrupts
+
+    weights, interrupts = outcome(carry, loop)
+    assert weights == outcome(plain, loop)[0] and interrupts > 50

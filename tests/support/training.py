@@ -51,6 +51,6 @@ def run_python(*arguments, prefix=(), **options):
     return run(*prefix, sys.executable, *arguments, env=os.environ | variables, timeout=600, **options).stdout
 
 
-def run_on_two_ranks(*arguments):
+def run_on_two_ranks(*arguments, **options):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-    return run_python(*launcher, *arguments)
+    return run_python(*launcher, *arguments, **options)

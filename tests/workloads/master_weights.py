@@ -11,24 +11,18 @@ parser.add_argument("--budget")
 parser.add_argument("--in-backward", action="store_true")
 for flag in ("--width", "--layers", "--tokens"):
     parser.add_argument(flag, type=int, required=True)
+parser.set_defaults(llama=False)
 arguments, _ = parser.parse_known_args()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from configurations import configuration_of
+from transformers import AutoModelForCausalLM
 
 from spillfs.torch import offload_optimizer
 
 torch.manual_seed(0)
-config = GPT2Config(
-    vocab_size=1031,
-    n_positions=arguments.tokens,
-    n_embd=arguments.width,
-    n_layer=arguments.layers,
-    n_head=8,
-    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0),
-)
-model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_config(configuration_of(arguments), dtype=torch.bfloat16)
 weights = list(model.parameters())
 tokens = torch.randint(0, 1031, (2, arguments.tokens), generator=torch.Generator().manual_seed(1))
 

@@ -81,8 +81,8 @@ class Inventory:
         else:
             # Its state for one parameter, a buffer of that size, and about as much in temporaries.
             least_for_state = max(least, 4 * largest_state)
-        # Backward holds the first gradient of a tied weight, makes the second, and then their sum.
-        in_making = [each.nbytes * (3 if len(self.names[each]) > 1 else 1) for each in trained]
+        # Backward holds the first gradient of a tied weight while it makes the second.
+        in_making = [each.nbytes * min(len(self.names[each]), 2) for each in trained]
         return dataclasses.replace(
             needs,
             is_training=True,

@@ -89,6 +89,7 @@ class OffloadedModel:
         name = self._inventory.names[parameter][0]
         record = record_of(parameter) or Record(name, "weight", parameter.dtype, parameter.nbytes)
         record.is_trained = parameter in self._inventory.trained
+        record.is_tied = len(self._inventory.names[parameter]) > 1
         record.is_routed = is_routed(name) and not (record.is_trained and parameter.dim() > 2)
         return record
 

@@ -43,6 +43,8 @@ class Record:
     file: SwapFile | None = None
     extents: list[Extent] = dataclasses.field(default_factory=list)
     is_trained: bool = False
+    #: Several modules have it.
+    is_tied: bool = False
     #: It is one of the experts of a layer, or all of them, and is used only when tokens are routed to it.
     is_routed: bool = False
     #: It stays in memory once it is there.

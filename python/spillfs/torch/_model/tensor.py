@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .._tensors import identity, outside_compilation
+from .._tensors import identity, is_in_backward, outside_compilation
 from .cache import Cache
 from .mapping import mapping_of
 from .record import Record, Want
@@ -304,11 +304,19 @@ def _prepare(stored: Stored | Cast, views: list[StoredTensor], is_changed: bool,
     want = record.whole if is_changed else want_for(record, views)
     if not is_overwritten:
         stored.cache.note_use(want)
+    for view in views if record.is_tied and not is_in_backward() else ():
+        if view.grad_fn is not None:
+            view.grad_fn.register_hook(_let_autograd_add_in_place)
     if record.update:
         record.update.run(is_overwritten=is_overwritten)
     if is_changed:
         stored.cache.detach_dependents(record)
     return want
+
+
+def _let_autograd_add_in_place(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    """It does not add a tied weight's second gradient to a view, and would need a third tensor of that size."""
+    return gradients if torch.is_grad_enabled() else tuple(each if each is None else each.data for each in gradients)
 
 
 def _without_aliases(result: Any, written: dict[int, StoredTensor], arguments: list[torch.Tensor]) -> Any:
