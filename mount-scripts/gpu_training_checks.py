@@ -121,6 +121,33 @@ def train(directory: Path, device: torch.device, case: Case, *, is_offloaded: bo
     return list(model.parameters())
 
 
+def whole_model(directory: Path, device: torch.device) -> None:
+    """Filled from a checkpoint, trained on a side stream under autocast, saved and run; with and without host memory."""
+    spillfs.save(make_model().state_dict(), directory / "checkpoint", shard_size="3M")
+    results = []
+    for host_budget in (None, 0, "12M"):
+        model = make_model().to(device if host_budget is None else "meta")
+        optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        if host_budget is not None:
+            place: dict[str, Any] = {"directory": directory, "checkpoint": directory / "checkpoint", "device": device}
+            _, optimizer = spillfs.torch.offload(model, optimizer, budget="12M", host_budget=host_budget, **place)
+        scaler, batch = torch.amp.GradScaler(device.type), make_batch(device)[: 1024 if device.type == "cuda" else 4]
+        torch.cuda.synchronize() if device.type == "cuda" else None
+        with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+            for _ in range(STEPS):
+                with torch.autocast(device.type):
+                    loss = model(batch).float().square().mean()
+                scaler.scale(loss).backward()
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+            spillfs.save(model.state_dict(), directory / "trained", shard_size="3M")
+            results.append([model(batch).cpu(), *spillfs.load(directory / "trained").values()])
+        require(all(map(torch.equal, results[0], results[-1])), f"an offloaded model with host_budget={host_budget}")
+
+
 def sharded_state(directory: Path, device: torch.device) -> None:
     """Under FSDP2, neither saving nor a step may put the whole state on the GPU."""
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
@@ -147,6 +174,7 @@ def training(directory: Path, number: int | None, _size: int) -> dict[str, str]:
     for case in CASES:
         weights = (train(directory, device, case, is_offloaded=is_offloaded) for is_offloaded in (True, False))
         require(all(map(torch.equal, *weights)), f"weights after training with {case}")
+    whole_model(directory, device)
     sharded_state(directory, device)
     others = [index for index in range(torch.cuda.device_count()) if index != number]
     if stray := [index for index in others if torch._C._cuda_hasPrimaryContext(index)]:

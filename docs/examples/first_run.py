@@ -1,4 +1,4 @@
-"""Trains a small Transformer to predict the next byte of this file, with its optimizer's state on spillfs.
+"""Trains a small Transformer to predict the next byte of this file, in a fifth of the memory that it needs.
 
     spillfs run -- python first_run.py
 
@@ -6,7 +6,6 @@ It needs only PyTorch, and downloads nothing.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -18,10 +17,9 @@ WIDTH, LAYERS, LENGTH = 512, 4, 64
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=8)
-parser.add_argument("--budget", default="24M", help="the memory for the optimizer's state")
+parser.add_argument("--budget", default="40M", help="for the weights, gradients, state and activations")
 parser.add_argument("--output", default="output/first_run.safetensors", help="not on the scratch volume")
 arguments = parser.parse_args()
-swap = os.environ.get("SPILLFS_DIR") or parser.error("SPILLFS_DIR is not set; start this with `spillfs run --`")
 
 
 class Model(nn.Module):
@@ -41,7 +39,7 @@ class Model(nn.Module):
 torch.manual_seed(0)
 model, batches = Model(), torch.tensor(list(Path(__file__).read_bytes())).split(LENGTH + 1)
 adam = torch.optim.AdamW(model.parameters(), lr=3e-4)
-optimizer = spillfs.torch.offload_optimizer(adam, swap, arguments.budget)
+model, optimizer = spillfs.torch.offload(model, adam, budget=arguments.budget)
 
 for step in range(arguments.steps):
     batch = batches[step % (len(batches) - 1)]
@@ -52,7 +50,5 @@ for step in range(arguments.steps):
     print(f"step {step}: loss {loss.item():.2f}", flush=True)
 
 spillfs.save(model.state_dict(), arguments.output)
-# AdamW keeps two numbers for each weight.
-state_bytes = 2 * sum(weight.nbytes for weight in model.parameters())
-print(f"The optimizer's state of {state_bytes >> 20} MiB took {optimizer.peak_bytes >> 20} MiB of memory.")
+print(spillfs.torch.report(model))
 print(f"The weights are in {arguments.output}.")

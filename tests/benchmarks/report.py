@@ -16,6 +16,7 @@ import expendable_scale
 import kv_cache
 import scheduling
 import throughput
+import whole_model
 import zero3
 from pairing import pair, ram_drive, run
 
@@ -69,7 +70,7 @@ def real_training(*groups):
 def optimizer(rounds):
     results, rows = zero3.measure(max(rounds, 7), zero3.OPTIMIZERS), []
     native, in_memory = (results[name].seconds for name in (zero3.BASELINE, zero3.IN_MEMORY))
-    for name, (seconds, peak) in results.items():
+    for name, (seconds, peak, _) in results.items():
         ratios = (list(map(operator.truediv, *sides)) for sides in ((native, seconds), (seconds, in_memory)))
         cells = ["1" if set(each) == {1} else "{} ({})".format(*with_range(each)) for each in ratios]
         rows.append([name, *cells, f"{statistics.median(seconds):.2f} s", f"{peak / 2**30:.2f} GiB"])
@@ -83,6 +84,39 @@ def optimizer(rounds):
         ],
         rows,
     )
+
+
+def offloaded_training(set_ups_of, *, is_paired=True):
+    """The first set-up is the baseline."""
+
+    def measure(rounds):
+        set_ups, results, rates = set_ups_of(), {}, {}
+        for group in [set_ups] if is_paired else [{name: it} for name, it in set_ups.items()]:
+            before = whole_model.drive_rate()
+            results |= zero3.measure(rounds if is_paired else 1, group, 2 if is_paired else 1, 2)
+            rates |= dict.fromkeys(group, list(zip(before, whole_model.drive_rate(), strict=True)))
+            print(results, rates, flush=True)
+        baseline, rows = results.get(whole_model.BASELINE) or results[zero3.IN_MEMORY], []
+        for name, (seconds, peak, moved) in results.items():
+            ratio = with_range(list(map(operator.truediv, baseline.seconds, seconds)))
+            speed = "1" if seconds is baseline.seconds else "{} ({})".format(*ratio) if is_paired else ratio[0]
+            drive = ", ".join(f"{min(rate):.1f}–{max(rate):.1f}" for rate in rates[name])
+            step, traffic = f"{statistics.median(seconds):.2f} s", f"{moved / 1e9:.1f}" if moved else ""
+            rows.append([name, speed, step, f"{peak >> 20:,} MiB", traffic, drive])
+        first = f"set-up, and range of {rounds} rounds" if is_paired else "set-up"
+        return table([first, "speed", "step", "peak memory", "GB a step", "disk GB/s: read, write"], rows)
+
+    return measure
+
+
+def generation(rounds):
+    (results, peaks, budget), rows = whole_model.generation(rounds), []
+    for name, (seconds, shares) in results.items():
+        ratios = list(map(operator.truediv, results["accelerate"][0], seconds))
+        cells = ["1" if set(each) == {1} else "{} ({})".format(*with_range(each)) for each in (ratios, shares)]
+        rows.append([name, *cells, f"{statistics.median(seconds):.2f} s", f"{peaks[name] >> 20:,} MiB"])
+    header = [f"budget of {budget >> 20} MiB, and range of {rounds} rounds", "speed", "share of the disk's rate"]
+    return table([*header, "token", "peak memory"], rows)
 
 
 def limits(rounds):
@@ -179,6 +213,11 @@ def hardware(_):
 
 TABLES = {
     "hardware": hardware,
+    "model": offloaded_training(whole_model.against_zero3),
+    "model-compute": offloaded_training(whole_model.against_memory),
+    "model-smol": offloaded_training(whole_model.smol),
+    "model-large": offloaded_training(whole_model.larger_than_memory, is_paired=False),
+    "generation": generation,
     "training": real_training(zero3.SET_UPS),
     "cache-sizes": real_training(zero3.CACHE_SIZES),
     "two-ranks": real_training(*zero3.TWO_RANKS),

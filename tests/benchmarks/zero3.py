@@ -79,30 +79,41 @@ OPTIMIZERS = {
 class Measured(NamedTuple):
     #: The median step of each round.
     seconds: list
-    #: Over the measured steps, with the daemon's.
+    #: Over the measured steps, or for `offload` since the start. With the daemon's.
     peak_bytes: int
+    moved_bytes: int
+
+
+def memory(pid, field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
+def own_memory(daemon):
+    """Without the buffers of its clients that it maps, which they count."""
+    return memory(daemon, "VmHWM") - memory(daemon, "RssShmem") if daemon else 0
 
 
 class Trainer:
     def __init__(self, ranks, daemon):
-        self.ranks, self.losses = ranks, []
-        self.processes = [Path(f"/proc/{pid}") for pid in (daemon, *(rank.pid for rank in ranks)) if pid]
+        self.ranks, self.daemon, self.losses, self.moved_bytes = ranks, daemon, [], 0
 
     def reset_peak(self):
-        for process in self.processes:
-            (process / "clear_refs").write_text("5")
+        for rank in self.ranks:
+            Path(f"/proc/{rank.pid}/clear_refs").write_text("5")
 
     def peak_bytes(self):
-        """Buffers that the daemon maps are counted on both sides."""
-        return sum(
-            int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) << 10 for process in self.processes
-        )
+        return sum(memory(rank.pid, "VmHWM") for rank in self.ranks) + own_memory(self.daemon)
 
     def train(self, steps):
         """Gives each step's seconds, on its slowest rank."""
         for rank in self.ranks:
             print(steps, file=rank.stdin, flush=True)
         return [max(self.next_step_of(rank) for rank in self.ranks) for _ in range(steps)]
+
+    def run(self, tokens):
+        """Gives the seconds that generating them took, and the bytes that it moved."""
+        print(tokens, file=self.ranks[0].stdin, flush=True)
+        return self.next_step_of(self.ranks[0]), self.moved_bytes
 
     def next_step_of(self, rank):
         output = []
@@ -111,7 +122,9 @@ class Trainer:
             if line.startswith("LOSS"):
                 self.losses.append(line)
             elif line.startswith("TIME"):
-                return float(line.split()[2])
+                _, _, seconds, *moved = line.split()
+                self.moved_bytes = sum(map(int, moved))
+                return float(seconds)
         raise AssertionError("a trainer died:\n" + "".join(output))
 
 
@@ -132,18 +145,19 @@ def trainer(set_up):
         yield Trainer(ranks, directory.pid)
 
 
-def measure(rounds, set_ups):
+def measure(rounds, set_ups, warm_up_steps=WARM_UP_STEPS, steps_a_turn=STEPS_A_TURN):
     leftovers = set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*"))
     with contextlib.ExitStack() as stack:
         trainers = {name: stack.enter_context(trainer(set_up)) for name, set_up in set_ups.items()}
-        for one in trainers.values():
-            one.train(WARM_UP_STEPS)
-            one.reset_peak()
+        for name, one in trainers.items():
+            one.train(warm_up_steps)
+            if set_ups[name].workload.name != "whole_model.py":
+                one.reset_peak()
         steps = {name: [] for name in trainers}
         for number in range(rounds):
             for name in list(trainers)[:: -1 if number % 2 else 1]:
-                steps[name].append(statistics.median(trainers[name].train(STEPS_A_TURN)[1:]))
-        results = {name: Measured(steps[name], one.peak_bytes()) for name, one in trainers.items()}
+                steps[name].append(statistics.median(trainers[name].train(steps_a_turn)[1:]))
+        results = {name: Measured(steps[name], one.peak_bytes(), one.moved_bytes) for name, one in trainers.items()}
     for path in set(Path("/dev/shm").glob("deepspeed_allreduce_buffer_*")) - leftovers:
         path.unlink()
     losses = {}

@@ -528,3 +528,23 @@ def test_the_training_checks_of_validate_gpu_pass_on_a_cpu(mount, check):
     paths = f"{REPOSITORY / 'python'}:{REPOSITORY / 'mount-scripts'}"
     done = run(sys.executable, "-c", program, mount, env=os.environ | {"PYTHONPATH": paths}, timeout=600)
     assert ("identical" if check == "training" else "loss") in done.stdout
+
+
+def test_an_offloaded_models_copies_follow_its_streams(monkeypatch):
+    """The double has no torch tensors, so this holds the order of torch's calls."""
+    from spillfs.torch import _host_tier
+    from spillfs.torch._model import window
+
+    fake = mock.MagicMock()
+    monkeypatch.setattr(_host_tier, "torch", fake)
+    device, fake.to.nbytes, fake.source.nbytes = mock.Mock(type="cuda"), 1, 1
+    _host_tier._start_copy(fake.to, fake.source, device).result()
+    names = [name.rpartition(".")[2] for name, *_ in fake.mock_calls]
+    order = ["wait_stream", "__enter__", "copy_", "__exit__", "record", "synchronize"]
+    assert [name for name in names if name in order] == order
+
+    first, second, moving = mock.Mock(), mock.Mock(), window.Window(None, device)
+    for stream in (first, first, second, second):
+        monkeypatch.setattr(window, "current_stream", lambda _, stream=stream: stream)
+        moving.follow_stream()
+    assert (first.mock_calls, second.mock_calls) == ([], [mock.call.wait_stream(first)])

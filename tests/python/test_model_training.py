@@ -347,12 +347,12 @@ def test_files_go_with_the_model(carry, mount):
 
 @pytest.mark.timeout(600)
 def test_the_process_keeps_to_the_budget_through_training_saving_a_kill_and_resuming(mount, scratch):
-    """The weights have 128 MiB, and with their gradients and state 512."""
+    """The weights have 88 MiB, and with their gradients and state 352. One layer has 10."""
     program = REPOSITORY / "tests/workloads/model_memory.py", mount.path, "64M"
     phases = [run_python(*program, phase, cwd=scratch, check=phase == "resume") for phase in ("train", "resume")]
     killed, resumed = (dict(map(str.split, output.splitlines())) for output in phases)
     assert killed.pop("loss") == resumed.pop("loss") and os.listdir(mount) == []
-    assert len(killed) == 3 and max(map(int, [*killed.values(), *resumed.values()])) < 72 * MIB, (killed, resumed)
+    assert len(killed) == 3 and max(map(int, [*killed.values(), *resumed.values()])) < (64 + 10) * MIB, phases
 
 
 @pytest.mark.timeout(600)

@@ -51,7 +51,7 @@ train(*small, 2), small[0].save_pretrained("small")
 before = memory("VmRSS")
 Path("/proc/self/clear_refs").write_text("5")
 if phase == "train":
-    model, optimizer = made(512, 12)
+    model, optimizer = made(512, 8)
     train(model, optimizer, 1)
     report("training")
     model.save_pretrained("saved")
@@ -59,7 +59,7 @@ if phase == "train":
     spillfs.save(model.state_dict(), "shards", shard_size="64M", sync=False)
     report("saving")
 else:
-    model, optimizer = made(512, 12, "saved")
+    model, optimizer = made(512, 8, "saved")
     optimizer.load_state_dict(torch.load("optimizer.pt", mmap=True))
     report("loading")
 print("loss", train(model, optimizer, 2).hex())

@@ -168,7 +168,9 @@ def _write_draft(tensors: Any, path: Path, metadata: Mapping[str, str] | None, m
     draft = _SavedFile(path)
     with draft.removed_on_failure():
         size = len(prefix) + sum(tensor.nbytes for tensor in tensors.values())
-        writer = draft.create(size, _BUFFERS if may_wait else None)
+        # Offloaded weights come no faster than two buffers take them, and their program has little memory to spare.
+        buffers = 2 if any(hasattr(tensor, "_as_plain") for tensor in tensors.values()) else _BUFFERS
+        writer = draft.create(size, buffers if may_wait else None)
         writer.append(memory_of(bytearray(prefix), writable=False))
         for name in entries:
             tensor = tensors[name]

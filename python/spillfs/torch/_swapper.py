@@ -105,7 +105,7 @@ def _once_filled(move: Callable[[str, torch.Tensor], Result], path: str, pinned:
 class Swapper:
     def __init__(self, directory: SwapDirectory, pool: BufferPool, budget: int, heap: HeapTrimmer | None) -> None:
         self.directory, self.pool, self.budget = directory, pool, budget
-        self._heap = heap
+        self.heap = heap
         self.write_meter, self.read_meter = BandwidthMeter(), BandwidthMeter()
         self.report, self.tick = Report(), 0
         self.resident_bytes = 0
@@ -149,8 +149,8 @@ class Swapper:
             del self.resident[identity(record.storage)]
             self.resident_bytes -= record.nbytes
             record.storage = None
-            if self._heap and record.device.type == "cpu" and self.report.written_bytes:
-                self._heap.note_freed(record.nbytes)
+            if self.heap and record.device.type == "cpu" and self.report.written_bytes:
+                self.heap.note_freed(record.nbytes)
 
     def is_in_transit(self, record: SavedStorage) -> bool:
         return record in self.writing or record in self.reading

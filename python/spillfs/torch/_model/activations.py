@@ -6,7 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from ..._memory.pool import BufferPool
+from ..._memory.segment import Use
+from ..._memory.staging import whole_pages
 from .._budget import BudgetRule
+from .._heap import HeapTrimmer
 from .._offloader import Offloader
 from .._report import Traffic
 
@@ -15,10 +19,22 @@ _SAVES_A_SHARE, _LARGEST_UNCOUNTED = 64, 256 << 10
 _AMPLE = 2
 
 
+class _SmallSegments(BufferPool):
+    """The usual smallest segment could be more than the whole share."""
+
+    def __init__(self, share: int) -> None:
+        super().__init__()
+        self._share = share
+
+    def _segment_size(self, length: int, use: Use) -> int:
+        return min(super()._segment_size(length, use), max(length, whole_pages(self._share // _SEGMENTS_A_SHARE)))
+
+
 class Activations(Offloader):
-    def __init__(self, directory: str | os.PathLike[str], share: int, heap_slack: int) -> None:
+    def __init__(self, directory: str | os.PathLike[str], share: int, heap: HeapTrimmer) -> None:
         smallest = min(share // _SAVES_A_SHARE, _LARGEST_UNCOUNTED)
-        super().__init__(directory, 0, min_size=smallest, heap_slack=heap_slack)
+        super().__init__(directory, 0, min_size=smallest, pool=_SmallSegments(share), heap_slack=None)
+        self._swapper.heap = heap
         self.traffic, self.share, self.overrun_bytes = Traffic(), share, 0
         #: The most that a step has saved at once, and the elements of the largest input of a step that was measured.
         self.peak_bytes: int | None = None

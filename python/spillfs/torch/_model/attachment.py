@@ -69,12 +69,14 @@ def _apply(module: torch.nn.Module, apply: Callable[..., Any], /, convert: Any, 
     kinds = {(each.dtype, each.device, each.dim()) for each in module.parameters() if isinstance(each, StoredTensor)}
     for dtype, device, dimensions in kinds:
         sample = torch.empty([2] * min(dimensions, 5), dtype=dtype, device=device)
-        if convert(sample) is not sample or (sample.is_cpu and sample.untyped_storage().is_shared()):
+        converted = convert(sample)
+        is_alike = (converted.dtype, converted.device, converted.stride()) == (dtype, device, sample.stride())
+        if not is_alike or (converted.is_cpu and converted.untyped_storage().is_shared()):
             raise RuntimeError(
                 f"an offloaded model keeps its weights as {dtype} on {device}; convert it before offload(), or give "
                 "that a device"
             )
-    return apply(convert, *given, **named)
+    return apply(lambda tensor: tensor if isinstance(tensor, StoredTensor) else convert(tensor), *given, **named)
 
 
 def _save_pretrained(module: torch.nn.Module, save: Callable[..., Any], /, *given: Any, **named: Any) -> Any:

@@ -6,9 +6,6 @@ import mmap
 
 import torch
 
-from ..._base.operation import Result
-from ..._memory.pool import default_pool
-from ..._transfer.submit import write
 from .._paging import Region
 from .cache import Cache
 from .files import FileRange, SwapFile
@@ -30,15 +27,13 @@ def _one_range_holding(cache: Cache, record: Record) -> FileRange:
         cache.write_out(extent)
     if len(record.ranges) == 1 and not record.scalings and not (record.file and record.file.is_on_host):
         return record.ranges[0]
-    copy = SwapFile(cache.directory, record.nbytes, may_be_on_host=False)
-    for span in cache.pieces_of(record):
-        _write_copy(copy, cache.read(Want(record, span)), span.start)
-    return FileRange(copy, 0, record.nbytes)
-
-
-def _write_copy(file: SwapFile, data: torch.Tensor, offset: int) -> Result:
-    staged = default_pool().tensor(data.nbytes, torch.uint8)
-    return write(file.path, staged.copy_(data), offset)
+    file = SwapFile(cache.directory, record.nbytes, may_be_on_host=False)
+    copy = Record(record.name, record.kind, record.dtype, record.nbytes, [FileRange(file, 0, record.nbytes)], file)
+    cache.fill(copy, lambda span: cache.read(Want(record, span)).view(record.dtype))
+    for extent in copy.extents[:]:
+        cache.write_out(extent)
+    cache.dropped.append(copy)
+    return copy.ranges[0]
 
 
 def _map(cache: Cache, where: FileRange) -> torch.UntypedStorage:

@@ -27,7 +27,7 @@ from .shares import Needs, Shares, divide, slack_of
 from .tensor import record_of
 from .updates import DeferringOptimizer
 
-_LEAST_SLACK = 8 << 20
+_LEAST_SLACK = 4 << 20
 #: For reading the checkpoint into ordinary tensors.
 _RING_FOR_FILLING = 16 << 20
 
@@ -46,8 +46,8 @@ class OffloadedModel:
         self, directory: str, budget: int, device: torch.device, host_budget: int, *, is_data_parallel: bool
     ) -> None:
         self.directory, self.budget, self._host = directory, budget, HostTier(host_budget)
-        self._slack = max(slack_of(budget) // 2, _LEAST_SLACK)
-        self.cache = Cache(SwapDirectory(directory, "weight", host=self._host), device, self._slack)
+        slack = max(slack_of(budget) // 2, _LEAST_SLACK)
+        self.cache = Cache(SwapDirectory(directory, "weight", host=self._host), device, slack)
         self._parallel = DataParallel(self.cache, is_wanted=is_data_parallel)
         self._gradients = Gradients(self.cache, self._parallel)
         self.optimizer: DeferringOptimizer | None = None
@@ -72,7 +72,7 @@ class OffloadedModel:
         filling.run(self.cache, self._records)
         if optimizer is not None:
             directory = SwapDirectory(self.directory, "optimizer", host=self._host)
-            self._activations = Activations(self.directory, shares.activations, self._slack)
+            self._activations = Activations(self.directory, shares.activations, self.cache.heap)
             self.optimizer = DeferringOptimizer(
                 optimizer,
                 directory,

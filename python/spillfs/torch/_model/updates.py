@@ -112,6 +112,7 @@ class DeferringOptimizer(OffloadedOptimizer):
         self._scaling: dict[str, object] = {}
         super().__init__(optimizer, directory, BudgetRule(budget), master_weights=master_weights, in_backward=False)
         self._updater = self._stored_updater = _StoredUpdater(optimizer, cache, has_masters=master_weights)
+        self._stream.heap = cache.heap
         self._group_parameters()
 
     def set_budget(self, budget: int, *, holds_all_state: bool) -> None:

@@ -1,0 +1,125 @@
+"""`spillfs.torch.offload`, for training and for generating, beside what people use today."""
+
+import contextlib
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import zero3
+from pairing import MIB, plain, scratch
+from zero3 import SetUp
+
+import spillfs
+
+WORKLOAD = zero3.WORKLOAD.with_name("whole_model.py")
+#: Without bf16 instructions, bf16 arithmetic takes so long that nothing else shows.
+HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
+TYPE = ("--dtype=bf16" if HAS_BF16 else "--dtype=fp32",)
+#: What `spillfs run` gives, with a cache that is small beside the budget.
+MOUNT = {"mount_flags": ("--scratch",), "cache": 32 * MIB}
+BASELINE = "ZeRO-3 on ext4"
+
+
+def offloaded(budget, *options):
+    common = {"workload": WORKLOAD, "options": (f"--budget={budget}", *options)}
+    return {
+        f"`offload`, {budget}, on the mount": SetUp(**MOUNT, **common),
+        f"`offload`, {budget}, on ext4": SetUp(**common),
+    }
+
+
+def in_memory(*options):
+    return {zero3.IN_MEMORY: SetUp(offloads=False, workload=WORKLOAD, options=options)}
+
+
+def against_zero3():
+    burst = SetUp(workload=WORKLOAD, options=("--budget=768M", "--burst", *TYPE))
+    ours = offloaded("768M", *TYPE) | {"the same, updating in `step()`": burst}
+    return {BASELINE: SetUp(options=("--clip", *TYPE))} | ours
+
+
+def against_memory():
+    """A quarter of the 1,938 MiB of weights, gradients and state stay in memory, beside activations and buffers."""
+    options = ("--dtype=fp32", "--tokens=256")
+    roomy = SetUp(**MOUNT, workload=WORKLOAD, options=("--budget=8G", *options))
+    return in_memory(*options) | offloaded("1650M", *options) | {"`offload`, 8G, which holds everything": roomy}
+
+
+def smol():
+    from huggingface_hub import snapshot_download
+
+    options = (f"--checkpoint={snapshot_download('HuggingFaceTB/SmolLM2-135M')}", "--dtype=fp32")
+    return in_memory(*options) | offloaded("448M", *options)
+
+
+LARGE = ("--llama", "--width=2560", "--layers=24", "--dtype=fp32")
+
+
+def larger_than_memory():
+    """Each takes most of the disk, so they run one after the other."""
+    return offloaded("3400M", *LARGE) | {BASELINE: SetUp(options=("--clip", *LARGE, "--sub-group=80000000"))}
+
+
+def drive_rate():
+    """GB/s of reading and of writing, with O_DIRECT, right now."""
+    buffer, rates = spillfs.BufferPool().allocate(64 * MIB), []
+    buffer.data[:] = os.urandom(MIB) * 64
+    with plain() as place:
+        for move in (spillfs.write, spillfs.write, spillfs.read):
+            started = time.perf_counter()
+            for index in range(16):
+                move(place.path / "file", buffer, index * len(buffer))
+            rates.append(16 * len(buffer) / (time.perf_counter() - started) / 1e9)
+    return rates[2], rates[1]
+
+
+def write_random_checkpoint(directory):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5504, "num_hidden_layers": 14, "num_attention_heads": 16}
+    config = transformers.LlamaConfig(**sizes, vocab_size=32000)
+    config.save_pretrained(directory)
+    with torch.device("meta"):
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
+    dtype = torch.bfloat16 if HAS_BF16 else torch.float32
+    tensors = ((name, torch.empty(it.shape, dtype=dtype).uniform_(-0.03, 0.03)) for name, it in shapes.items())
+    spillfs.save(tensors, directory, shard_size="1G")
+    return sum(it.numel() for it in shapes.values()) * dtype.itemsize
+
+
+def drop_cached_pages(directory):
+    for path in filter(Path.is_file, directory.rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def generation(rounds):
+    """By set-up: the seconds and the bytes from the drive of each round's token, and the peak memory."""
+    with scratch() as home, contextlib.ExitStack() as stack:
+        budget = write_random_checkpoint(home / "model") // 4
+        mount = stack.enter_context(zero3.mounted("--scratch", cache=MOUNT["cache"]))
+        subprocess.run(["cp", "-r", home / "model", mount.path], check=True)
+        places = {"accelerate": home, "`offload`, on the mount": mount.path, "`offload`, on ext4": home}
+        runners = {}
+        for name, place in places.items():
+            how = "accelerate" if name == "accelerate" else "spillfs"
+            options = (f"--generate={how}", f"--budget={budget}", f"--checkpoint={place / 'model'}", *TYPE)
+            runners[name] = stack.enter_context(zero3.trainer(SetUp(workload=WORKLOAD, options=options)))
+            runners[name].run(3)
+        results = {name: ([], []) for name in runners}
+        for number in range(rounds):
+            for name in list(runners)[:: -1 if number % 2 else 1]:
+                drop_cached_pages(home)
+                # Only accelerate's first token is cold. Ours never use the page cache.
+                tokens = 1 if name == "accelerate" else 4
+                seconds, moved = runners[name].run(tokens)
+                (
+                    results[name][0].append(seconds / tokens),
+                    results[name][1].append(moved / seconds / 1e9 / drive_rate()[0]),
+                )
+        peaks = {name: runner.peak_bytes() for name, runner in runners.items()}
+        peaks["`offload`, on the mount"] += zero3.own_memory(mount.pid)
+    return results, peaks, budget
