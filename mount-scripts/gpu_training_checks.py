@@ -122,7 +122,7 @@ def train(directory: Path, device: torch.device, case: Case, *, is_offloaded: bo
 
 
 def whole_model(directory: Path, device: torch.device) -> None:
-    """Filled from a checkpoint, trained on a side stream under autocast, saved and run; with and without host memory."""
+    """Filled from a checkpoint, trained on a side stream under autocast, saved and run. Also with host memory."""
     spillfs.save(make_model().state_dict(), directory / "checkpoint", shard_size="3M")
     results = []
     for host_budget in (None, 0, "12M"):

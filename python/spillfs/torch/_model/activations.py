@@ -14,6 +14,7 @@ from .._heap import HeapTrimmer
 from .._offloader import Offloader
 from .._report import Traffic
 
+_SEGMENTS_A_SHARE = 8
 _SAVES_A_SHARE, _LARGEST_UNCOUNTED = 64, 256 << 10
 #: With this much more room than the largest step took, a step that is no larger needs no watching.
 _AMPLE = 2
