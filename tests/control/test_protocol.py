@@ -14,6 +14,7 @@ import pytest
 
 from support.control import Control, sealed_memory
 from support.system import (
+    EMULATED,
     LIBC,
     MIB,
     NOBODY,
@@ -338,6 +339,7 @@ def test_an_unmodified_read_loop_is_learned(any_mount, names):
     assert loop_share(any_mount, names, warm_up=3) <= 0.6
 
 
+@pytest.mark.skipif(EMULATED, reason="an emulated client pauses between reads, and the daemon fetches more in pauses")
 @pytest.mark.parametrize("style", ["typed", "traced"])
 def test_a_plan_stands_in_for_learning(volume, names, style):
     mount = volume().start("--no-learn")

@@ -26,7 +26,8 @@ def require_passes(guest, selection, seconds):
 
 
 def test_coherence_where_direct_writes_leave_cached_pages_alone(new_guest):
-    require_passes(new_guest("6.1"), "-m coherence", seconds=900)
+    """The page cache knows nothing of stripes, so those cases are left to the whole suites below."""
+    require_passes(new_guest("6.1"), "-m coherence -k 'not striped'", seconds=900)
 
 
 @pytest.mark.long

@@ -166,6 +166,36 @@ def looking_between_steps(model, optimizer):
     return seen, fit(model, optimizer)
 
 
+def holding_state(model, optimizer):
+    fit(model, optimizer, [0])
+    moment = optimizer.state[model.model.layers[1].mlp.up_proj.weight]["exp_avg"]
+    loss_of(model, 1).backward()
+    optimizer.step()
+    return moment.tolist()
+
+
+def taking_turns_with_another_optimizer(model, optimizer):
+    other = optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    other = offload(model, other)[1] if hasattr(optimizer, "budget") else other
+    for step in range(2):
+        loss_of(model, step).backward()
+        optimizer.step(), other.step(), other.zero_grad()
+    return values_of(model)
+
+
+def with_flat_gradients_and_a_list_of_betas(model, optimizer):
+    weight, betas = model.lm_head.weight, [0.9, 0.99]
+    flat, optimizer.param_groups[0]["betas"] = torch.zeros(weight.numel()), betas
+    for step in range(3):
+        model.zero_grad(), flat.zero_()
+        weight.grad = flat.view_as(weight)
+        loss_of(model, step).backward()
+        total = flat.sum().item(), weight.grad.data_ptr() == flat.data_ptr()
+        optimizer.step()
+        betas[0] /= 2
+    return values_of(model), total
+
+
 def evaluating_first(model, optimizer):
     seen = []
     for step in range(2):
@@ -181,7 +211,9 @@ def evaluating_first(model, optimizer):
     "loop, name",
     [
         *((loop, "AdamW") for loop in (accumulating_with_a_schedule, scaling, autocasting, checkpointing)),
-        *((loop, "AdamW") for loop in (looking_between_steps, evaluating_first)),
+        *((loop, "AdamW") for loop in (looking_between_steps, evaluating_first, holding_state)),
+        (with_flat_gradients_and_a_list_of_betas, "AdamW"),
+        (taking_turns_with_another_optimizer, "AdamW"),
         (functools.partial(checkpointing, reentrant=True), "AdamW"),
         (scaling, "AdamW fused"),
     ],
@@ -237,7 +269,7 @@ class Block(torch.nn.Module):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("how", ["method", "function"])
+@pytest.mark.parametrize("how", ["method", pytest.param("function", marks=pytest.mark.long)])
 def test_compiled_blocks(carry, how):
     def model():
         torch.manual_seed(0)
@@ -383,3 +415,20 @@ def test_ctrl_c_in_a_forward_or_a_save_harms_nothing(carry):
 
     weights, interrupts = outcome(carry, loop)
     assert weights == outcome(plain, loop)[0] and interrupts > 50
+
+
+def test_a_model_that_is_run_by_its_parts_is_offloaded_all_the_same(carry):
+    model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList(Block() for _ in range(8))})
+    model, optimizer = carry(model, optim.AdamW(model.parameters()))
+    functools.reduce(lambda hidden, block: block(hidden), model.blocks, torch.ones(512, 128)).sum().backward()
+    optimizer.step()
+    assert all(report(model).traffic[kind].written_bytes for kind in ("gradients", "activations"))
+
+
+def test_what_an_offloaded_model_cannot_be_trained_with_is_refused(carry):
+    first, second = language_model(), carry(language_model())
+    with pytest.raises(ValueError, match="masters only under one of torch's own"):
+        carry(first, lion_pytorch.Lion(first.parameters()), master_weights=True, budget="1G")
+    _, optimizer = carry(first, optim.AdamW([*first.parameters(), *second.parameters()]))
+    with pytest.raises(ValueError, match="two offloaded models"):
+        optimizer.step()

@@ -249,3 +249,57 @@ def test_shards_replace_a_checkpoint_whole_and_transformers_loads_them(carry, mo
         spillfs.save(failing(), mount / "model", shard_size="1M")
     assert len(os.listdir(mount / "model")) == len(shards) + 2
     assert values_of(AutoModelForCausalLM.from_pretrained(mount / "model")) == values_of(original)
+
+
+def test_a_generator_may_reuse_its_buffer(scratch):
+    buffer = torch.zeros(3)
+    spillfs.save(((str(number), buffer.fill_(number)) for number in range(3)), scratch, shard_size="1M")
+    assert [tensor[0] for tensor in spillfs.load(scratch).values()] == [0, 1, 2]
+
+
+def test_a_checkpoint_that_would_give_other_numbers_is_refused(carry, scratch):
+    def made():
+        with torch.device("meta"):
+            model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64))
+        model[1].weight = model[0].weight
+        return model
+
+    whole = {name: torch.ones_like(tensor, device="cpu") for name, tensor in made().state_dict().items()}
+    for change, words in (
+        ({"0.bias": torch.ones(64).to(torch.float8_e4m3fn)}, "0.bias is quantised"),
+        ({"1.weight": torch.zeros(64, 64)}, "1.weight is tied"),
+        ({"2.running_var": None}, "lacks 2.running_var"),
+    ):
+        spillfs.save(
+            {name: tensor for name, tensor in (whole | change).items() if tensor is not None}, scratch / "file"
+        )
+        with pytest.raises(ValueError, match=words):
+            carry(made(), checkpoint=scratch / "file", budget="1M")
+
+
+def test_aliases_follow_their_weight(carry):
+    model = Routed()
+    model.register_buffer("row", model.before.weight.detach()[3])
+    carry(model)
+    shallow = copy.copy(model.after.weight)
+    model.before.weight.data.zero_(), model.after.weight.data.zero_()
+    assert not model.row.any() and not shallow.any()
+
+
+def test_inference_mode_takes_the_same_kernels(carry):
+    original, hidden = Routed(), torch.randn(4, 9, 128)[:, -2:]
+    model = carry(copy.deepcopy(original))
+    with torch.inference_mode():
+        assert torch.equal(model.after(hidden), original.after(hidden))
+
+
+def test_a_weight_that_is_being_written_is_not_displaced_by_its_source(carry):
+    for uses in range(1, 8):
+        model = torch.nn.ModuleDict({"experts": Routed().branches[:12]}).requires_grad_(False)
+        weights = [expert.weight for expert in carry(model, spare=100 * KIB).experts]
+        weights[0].sum()
+        for _ in range(uses):
+            weights[1].sum(), weights[2].sum()
+        weights[0].copy_(weights[1])
+        sums = [weight.sum() for weight in weights]
+        assert sums[0] == sums[1]

@@ -229,6 +229,10 @@ def test_state_that_cannot_be_used_is_refused_before_anything_changes(wrap):
     optimizer.state_dict()["state"][2]["exp_avg"] = torch.zeros(3)
     with pytest.raises(RuntimeError, match="changed in place, but they are a copy"):
         optimizer.step()
+    for remove in (lambda state: state.pop("step"), lambda state: state.clear()):
+        remove(optimizer.state_dict()["state"][2])
+        with pytest.raises(RuntimeError, match="changed in place, but they are a copy"):
+            optimizer.step()
     with pytest.raises(ValueError, match="cannot share one state"):
         optimizer.state = wrap(optim.AdamW(model.parameters())).state
     assert weights_of(model) == before

@@ -22,7 +22,7 @@ def least_budget(model, optimizer=None, **options):
 def offloaded(model, optimizer=None, *, directory, spare=256 * KIB, **options):
     if not hasattr(model, "_spillfs"):
         options["directory"] = directory
-    options.setdefault("budget", least_budget(model, optimizer, **options) + spare)
+    options["budget"] = options.get("budget") or least_budget(model, optimizer, **options) + spare
     return offload(model, optimizer, **options)
 
 

@@ -56,12 +56,22 @@ def save(
     draft.publish(_pending.get(draft.path), sync=sync)
 
 
+def _copies_of(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A generator may fill one buffer again and again."""
+    for name, tensor in pairs:
+        _describe(name, tensor)
+        if not _is_torch(tensor):
+            yield name, tensor.copy()
+        else:
+            yield name, tensor._as_plain() if hasattr(tensor, "_as_plain") else tensor.detach().to("cpu", copy=True)
+
+
 def _save_shards(tensors: Any, directory: str, metadata: Mapping[str, str] | None, size: int, *, sync: bool) -> None:
     await_saves(directory)
     drafts: list[tuple[_SavedFile, list[str]]] = []
     total = 0
     try:
-        for shard in shards.cut(tensors.items() if isinstance(tensors, Mapping) else tensors, size):
+        for shard in shards.cut(tensors.items() if isinstance(tensors, Mapping) else _copies_of(tensors), size):
             draft = _write_draft(shard, os.path.join(directory, "shard"), metadata, may_wait=True)
             drafts.append((draft, list(shard)))
             with draft.removed_on_failure():

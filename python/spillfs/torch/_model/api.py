@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._base.after_import import patch_after_import
 from .._budget import Budget, BudgetRule
+from .._optimizer.known import updates_each_parameter_alone
 from .._optimizer.offloaded import OffloadedOptimizer
 from .._optimizer.refusals import check_can_offload
 from .._optimizer.trainers import patch_trainers
@@ -93,6 +94,8 @@ def offload(
         model.tie_weights()  # type: ignore[operator]
     has_masters = master_weights or (earlier is not None and earlier.has_masters)
     trained_by = optimizer or (earlier.optimizer._wrapped if earlier and earlier.optimizer else None)
+    if has_masters and trained_by and not updates_each_parameter_alone(trained_by):
+        raise ValueError("an offloaded model can have masters only under one of torch's own optimizers")
     inventory = Inventory(model, trained_by, has_masters=has_masters)
     check_budget(limit, inventory.needs())
     filling = Filling(model, inventory, checkpoint)

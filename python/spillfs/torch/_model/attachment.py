@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,10 +38,20 @@ def offloading_of(model: torch.nn.Module) -> OffloadedModel | None:
     return next(iter(found), None)
 
 
+def _has_forward(module: torch.nn.Module) -> bool:
+    return type(module).forward is not torch.nn.Module.forward
+
+
+def _callable_parts(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Its children, or those of a container among them."""
+    for child in module.children():
+        yield from [child] if _has_forward(child) else _callable_parts(child)
+
+
 def attach(model: torch.nn.Module, offloaded: OffloadedModel) -> None:
-    # Lightning calls the children of its module, and not the module itself.
-    for module in (model, *model.children()):
-        if type(module).forward is not torch.nn.Module.forward and any(True for _ in module.parameters()):
+    # Lightning's `training_step`, or any other method, may call the parts of a model and not its `forward`.
+    for module in (model, *_callable_parts(model)):
+        if _has_forward(module) and any(True for _ in module.parameters()):
             _wrap(module, "forward", _forward, offloaded)
     for module in model.modules():
         if module is model or any(isinstance(each, StoredTensor) for each in module._parameters.values()):

@@ -45,21 +45,23 @@ class Cache:
         self._expected: dict[Want, None] = {}
         self._read_ahead: list[Extent] = []
         # Backward has a thread for each device.
-        self._lock, self._depth = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._owner: int | None = None
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
         """Ctrl-C waits for its end, as it does for one of torch's operators."""
         if self.directory.is_inherited:
             raise RuntimeError("a forked child cannot use offloaded weights, since its parent goes on changing them")
-        with contextlib.nullcontext() if self._depth else deferring_ctrl_c(), self._lock:
-            self._depth += 1
+        is_nested = self._owner == threading.get_ident()
+        with contextlib.nullcontext() if is_nested else deferring_ctrl_c(), self._lock:
             try:
+                self._owner = threading.get_ident()
                 self.window.follow_stream()
                 self._collect()
                 yield
             finally:
-                self._depth -= 1
+                self._owner = self._owner if is_nested else None
 
     def _collect(self) -> None:
         while self.dropped:
@@ -242,7 +244,12 @@ class Cache:
     def fill(self, record: Record, elements_of: Callable[[range], torch.Tensor]) -> None:
         """Gives a blank record its value, a span of bytes at a time."""
         if not record.is_chosen:
-            self._write_in_pieces(record, elements_of, record.dtype)
+            try:
+                self._write_in_pieces(record, elements_of, record.dtype)
+            except BaseException:
+                # Its file may still have another tensor's bytes.
+                self.clear(record)
+                raise
             return
         data = self._new_bytes(record)
         for span in self.pieces_of(record):

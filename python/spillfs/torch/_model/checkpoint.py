@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import os
 import sys
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from ..._safetensors import header, shards
 from ..._safetensors.save import await_saves
 from .files import CheckpointFile, FileRange
 
+_HASHED_AT_ONCE = 1 << 20
+
 
 class Source(NamedTuple):
     """A contiguous tensor whose bytes are those of the ranges, one after the other."""
@@ -21,6 +24,18 @@ class Source(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     ranges: list[FileRange]
+
+
+def have_same_bytes(first: Source, second: Source) -> bool:
+    def digest(source: Source) -> bytes:
+        summed = hashlib.sha256()
+        for file, offset, nbytes in source.ranges:
+            assert isinstance(file, CheckpointFile)
+            for start in range(0, nbytes, _HASHED_AT_ONCE):
+                summed.update(os.pread(file.file.fileno(), min(_HASHED_AT_ONCE, nbytes - start), offset + start))
+        return summed.digest()
+
+    return first == second or digest(first) == digest(second)
 
 
 def _read_headers(path: str) -> dict[str, Source]:

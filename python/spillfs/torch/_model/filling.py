@@ -9,7 +9,7 @@ import torch
 
 from .._paging import file_mappings, page_out_around
 from .cache import Cache
-from .checkpoint import MappedCheckpoints, Source, is_from_transformers, sources_in
+from .checkpoint import MappedCheckpoints, Source, have_same_bytes, is_from_transformers, sources_in
 from .gradients import flat_bytes
 from .inventory import Inventory
 from .record import Record, Want
@@ -21,6 +21,16 @@ _NAMED_IN_ERRORS = 3
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMED_IN_ERRORS} more" if len(names) > _NAMED_IN_ERRORS else ""
     return ", ".join(names[:_NAMED_IN_ERRORS]) + more
+
+
+def _check_fits(name: str, tensor: torch.Tensor, source: Source) -> None:
+    if tuple(tensor.shape) != source.shape:
+        raise ValueError(f"{name} has the shape {list(tensor.shape)}, but {list(source.shape)} in the checkpoint")
+    is_quantised = not source.dtype.is_floating_point or source.dtype.itemsize == 1
+    if tensor.is_floating_point() and is_quantised and source.dtype != tensor.dtype:
+        raise ValueError(
+            f"{name} is quantised to {source.dtype} in the checkpoint, and the model expects {tensor.dtype}"
+        )
 
 
 def _become(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -54,16 +64,19 @@ class Filling:
         if checkpoint is None:
             return
         sources = sources_in(checkpoint, model)
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if name in sources and isinstance(tensor, torch.Tensor):
-                if tuple(tensor.shape) != (shape := sources[name].shape):
-                    raise ValueError(f"{name} has the shape {list(tensor.shape)}, but {list(shape)} in the checkpoint")
-                self._sources.setdefault(tensor, sources[name])
+        saved = {name: it for name, it in model.state_dict(keep_vars=True).items() if isinstance(it, torch.Tensor)}
+        for name, tensor in saved.items():
+            if name in sources:
+                _check_fits(name, tensor, sources[name])
+                if not have_same_bytes(self._sources.setdefault(tensor, sources[name]), sources[name]):
+                    raise ValueError(f"{name} is tied to another weight, but has a value of its own in the checkpoint")
         # Beside parameters on the meta device, one that has a value, such as a new head, is meant to keep it.
-        needed = self._on_meta or inventory.names
-        if missing := [inventory.names[each][0] for each in needed if each not in self._sources]:
+        needed = [name for name, tensor in saved.items() if tensor.is_meta or not self._on_meta]
+        # As in torch, since older checkpoints lack this counter.
+        needed = [name for name in needed if not name.endswith("num_batches_tracked")]
+        if missing := [name for name in needed if saved[name] not in self._sources]:
             raise ValueError(f"the checkpoint {os.fsdecode(checkpoint)!r} lacks {_listed(missing)}")
-        self._on_meta = {}
+        self._on_meta = {each: name for each, name in self._on_meta.items() if each not in self._sources}
 
     def run(self, cache: Cache, records: dict[torch.Tensor, Record]) -> None:
         """`records` has one for each parameter that is to be stored."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,20 +26,32 @@ class Gradients:
         self._cache, self._parallel = cache, parallel
         #: The weights whose gradients stay in memory.
         self.chosen: set[Record] = set()
-        self._hooks: dict[torch.Tensor, Any] = {}
+        self._watched: set[torch.Tensor] = set()
+        #: The program has given these a gradient of its own, such as a view of one flat buffer, which must stay theirs.
+        self._given: set[torch.Tensor] = set()
 
-    def watch(self, parameter: torch.Tensor) -> None:
-        if parameter.requires_grad and parameter not in self._hooks:
-            take = weakref.WeakMethod(self._take)
-            hook = outside_compilation(lambda parameter: (method := take()) and method(parameter) and None)
-            self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    def watch(self, parameter: Any) -> None:
+        if parameter.requires_grad and parameter not in self._watched:
+            self._watched.add(parameter)
+            this, watched = weakref.ref(self), weakref.ref(parameter)
+
+            def call(method: Callable[[Gradients, Any], None]) -> None:
+                if (gradients := this()) is not None:
+                    method(gradients, watched())
+
+            parameter.register_hook(outside_compilation(lambda _: call(Gradients._look_before_adding)))
+            parameter.register_post_accumulate_grad_hook(outside_compilation(lambda _: call(Gradients._take)))
+
+    def _look_before_adding(self, parameter: torch.Tensor) -> None:
+        is_given = parameter.grad is not None and not isinstance(parameter.grad, StoredTensor)
+        self._given.add(parameter) if is_given else self._given.discard(parameter)
 
     def _take(self, parameter: torch.Tensor) -> None:
         gradient, weight = parameter.grad, record_of(parameter)
         if gradient is None:
             return
         self._parallel.average(parameter)
-        if weight is None:
+        if weight is None or parameter in self._given:
             return
         with self._cache.exclusively():
             if isinstance(gradient, StoredTensor) and (record := record_of(gradient)):

@@ -34,7 +34,7 @@ class Inventory:
         groups = optimizer.param_groups if optimizer else []
         self.trained = {parameter for group in groups for parameter in group["params"] if parameter.requires_grad}
         smallest = min(_SMALLEST_STORED, _SMALLEST_SHARE * max((each.nbytes for each in self.names), default=0))
-        shared = _sharing_memory(list(self.names))
+        shared = _sharing_memory([*self.names, *model.buffers()])
         self.storable = [
             parameter
             for parameter in self.names
@@ -99,7 +99,7 @@ def _is_ordinary(parameter: torch.Tensor) -> bool:
 
 
 def _sharing_memory(parameters: list[torch.Tensor]) -> set[torch.Tensor]:
-    """Different parameters over the same bytes must go on changing together."""
+    """Different parameters or buffers over the same bytes must go on changing together."""
     shared, farthest = set(), None
     in_memory = sorted(filter(is_plain, parameters), key=lambda each: (str(each.device), each.data_ptr()))
     for _, on_device in itertools.groupby(in_memory, key=lambda each: each.device):

@@ -63,7 +63,7 @@ class OffloadedModel:
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         """It may be called again, for a model that has since been wrapped or given adapters, or with an optimizer."""
-        if self.optimizer is not None:
+        if self.optimizer is not None and self.optimizer._is_usable:
             self.optimizer.finish_updates()
         self._model, self._inventory, self._needs = model, inventory, inventory.needs()
         shares = divide(self.budget, self._needs, has_stored_weights=bool(self._records))
@@ -71,6 +71,9 @@ class OffloadedModel:
         self._apply(shares, ring=shares.ring or _RING_FOR_FILLING)
         filling.run(self.cache, self._records)
         if optimizer is not None:
+            if self.optimizer is not None and self.optimizer._is_usable:
+                # The earlier one goes on working, but its share goes to the new one.
+                self.optimizer.set_budget(self._needs.least_for_state, holds_all_state=False)
             directory = SwapDirectory(self.directory, "optimizer", host=self._host)
             self._activations = Activations(self.directory, shares.activations, self.cache.heap)
             self.optimizer = DeferringOptimizer(
@@ -83,6 +86,8 @@ class OffloadedModel:
                 master_weights=self.has_masters,
             )
         self._apply(shares)
+        for parameter in inventory.names:
+            self._gradients.watch(parameter)
         leave_parameters_to_us(model)
 
     def _record_for(self, parameter: torch.Tensor) -> Record:
@@ -109,7 +114,7 @@ class OffloadedModel:
             leaving = cache.residency.choose(list(records.values()), chosen, shares.weights)
             cache.evict(leaving)
             cache.window.resize(shares.ring if ring is None else ring)
-        if self.optimizer is not None and self._activations is not None and self._needs.is_training:
+        if self.optimizer is not None and self.optimizer._is_usable and self._activations is not None:
             self.optimizer.set_budget(shares.state, holds_all_state=shares.state >= self._needs.state_with_buffers)
             self._activations.share = shares.activations
 

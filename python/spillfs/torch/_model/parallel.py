@@ -22,13 +22,18 @@ class DataParallel:
         self._group: Any = None
         self._numbers: dict[torch.Tensor, int] = {}
         self._unaveraged: dict[torch.Tensor, None] = {}
-        self._is_in_backward = False
+        self._has_begun = self._is_in_backward = False
+
+    def _has_several_ranks(self) -> bool:
+        is_initialised = self._is_wanted and distributed.is_available() and distributed.is_initialized()
+        return is_initialised and distributed.get_world_size() > 1
 
     def begin_forward(self, model: torch.nn.Module) -> None:
         self._is_in_backward = False
-        if not (self._is_wanted and distributed.is_available() and distributed.is_initialized()):
+        if not self._has_several_ranks():
             self._group = None
             return
+        self._has_begun = True
         # Trainers wrap the model in DDP, which has been told to leave its parameters to us.
         wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
         group = distributed.group.WORLD if wrapper is None else wrapper.process_group
@@ -62,6 +67,8 @@ class DataParallel:
 
     def average(self, parameter: torch.Tensor) -> None:
         """Called when backward has made its gradient."""
+        if not self._has_begun and self._has_several_ranks():
+            raise RuntimeError("on several ranks an offloaded model must be run by calling it, or one of its children")
         if self._group is None or parameter not in self._numbers:
             return
         if self.is_paused or self._is_paused_by_ddp:

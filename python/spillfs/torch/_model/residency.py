@@ -44,7 +44,8 @@ class Residency:
     def _coldest(self, nbytes: int) -> list[Extent]:
         """Enough to free `nbytes`, or all that may leave."""
         coldest = []
-        for extent in sorted((it for it in self._kept if not it.record.is_chosen), key=lambda it: self._uses[it.want]):
+        may_leave = [extent for extent in self._kept if not (extent.record.is_chosen or extent.is_in_use)]
+        for extent in sorted(may_leave, key=lambda extent: self._uses[extent.want]):
             if nbytes > 0:
                 coldest.append(extent)
                 nbytes -= extent.nbytes
@@ -60,7 +61,7 @@ class Residency:
         if record.is_trained or uses <= _LEAD_FACTOR * self._fewest_uses + _LEAD_USES:
             return None
         coldest = self._coldest(lacking)
-        self._fewest_uses = self._uses[coldest[0].want] if coldest else _MOST_USES
+        self._fewest_uses = self._uses[coldest[0].want] if coldest else uses
         if sum(extent.nbytes for extent in coldest) < lacking:
             return None
         return coldest if uses > _LEAD_FACTOR * self._uses[coldest[-1].want] + _LEAD_USES else None

@@ -27,7 +27,9 @@ special_cases: dict[Operator, Callable[..., Any]] = {}
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
 #: A view of at most this share of a frozen weight is read by itself.
 _LARGEST_PART = 0.25
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_KEYS = torch._C.DispatchKey
+_COMPOSITE = _KEYS.CompositeImplicitAutograd
+_KERNELS = (_COMPOSITE, _KEYS.CompositeExplicitAutograd, _KEYS.CPU, _KEYS.CUDA)
 
 
 class Stored:
@@ -127,6 +129,9 @@ class StoredTensor(torch.Tensor):
             return torch.nn.Parameter(plain, self.requires_grad)
         return plain.requires_grad_(self.requires_grad)
 
+    def __copy__(self) -> torch.Tensor:
+        return self._copied_from(self.detach())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         """As in torch, copies of tensors that share their bytes share them too."""
         stored = self._stored
@@ -151,7 +156,9 @@ class StoredTensor(torch.Tensor):
         if not (
             isinstance(value, StoredTensor) and value._stored is self._stored and _geometry(value) == _geometry(self)
         ):
-            raise RuntimeError("an offloaded tensor cannot be given other data; copy into it, with data.copy_(...)")
+            raise RuntimeError(
+                "an offloaded tensor cannot be given other data; use data.copy_(...), or do this before offload()"
+            )
 
     def _refuse_sharing(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError("an offloaded tensor has no memory to share; share a clone() of it")
@@ -196,10 +203,10 @@ def record_of(tensor: object) -> Record | None:
 def _way_of(operator: Operator) -> Callable[[Operator, Any, Any], Any]:
     if torch.Tag.inplace_view in operator.tags:
         return _refuse_reshaping
-    if not operator.is_view:
-        return run_on_bytes
-    # Only inference mode lets `reshape`, `to` and their like get here whole.
-    return _decompose if operator.has_kernel_for_dispatch_key(_COMPOSITE) else _make_view
+    # Only inference mode lets `linear`, `reshape` and their like get here whole.
+    if [key for key in _KERNELS if operator.has_kernel_for_dispatch_key(key)] == [_COMPOSITE]:
+        return _decompose if operator.is_view else _decompose_tracking_views
+    return _make_view if operator.is_view else run_on_bytes
 
 
 def _refuse_reshaping(operator: Operator, *_: object) -> None:
@@ -208,6 +215,12 @@ def _refuse_reshaping(operator: Operator, *_: object) -> None:
 
 def _decompose(operator: Operator, given: Any, named: Any) -> Any:
     return operator._op_dk(_COMPOSITE, *given, **named)
+
+
+def _decompose_tracking_views(operator: Operator, given: Any, named: Any) -> Any:
+    """`matmul` picks its kernel by whether a view of a weight needs a gradient."""
+    with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False):
+        return _decompose(operator, given, named)
 
 
 def _make_view(operator: Operator, given: Any, named: Any) -> Any:

@@ -7,6 +7,7 @@ comes after all gradients are known, so clipping by their norm stays exact.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,7 +21,6 @@ from .._optimizer.chunk import Chunk, Piece
 from .._optimizer.offloaded import SCALING, OffloadedOptimizer
 from .._optimizer.state import StateStore
 from .._optimizer.update import Updater, with_attributes
-from .._tensors import is_plain
 from .cache import Cache
 from .parallel import DataParallel
 from .record import Record, Want
@@ -115,6 +115,10 @@ class DeferringOptimizer(OffloadedOptimizer):
         self._stream.heap = cache.heap
         self._group_parameters()
 
+    @property
+    def _is_usable(self) -> bool:
+        return not self._store.is_closed and self._store.failure is None
+
     def set_budget(self, budget: int, *, holds_all_state: bool) -> None:
         self._stream.is_expected_to_fit = holds_all_state
         if budget != self._store.budget:
@@ -146,6 +150,8 @@ class DeferringOptimizer(OffloadedOptimizer):
                 first.run()
 
     def _begin_step(self) -> None:
+        if any(isinstance(it, StoredTensor) and it._stored.cache is not self._cache for it in self._parameters()):
+            raise ValueError("this optimizer has weights of two offloaded models; offload one module that holds both")
         self._before_step()
         super()._begin_step()
 
@@ -161,21 +167,24 @@ class DeferringOptimizer(OffloadedOptimizer):
 
     def _update_all(self, due: list[Chunk]) -> None:
         def copied(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: it.clone() if isinstance(it, torch.Tensor) else it for name, it in values.items()}
+            return {
+                name: copy.deepcopy(it) if name in self.defaults or name in SCALING else it
+                for name, it in values.items()
+            }
 
         updater = self._stored_updater
         self._scaling = copied({name: vars(self)[name] for name in SCALING if name in vars(self)})
         updater.groups = [copied(group) for group in self.param_groups]
         updater.changes_gradients = bool(self._scaling) or any(group.get("nesterov") for group in updater.groups)
         updates = self._updates_for(due)
-        is_at_once = {
-            it: any(is_plain(each) or each.is_sparse for pair in it.gradients.items() for each in pair)
-            for it in updates
-        }
+        is_at_once = {update: self._cannot_wait(update) for update in updates}
         updates.sort(key=lambda update: not is_at_once[update])
         with self._cache.exclusively():
             for update in updates:
                 for record in update.records:
+                    # It is another optimizer's.
+                    if record.update:
+                        record.update.run()
                     self._cache.detach_dependents(record)
             for update in updates:
                 # A graph that was made before this step must notice it now.
@@ -187,6 +196,12 @@ class DeferringOptimizer(OffloadedOptimizer):
             for update in filter(is_at_once.__getitem__, updates):
                 update.run()
             self._cache.read_ahead()
+
+    def _cannot_wait(self, update: _Update) -> bool:
+        """The program can read an ordinary tensor, or state that it holds, without our hearing of it."""
+        tensors = [each for pair in update.gradients.items() for each in pair]
+        is_lent = self._store.is_all_lent or any(parameter in self._store.loans for parameter in update.gradients)
+        return is_lent or not all(record_of(tensor) for tensor in tensors)
 
     def _updates_for(self, due: list[Chunk]) -> list[_Update]:
         by_parameter: dict[torch.Tensor, list[Chunk]] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -82,9 +83,22 @@ class _WatchedState(dict[Any, Any]):
         for key, value in dict(*given, **named).items():
             self[key] = value
 
-    def clear(self) -> None:
+    def __ior__(self, other: Any) -> _WatchedState:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(key)
         self._note_change()
-        super().clear()
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key in self:
+            self._note_change()
+        return super().pop(key, *default)
+
+    popitem = MutableMapping.popitem
+    clear = MutableMapping.clear
+    setdefault = MutableMapping.setdefault
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         """`torch.load` refuses most classes, and a call of `dict` too."""

@@ -37,7 +37,7 @@ class StateStore:
         self._steps_on_loans = steps_on_loans
         self.set_budget(stream.budget)
         self._numbers = itertools.count()
-        self._is_closed = self._is_reading = False
+        self.is_closed = self._is_reading = False
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -92,7 +92,7 @@ class StateStore:
             self.chunks = [chunk for chunk in self.chunks if chunk.pieces]
 
     def check_usable(self, *, may_have_failed: bool = False) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise RuntimeError("the optimizer has been closed")
         if self.stream.directory.is_inherited:
             if not self.is_empty:
@@ -334,7 +334,7 @@ class StateStore:
         self._start_empty()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self.forget()
         self.stream.directory.remove()
 
