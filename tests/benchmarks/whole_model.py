@@ -41,9 +41,9 @@ def against_zero3():
 
 def against_memory():
     """A quarter of the 1,938 MiB of weights, gradients and state stay in memory, beside activations and buffers."""
-    options = ("--dtype=fp32", "--tokens=256")
+    options = ("--dtype=fp32", "--tokens=128")
     roomy = SetUp(**MOUNT, workload=WORKLOAD, options=("--budget=8G", *options))
-    return in_memory(*options) | offloaded("1650M", *options) | {"`offload`, 8G, which holds everything": roomy}
+    return in_memory(*options) | offloaded("1300M", *options) | {"`offload`, 8G, which holds everything": roomy}
 
 
 def smol():

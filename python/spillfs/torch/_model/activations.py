@@ -16,8 +16,8 @@ from .._report import Traffic
 
 _SEGMENTS_A_SHARE = 8
 _SAVES_A_SHARE, _LARGEST_UNCOUNTED = 64, 256 << 10
-#: With this much more room than the largest step took, a step that is no larger needs no watching.
-_AMPLE = 2
+#: With this many times the room that the largest step took, a step whose input is no larger needs no watching.
+_AMPLE = 1.1
 
 
 class _SmallSegments(BufferPool):

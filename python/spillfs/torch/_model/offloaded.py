@@ -28,6 +28,8 @@ from .tensor import record_of
 from .updates import DeferringOptimizer
 
 _LEAST_SLACK = 4 << 20
+#: A forecast for a budget this near to one that holds everything would say the same.
+_NEARLY = 0.9
 #: For reading the checkpoint into ordinary tensors.
 _RING_FOR_FILLING = 16 << 20
 
@@ -165,7 +167,7 @@ class OffloadedModel:
             self._activations.traffic if self._activations else Traffic(),
         ]
         forecast, enough = {self.budget: shares.traffic(needs)}, needs.budget_for_all()
-        for budget in [each for each in (2 * self.budget, 4 * self.budget) if each < enough]:
+        for budget in [each for each in (2 * self.budget, 4 * self.budget) if each < _NEARLY * enough]:
             forecast[budget] = divide(budget, needs, has_stored_weights=False).traffic(needs)
         if enough > self.budget:
             forecast[enough] = 0
