@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import torch
 
 from .._base.operation import Result, in_thread
-from .._memory.pool import ExactPool
+from .._memory.pool import BufferPool
 from .._memory.staging import whole_pages
 
 
@@ -18,7 +18,7 @@ class HostTier:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held_bytes = limit, 0
-        self._pool = ExactPool()
+        self._pool = BufferPool(limit)
         self._files: dict[str, torch.Tensor] = {}
 
     def __contains__(self, path: str) -> bool:
@@ -32,9 +32,13 @@ class HostTier:
         if path in self._files and self._files[path].nbytes != nbytes:
             self.free(path)
         if path not in self._files and self.has_room(nbytes):
-            with torch.inference_mode(False):
-                self._files[path] = self._pool.tensor(nbytes, torch.uint8)
-            self.held_bytes += whole_pages(nbytes)
+            try:
+                with torch.inference_mode(False):
+                    self._files[path] = self._pool.tensor(nbytes, torch.uint8)
+                self.held_bytes += whole_pages(nbytes)
+            except MemoryError:
+                # The rest is in gaps between the files.
+                self.limit = self.held_bytes
         return path in self._files
 
     def free(self, path: str) -> None:

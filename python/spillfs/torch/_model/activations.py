@@ -17,7 +17,7 @@ from .._report import Traffic
 _SEGMENTS_A_SHARE = 8
 _SAVES_A_SHARE, _LARGEST_UNCOUNTED = 64, 256 << 10
 #: With this many times the room that the largest step took, a step whose input is no larger needs no watching.
-_AMPLE = 1.1
+_AMPLE = 2
 
 
 class _SmallSegments(BufferPool):

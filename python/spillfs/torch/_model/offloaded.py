@@ -145,7 +145,7 @@ class OffloadedModel:
             if self._records:
                 watch_compiled_blocks(self._model)
             if torch.is_grad_enabled():
-                for parameter in self._inventory.names:
+                for parameter in self._model.parameters():
                     self._gradients.watch(parameter)
                 self._parallel.begin_forward(self._model)
                 # Checkpointing, or another offloader, may have put hooks of its own around this call.

@@ -241,6 +241,8 @@ class StateStore:
 
     def spilled(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same numbers in a file, if they are many and on the host. For what must exist all at once."""
+        if tensor.requires_grad:
+            return tensor
         is_small = self._temporary_bytes + tensor.nbytes <= self._allowance // 2
         if is_small or not (is_streamed(tensor, _CPU) and tensor.is_contiguous()) or _address(tensor) in self._mapped:
             self._temporary_bytes += tensor.nbytes if is_small else 0
