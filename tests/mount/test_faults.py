@@ -115,7 +115,8 @@ def test_sigkill_under_concurrent_writers(volume, stores, flags):
     for name in os.listdir(mount):
         os.unlink(mount / name)
     mount.stop()
-    assert not [file for store in mount.stores for file in (store / "data").rglob("*") if file.is_file()]
+    files = [file for store in mount.stores for file in (store / "data").rglob("*") if file.is_file()]
+    assert files == [mount.stores[0] / "data/used"] and int(files[0].read_text()) == 0
     assert None in {refusal for _, refusal in outcomes}
     assert ("overwrite", errno.EIO) in outcomes, "no kill caught an overwrite"
 
