@@ -31,6 +31,15 @@ impl BlockingLimit {
         *state = (state.0 - 1, Instant::now());
         Some(Turn(self))
     }
+
+    /// Like `turn`, for work that can do without one. It leaves the last turn to work that cannot.
+    pub fn spare_turn(&self) -> Option<Turn<'_>> {
+        let mut state = self.state.lock();
+        (state.0 > 1).then(|| {
+            *state = (state.0 - 1, Instant::now());
+            Turn(self)
+        })
+    }
 }
 
 impl Drop for Turn<'_> {

@@ -17,6 +17,7 @@ thread_local! {
     static WOKEN: RefCell<Option<VecDeque<Runnable>>> = const { RefCell::new(None) };
     static DRIVES_IO: Cell<bool> = const { Cell::new(false) };
     static HAS_IO_UNDER_WAY: Cell<bool> = const { Cell::new(true) };
+    static MAY_DO_IO: Cell<bool> = const { Cell::new(false) };
     /// The task that is being polled has asked to continue on a spare thread.
     static IS_LEAVING: Cell<bool> = const { Cell::new(false) };
 }
@@ -61,6 +62,20 @@ pub fn start(future: impl Future<Output = ()> + Send + 'static) {
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     let mut future = std::pin::pin!(future);
     futures::executor::block_on(poll_fn(|context| scope(|| future.as_mut().poll(context))))
+}
+
+/// Like [`scope`], for a thread that may wait for a drive. The first I/O that `work` asks for may then be made on this
+/// thread, which saves waking two others.
+pub fn scope_with_io<T>(work: impl FnOnce() -> T) -> T {
+    MAY_DO_IO.set(true);
+    let result = scope(work);
+    MAY_DO_IO.set(false);
+    result
+}
+
+/// True once in each [`scope_with_io`], so that requests which could run side by side are not made one by one.
+pub fn may_do_this_io() -> bool {
+    MAY_DO_IO.take()
 }
 
 /// Declares that I/O stalls while this thread is blocked.

@@ -22,7 +22,7 @@ use crate::base::process::raise_limits;
 use crate::base::size::MIB;
 use crate::base::terminal::say;
 use crate::base::text::{quoted, unescaped};
-use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool, node_of_device};
+use crate::engine::{Drives, Engine, EngineOptions, PAGE, Pool, PoolShape, node_of_device};
 
 const LARGEST_POOL: u64 = 256 * MIB;
 /// Calls of 1 MiB, eight at a time, as DeepSpeed makes them.
@@ -98,7 +98,7 @@ fn through_engine(
     let block = options.block_size;
     let buffers = ((options.queue_depth * options.io_threads.max(files.len())) as u64)
         .min(LARGEST_POOL.min(job.size).div_ceil(block));
-    let pool = Pool::new(buffers * block, block, notices)?;
+    let pool = Pool::new(PoolShape::only_core(buffers * block, block), notices)?;
     // The rings keep their `locks` open past this process's exit. The bench's own files would then keep a mount busy,
     // so a placeholder is given.
     let placeholder = File::open("/dev/null")?;

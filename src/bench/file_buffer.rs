@@ -21,7 +21,7 @@ fn no_buffer() -> Error {
 
 impl<'a> FileBuffer<'a> {
     pub fn new(engine: &'a Engine, pool: &Arc<Pool>, files: &'a [Arc<OwnedFd>]) -> Result<Self> {
-        Ok(Self { engine, files, buffer: Some(pool.allocate(pool.block_size as usize).ok_or_else(no_buffer)?) })
+        Ok(Self { engine, files, buffer: Some(pool.allocate(pool.shape.block_size as usize).ok_or_else(no_buffer)?) })
     }
 }
 

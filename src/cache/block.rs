@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::CachedFile;
 use crate::base::ranges::{Ranges, Span};
-use crate::engine::{Buffer, Requester};
+use crate::engine::{Buffer, ParkedBuffer, Requester};
 use crate::policy::{Class, Forecast, NextUse, Priority};
 
 /// File id and block index.
@@ -27,10 +27,18 @@ pub struct Rank {
     pub tick: u64,
 }
 
+/// Where a block's buffer is.
+pub enum Contents {
+    /// With the task that changes it.
+    Taken,
+    Held(Arc<Buffer>),
+    /// The block is clean and idle, and the kernel may take its memory.
+    Parked(ParkedBuffer),
+}
+
 pub struct Block {
     pub file: Arc<CachedFile>,
-    /// `None` while a task has taken the buffer to change it.
-    pub buffer: Option<Arc<Buffer>>,
+    pub contents: Contents,
     pub size: u64,
     /// Whole pages, by file offset. A valid page is zero past the end of the file.
     pub valid: Ranges,
@@ -74,7 +82,7 @@ impl Block {
     pub fn new(file: Arc<CachedFile>, now: u64) -> Self {
         Self {
             file,
-            buffer: None,
+            contents: Contents::Taken,
             size: 0,
             valid: Ranges::default(),
             dirty: Ranges::default(),
@@ -101,12 +109,50 @@ impl Block {
         self.writing || !self.dirty.is_empty()
     }
 
-    pub fn is_idle(&self) -> bool {
-        !self.writing && self.buffer.as_ref().is_some_and(|buffer| Arc::strong_count(buffer) == 1)
+    pub fn is_taken(&self) -> bool {
+        matches!(self.contents, Contents::Taken)
     }
 
+    pub fn is_idle(&self) -> bool {
+        match &self.contents {
+            Contents::Taken => false,
+            Contents::Held(buffer) => !self.writing && Arc::strong_count(buffer) == 1,
+            Contents::Parked(_) => true,
+        }
+    }
+
+    /// The buffer, unless it is taken. Call it before trusting `valid`, which is emptied if the kernel took the memory.
+    pub fn hold(&mut self) -> Option<Arc<Buffer>> {
+        let buffer = match std::mem::replace(&mut self.contents, Contents::Taken) {
+            Contents::Taken => return None,
+            Contents::Held(buffer) => buffer,
+            Contents::Parked(parked) => {
+                debug_assert!(!self.is_unclean() && self.pin.is_none());
+                let (buffer, is_intact) = parked.unpark();
+                if !is_intact {
+                    self.valid = Ranges::default();
+                }
+                Arc::new(buffer)
+            }
+        };
+        self.contents = Contents::Held(buffer.clone());
+        Some(buffer)
+    }
+
+    /// For a block that is idle.
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.buffer.take().and_then(Arc::into_inner)
+        let buffer = self.hold()?;
+        self.contents = Contents::Taken;
+        Arc::into_inner(buffer)
+    }
+
+    /// For a block that is clean, idle and not pinned. True if it was not parked before.
+    pub fn park(&mut self, key: Key) -> bool {
+        let may_park = matches!(&self.contents, Contents::Held(buffer) if buffer.is_worth_parking());
+        if may_park && let Some(buffer) = self.take_buffer() {
+            self.contents = Contents::Parked(buffer.park(key));
+        }
+        may_park
     }
 
     /// `None` unless the block could be evicted or written back at once, so a search for a victim never has to skip a

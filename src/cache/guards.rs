@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
-use super::block::{Block, Key};
+use super::block::{Block, Contents, Key};
 use super::reclaim::Purpose;
 use super::shard::Slot;
 use super::{Cache, CachedFile};
@@ -136,7 +136,7 @@ impl Cache {
                 let outcome = attempt(&mut slot, &mut request);
                 let is_busy = outcome.as_ref().is_err_and(|obstacle| *obstacle == Obstacle::Busy);
                 if let Some(block) = slot.block().filter(|_| is_busy) {
-                    block.wanted |= block.buffer.is_some() && !block.writing;
+                    block.wanted |= !block.is_taken() && !block.writing;
                     slot.wait(context.waker());
                 }
                 drop(slot);
@@ -175,7 +175,7 @@ impl Cache {
     pub(super) fn put_back(&self, taken: ExclusiveBlock) -> Slot<'_> {
         let (buffer, mut slot) = (Arc::new(taken.buffer), self.slot(taken.key));
         if let Some(block) = slot.block() {
-            (block.buffer, block.valid, block.is_in_background) = (Some(buffer), taken.valid, false);
+            (block.contents, block.valid, block.is_in_background) = (Contents::Held(buffer), taken.valid, false);
         }
         slot
     }

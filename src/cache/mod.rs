@@ -1,7 +1,8 @@
-//! Blocks of files in the pinned pool, with write-behind and prefetching.
+//! Blocks of files in the pool, with write-behind and prefetching.
 //!
 //! The bookkeeping is cut into shards, whose locks are taken one at a time and never held across a copy or I/O. A
 //! block's buffer is either shared, by readers and write-back, or taken out by the one task that changes it.
+//! A clean block that nobody uses is parked: the kernel may take its memory, which makes the next read a miss.
 //! Callers hold the file's range lock, which keeps reads and writes of the same bytes apart.
 
 mod block;
@@ -11,7 +12,9 @@ mod prefetch;
 mod read;
 mod reclaim;
 mod residency;
+mod resize;
 mod shard;
+mod size;
 mod write;
 mod write_back;
 
@@ -25,21 +28,15 @@ use serde::Serialize;
 pub use file::CachedFile;
 pub use prefetch::Prefetch;
 pub use read::LONGEST_READ;
+pub use size::{CORE, CacheSize, FEWEST_BLOCKS};
 pub use write::{Room, Supply};
 
 use crate::base::measure::Counter;
-use crate::base::memory::memory_limit;
-use crate::base::size::{GIB, MIB};
 use crate::engine::Pool;
 use crate::policy::{Prediction, Priority};
 use crate::store::Store;
 
-pub const FEWEST_BLOCKS: u64 = 4;
 const MOST_SHARDS: u64 = 16;
-
-pub fn default_cache_size() -> u64 {
-    GIB.min(memory_limit() / 8 / MIB * MIB)
-}
 
 #[derive(Default, Serialize)]
 pub struct CacheStats {
@@ -84,16 +81,18 @@ pub struct Cache {
     shortage: AtomicU64,
     room_for_readers: Event,
     room_for_writers: Event,
+    write_back_ended: Event,
     /// Something has changed that a declined prefetch may have been waiting for.
     progress: Event,
     /// Limits the readers that hold several blocks at once, which could otherwise hold every block and deadlock waiting
     /// for more.
     wide_reads: async_lock::Semaphore,
+    wide_reads_allowed: Mutex<u64>,
 }
 
 impl Cache {
     pub fn new(pool: Arc<Pool>, store: Arc<Store>, writes_behind: bool) -> Arc<Self> {
-        Arc::new(Self {
+        let cache = Self {
             stats: CacheStats::default(),
             store,
             writes_behind,
@@ -108,13 +107,25 @@ impl Cache {
             room_for_readers: Event::new(),
             room_for_writers: Event::new(),
             progress: Event::new(),
-            wide_reads: async_lock::Semaphore::new(read::most_wide_reads(&pool).max(1)),
+            write_back_ended: Event::new(),
+            wide_reads: async_lock::Semaphore::new(0),
+            wide_reads_allowed: Mutex::new(0),
             pool,
-        })
+        };
+        cache.fit_wide_reads(cache.pool.size());
+        Arc::new(cache)
     }
 
     pub fn block_size(&self) -> u64 {
-        self.pool.block_size
+        self.pool.shape.block_size
+    }
+
+    pub fn block_count(&self) -> u64 {
+        self.block_count.get()
+    }
+
+    pub fn drive_bytes_per_second(&self) -> u64 {
+        self.store.engine.queues.bytes_per_second()
     }
 
     pub fn now(&self) -> u64 {

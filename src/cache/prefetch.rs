@@ -9,6 +9,7 @@ use super::reclaim::Purpose;
 use super::{Cache, CachedFile};
 use crate::base::range_lock::LockMode;
 use crate::base::ranges::{Ranges, Span, cut, overlap, widen};
+use crate::base::size::MIB;
 use crate::base::task;
 use crate::engine::{PAGE, Requester};
 use crate::policy::{Forecast, NextUse};
@@ -35,6 +36,11 @@ impl Cache {
     pub fn start_reading(self: &Arc<Self>, file: &Arc<CachedFile>, span: &Span, requester: Requester) {
         let mut pieces = cut(span, self.block_size());
         _ = pieces.try_for_each(|piece| self.fetch(file, &piece, requester, None, ()));
+    }
+
+    /// How far ahead of a reader the drives must be for their queues to stay full.
+    pub fn enough_for_the_drives(&self) -> u64 {
+        (16 * MIB).max(4 * self.block_size()) * self.store.set.members.len() as u64
     }
 
     pub fn wake_prefetchers(&self) {
@@ -98,7 +104,7 @@ impl Cache {
         speculation: Option<Prefetch>,
     ) -> Result<Option<(ExclusiveBlock, Ranges)>, Obstacle> {
         let mut slot = self.slot((request.file.id, request.index));
-        let needs_nothing = slot.block().is_some_and(|block| block.buffer.is_none() || block.valid.covers(pages));
+        let needs_nothing = slot.block().is_some_and(|block| block.hold().is_none() || block.valid.covers(pages));
         let taken = if needs_nothing { None } else { Some(self.try_take(&mut slot, request)?) };
         let taken = taken.map(|taken| (taken.valid.gaps(pages).into_iter().collect::<Ranges>(), taken));
         let block = slot.block().ok_or(Obstacle::NoBuffer)?;

@@ -13,13 +13,14 @@ use crate::base::measure::Counter;
 use crate::base::ranges::{Ranges, Span, cut, length, widen};
 use crate::base::size::MIB;
 use crate::base::task;
-use crate::engine::{PAGE, Pool, Requester};
+use crate::engine::{PAGE, Requester};
 
 /// The longest read that is answered straight from the cache's buffers.
 pub const LONGEST_READ: u64 = MIB;
 
-pub(super) fn most_wide_reads(pool: &Pool) -> usize {
-    (pool.blocks() / 4 / (LONGEST_READ.div_ceil(pool.block_size) + 1)) as usize
+/// How much of the cache must be there for each reader that holds several blocks at once.
+pub(super) fn room_for_a_wide_read(block_size: u64) -> u64 {
+    4 * (LONGEST_READ.div_ceil(block_size) + 1) * block_size
 }
 
 enum Found<'a> {
@@ -39,8 +40,8 @@ impl Cache {
     ) -> Result<(SharedBlock<'_>, bool)> {
         let (index, pages) = (piece.start / self.block_size(), widen(piece, PAGE));
         let mut share = |slot: &mut Slot| {
-            let block = slot.block().filter(|block| block.valid.covers(&pages))?;
-            let buffer = Some(block.buffer.clone()?);
+            let block = slot.block()?;
+            let buffer = Some(block.hold().filter(|_| block.valid.covers(&pages))?);
             on_share(block);
             Some(SharedBlock { cache: self, key: slot.key, buffer })
         };
@@ -125,7 +126,7 @@ impl Cache {
         if is_wide {
             self.start_reading(file, span, requester);
         }
-        if is_wide && (most_wide_reads(&self.pool) == 0 || length(span) > LONGEST_READ) {
+        if is_wide && (self.pool.shape.core < room_for_a_wide_read(self.block_size()) || length(span) > LONGEST_READ) {
             let mut copy = Vec::with_capacity(length(span) as usize);
             let hit = self.read_each(file, span, requester, |_, bytes| copy.extend_from_slice(bytes)).await?;
             take(&[IoSlice::new(&copy)]);

@@ -10,10 +10,6 @@ use super::shard::Shard;
 use crate::engine::{Buffer, PAGE, Requester};
 use crate::policy::{Class, NextUse, Priority};
 
-/// A cached file costs about 2 KiB of bookkeeping, so only files of at least this size may fill a large cache.
-const LEAST_MEAN_BLOCK: u64 = 64 << 10;
-/// The number of blocks that a cache may hold beyond that.
-const EXTRA_SMALL_BLOCKS: u64 = 16_384;
 const MOST_WRITES_AHEAD_A_DRIVE: u64 = 32;
 /// Writers leave one part in this many of the cache clean while they wait for the drives, so that a stuck drive stops
 /// no reader.
@@ -34,9 +30,9 @@ pub enum Purpose {
 /// The block that is first in line in an eviction order.
 #[derive(Clone, Copy)]
 pub struct Victim<'a> {
-    shard: &'a Shard,
+    pub(super) shard: &'a Shard,
     order: Order,
-    class: Class,
+    pub(super) class: Class,
     idle: u64,
 }
 
@@ -99,10 +95,6 @@ impl Cache {
         }
     }
 
-    fn most_blocks(&self) -> u64 {
-        self.pool.size() / self.block_size().min(LEAST_MEAN_BLOCK) + EXTRA_SMALL_BLOCKS
-    }
-
     pub(super) fn note_shortage(&self, bytes: u64) {
         _ = self.shortage.fetch_update(Relaxed, Relaxed, |so_far| Some((so_far + bytes).min(self.pool.size())));
     }
@@ -156,7 +148,7 @@ impl Cache {
 
     /// Starts to write back the dirty blocks that rank ahead of the `clean` victim, so that they can be evicted next
     /// time.
-    fn write_ahead(self: &Arc<Self>, clean: Option<Victim>, purpose: Purpose) {
+    pub(super) fn write_ahead(self: &Arc<Self>, clean: Option<Victim>, purpose: Purpose) {
         // A reader with no clean victim always starts one write-back, since those in flight may all be to a stuck
         // drive.
         let mut is_needed = clean.is_none() && purpose == Purpose::Read;

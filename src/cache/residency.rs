@@ -25,6 +25,11 @@ pub struct Pins {
 }
 
 impl Cache {
+    /// The least size at which pins take no more than their share.
+    pub(super) fn room_for_pins(&self) -> u64 {
+        2 * self.pins.lock().by_slot.len() as u64 * self.block_size()
+    }
+
     /// The most that may be pinned, or loaded by one command.
     pub fn holding_limit(&self) -> u64 {
         self.pool.blocks() / 2 * self.block_size()
@@ -110,7 +115,7 @@ impl Cache {
     pub async fn discard(&self, file: &CachedFile, pages: &Span) {
         for index in self.candidates(file, &self.indices_of(pages)) {
             self.wait_until((file.id, index), |block| {
-                if block.writing || block.buffer.is_none() {
+                if block.writing || block.is_taken() {
                     return false;
                 }
                 let dirty: u64 = block.dirty.within(pages).map(|span| length(&span)).sum();
@@ -137,7 +142,7 @@ impl Cache {
 
     /// The parts of `span` whose pages are valid, or on their way in.
     pub fn cached(&self, file: &CachedFile, span: &Span) -> Ranges {
-        self.select(file, span, |block, whole| if block.buffer.is_none() { whole.into() } else { block.valid.clone() })
+        self.select(file, span, |block, whole| if block.is_taken() { whole.into() } else { block.valid.clone() })
     }
 
     /// The parts of `span` that lie in pinned blocks.

@@ -98,6 +98,7 @@ impl Drop for Slot<'_> {
         }
         let is_gone = block.size == 0 || (block.valid.is_empty() && block.is_idle());
         let (rank, must_promote) = (block.rank().filter(|_| !is_gone), self.is_waiting && block.is_in_background);
+        let has_parked = rank.is_some_and(|rank| rank.order == Order::Clean) && block.park(key);
         let listed = std::mem::replace(&mut block.listed_rank, rank);
         if listed != rank {
             if let Some(old) = listed {
@@ -112,6 +113,9 @@ impl Drop for Slot<'_> {
         drop(guard);
         if let Some(block) = removed {
             cache.forget(block);
+        }
+        if has_parked {
+            cache.pool.offer_excess();
         }
         if is_gone || (listed.is_none() && rank.is_some()) {
             cache.announce_room();

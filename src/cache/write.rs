@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::guards::leave_io_thread_to_copy;
+use super::guards::{Request, leave_io_thread_to_copy};
 use super::reclaim::Purpose;
+use super::shard::Slot;
 use super::{Cache, CachedFile};
 use crate::base::error::Result;
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, overlap, widen};
@@ -83,9 +84,16 @@ impl Cache {
         let is_growing = piece.end >= size && file.stored.data_end() < size.max(piece.end) && index > 0;
         let request = self.request(file, index, if is_growing { u64::MAX } else { size.max(piece.end) });
         let mut hindered_since = None;
-        let taking = self.acquire(request, purpose, |slot, request| {
-            self.try_take(slot, request).inspect_err(|_| _ = hindered_since.get_or_insert_with(Instant::now))
-        });
+        let taking = async {
+            if self.holds_too_much_for(request.size) {
+                hindered_since = Some(Instant::now());
+                self.await_write_backs_for(request.size).await;
+            }
+            let take = |slot: &mut Slot, request: &mut Request| {
+                self.try_take(slot, request).inspect_err(|_| _ = hindered_since.get_or_insert_with(Instant::now))
+            };
+            self.acquire(request, purpose, take).await
+        };
         let (taken, has_waited) = task::noting_waits(taking).await;
         let stall = hindered_since.filter(|_| has_waited).map_or(0, |since| since.elapsed().as_nanos() as u64);
         self.stats.write_stall_ns.add(stall);

@@ -27,7 +27,10 @@ impl Cache {
         requester: Requester,
         sums: KnownSums,
     ) {
-        let Some(buffer) = block.buffer.clone().filter(|_| !block.writing && !block.dirty.is_empty()) else { return };
+        if block.writing || block.dirty.is_empty() {
+            return;
+        }
+        let Some(buffer) = block.hold() else { return };
         let (cache, file, pages) = (self.clone(), block.file.clone(), std::mem::take(&mut block.dirty));
         (block.writing, block.is_in_background) = (true, requester == Requester::Background);
         let background_bytes = if block.is_in_background { self.block_size() } else { 0 };
@@ -46,6 +49,7 @@ impl Cache {
             }
             drop(slot);
             cache.announce_room();
+            cache.write_back_ended.notify(usize::MAX);
             cache.end_background_work(background_bytes);
         });
     }
@@ -66,12 +70,18 @@ impl Cache {
     /// Writes the dirty blocks that are next in line, if their room is likely to be needed or most of the cache is
     /// dirty. It uses only half of `background_limit`, so that prefetching, which may use all of it, has priority.
     pub(super) fn clean_in_background(self: &Arc<Self>) {
+        self.write_excess();
         while !self.writes_behind && self.background_bytes.get() * 2 < self.background_limit() {
             let waiting = self.stats.dirty_bytes.get().saturating_sub(self.writing_bytes.get());
-            if waiting == 0 || (self.shortage.load(Relaxed) == 0 && waiting <= self.pool.size() / 4 * 3) {
+            // Half of what may be dirty is kept free, so that a burst of writes need not wait for the drives.
+            let is_near_limit = self.pool.held_bytes() > self.pool.most_kept() / 2;
+            let is_short = self.shortage.load(Relaxed) > 0 || waiting > self.pool.size() / 4 * 3;
+            if waiting == 0 || !(is_short || is_near_limit) {
                 return;
             }
-            let Some(victim) = self.victim(Order::Dirty, LEAST_IDLE_BLOCKS * self.block_size()) else { return };
+            let first_in = |order| self.victim(order, LEAST_IDLE_BLOCKS * self.block_size());
+            let victim = first_in(Order::Dirty).or_else(|| is_near_limit.then(|| first_in(Order::Rewritten))?);
+            let Some(victim) = victim else { return };
             _ = self.shortage.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_sub(self.block_size())));
             self.write_victim(victim);
         }

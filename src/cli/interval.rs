@@ -55,6 +55,32 @@ impl Interval<'_> {
         )
     }
 
+    /// What the learned step reads, and how that would change with the cache's memory. Empty if no step is known.
+    pub fn step(&self) -> Vec<String> {
+        if self.now["step"].is_null() {
+            return Vec::new();
+        }
+        let [now, at_half, at_twice] =
+            ["", "_at_half", "_at_twice"].map(|size| number(self.now, &format!("/step/drive_read_bytes{size}")));
+        let of_the_drives = |bytes: f64| match bytes / number(self.now, "/engine/drive_bytes_per_second") {
+            _ if bytes < 1.0 => "nothing".into(),
+            seconds => format!("{} ({seconds:.2} s)", format_size(bytes as u64)),
+        };
+        vec![
+            format!(
+                "working set {}; a step reads {}, about {} of it from the drives",
+                self.level("/step/working_set_bytes"),
+                self.level("/step/read_bytes"),
+                self.level("/step/drive_read_bytes"),
+            ),
+            format!(
+                "twice the cache's memory would save {} a step, and half would cost {}",
+                of_the_drives(now - at_twice),
+                of_the_drives(at_half - now),
+            ),
+        ]
+    }
+
     pub fn traffic(&self, section: &str, name: &str) -> String {
         let seconds = self.growth("/uptime_seconds").max(1e-6);
         let columns = ["read_bytes", "written_bytes"].map(|field| {

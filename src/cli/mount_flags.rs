@@ -14,7 +14,7 @@ use crate::base::mounts;
 use crate::base::quota::Users;
 use crate::base::size::{format_size, parse_size};
 use crate::base::text::quoted;
-use crate::cache::{FEWEST_BLOCKS, default_cache_size};
+use crate::cache::{CacheSize, FEWEST_BLOCKS};
 use crate::client::mountpoint::resolved;
 use crate::control::has_swallowed_a_limit;
 use crate::daemon::DaemonOptions;
@@ -30,9 +30,9 @@ pub struct MountFlags {
     #[arg(long = "store", value_name = "DIR")]
     stores: Vec<PathBuf>,
 
-    /// Host memory for the cache [default: 1G, or an eighth of memory if that is less]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    cache: Option<u64>,
+    /// The most host memory for the cache, or "auto" for what is spare, which it gives back when anybody needs it
+    #[arg(long, value_name = "SIZE", default_value = "auto")]
+    cache: CacheSize,
 
     /// The most that the volume may hold, or "none"; unless it is scratch, the stores remember it
     #[arg(long, value_name = "SIZE", value_parser = parse_capacity)]
@@ -138,13 +138,13 @@ fn default_scratch_store() -> PathBuf {
 }
 
 impl MountFlags {
-    fn cache_size(&self) -> Result<u64> {
+    fn cache_size(&self) -> Result<CacheSize> {
+        let CacheSize::Fixed(size) = self.cache else { return Ok(self.cache) };
         let (memory, least) = (memory_limit(), FEWEST_BLOCKS * self.engine.block_size);
-        let size = self.cache.unwrap_or(default_cache_size().max(least));
         let why = match size {
             _ if size < least => format!("it must hold {FEWEST_BLOCKS} blocks, {}", format_size(least)),
             _ if size > memory / 10 * 9 => format!("there is only {} of memory", format_size(memory)),
-            _ => return Ok(size),
+            _ => return Ok(self.cache),
         };
         Err(Error::invalid(format!("--cache {} will not do: {why}", format_size(size))))
     }

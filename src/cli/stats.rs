@@ -57,6 +57,14 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.level("/cache/dirty_bytes"),
             it.level("/cache/pinned_bytes"),
         ),
+        format!(
+            "memory    {} taken ({}), {} of it offered to the kernel, {} in mapped files; at most {} so far",
+            it.level("/cache/memory_bytes"),
+            it.text("/modes/cache"),
+            it.level("/cache/offered_bytes"),
+            it.level("/cache/mapped_bytes"),
+            it.level("/cache/peak_memory_bytes"),
+        ),
         format!("hits      {}", it.hits()),
         format!(
             "prefetch  {} accurate: {} fetched, {} used, {} wasted",
@@ -66,6 +74,9 @@ pub fn summary(now: &Value, before: &Value) -> Vec<String> {
             it.amount("/cache/prefetch_wasted_bytes"),
         ),
         format!("learner   {}", it.learner()),
+    ]);
+    lines.extend(it.step().iter().zip(["step", ""]).map(|(text, name)| format!("{name:10}{text}")));
+    lines.extend([
         format!(
             "stalls    {:.3} s reading, {:.3} s writing, {:.3} s flushing",
             it.growth("/stall/read_seconds"),

@@ -6,22 +6,29 @@ use std::fmt::Write;
 use serde_json::Value;
 
 /// Fields, or whole sections, that can go down. Every other number counts up.
-const GAUGES: [&str; 25] = [
+const GAUGES: [&str; 32] = [
     "uptime_seconds",
     "job_tasks",
     "space",
     "modes",
     "cache.size_bytes",
+    "cache.memory_bytes",
+    "cache.peak_memory_bytes",
+    "cache.offered_bytes",
+    "cache.mapped_bytes",
     "cache.used_bytes",
     "cache.dirty_bytes",
     "cache.pinned_bytes",
     "learner.enabled",
+    "learner.cache_bytes",
     "learner.clients",
     "learner.predictable_clients",
     "learner.plans",
     "learner.remembered_accesses",
     "learner.memory_bytes",
     "learner.unlearned",
+    "step",
+    "engine.drive_bytes_per_second",
     "engine.peak_in_flight",
     "stores.direct_io",
     "expendable.limit_bytes",

@@ -1,20 +1,16 @@
 //! Memory mappings: the pool's own, and those shared with other processes.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::mm::{self, Advice, MapFlags, MlockFlags, ProtFlags};
 
 use super::numa;
 use crate::base::error::Result;
-use crate::base::task;
 
-const HUGE_PAGE: usize = 2 << 20;
-/// What a thread faults in at a time.
-const FAULT_SHARE: usize = 64 << 20;
-const MOST_FAULTING_THREADS: usize = 32;
+pub const HUGE_PAGE: usize = 2 << 20;
 const MOST_NODES: usize = 1024;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -23,6 +19,8 @@ pub(super) struct Mapping {
     reservation: *mut u8,
     len: usize,
     alignment: usize,
+    /// This much of the start is locked.
+    locked_len: usize,
 }
 
 // SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
@@ -32,9 +30,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn reserve(len: usize, alignment: usize, access: ProtFlags) -> Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len + alignment, access, MapFlags::PRIVATE) }?;
-        Ok(Self { reservation: start.cast(), len, alignment })
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len + alignment, access, flags) }?;
+        Ok(Self { reservation: start.cast(), len, alignment, locked_len: 0 })
     }
 
     pub fn private(len: usize) -> Result<Self> {
@@ -68,27 +67,31 @@ impl Mapping {
         }
     }
 
-    /// Locks a mapping that is still all zeros, and faults it in from several threads.
-    pub fn lock(&mut self) -> Result<()> {
+    /// Locks each page of the first `len` bytes from its first use on.
+    pub fn lock(&mut self, len: usize) -> Result<()> {
         // SAFETY: the range is ours, and locking leaves its contents alone.
-        unsafe { mm::mlock_with(self.pointer(0, self.len).cast(), self.len, MlockFlags::ONFAULT) }?;
-        let next = AtomicUsize::new(0);
-        let fault_in = || {
-            let starts = std::iter::repeat_with(|| next.fetch_add(FAULT_SHARE, Relaxed));
-            for start in starts.take_while(|&start| start < self.len) {
-                for at in (start..self.len.min(start + FAULT_SHARE)).step_by(rustix::param::page_size()) {
-                    // SAFETY: nothing else uses the mapping, and each share goes to one thread.
-                    unsafe { self.pointer(at, 1).write_volatile(0) };
-                }
-            }
-        };
-        std::thread::scope(|scope| {
-            for _ in 1..task::cores().min(MOST_FAULTING_THREADS).min(self.len / FAULT_SHARE) {
-                _ = std::thread::Builder::new().name("fault-in".into()).spawn_scoped(scope, fault_in);
-            }
-            fault_in();
-        });
+        unsafe { mm::mlock_with(self.pointer(0, len).cast(), len, MlockFlags::ONFAULT) }?;
+        self.locked_len = len;
         Ok(())
+    }
+
+    /// Gives pages of a private mapping back to the kernel. They read as zeros afterwards.
+    ///
+    /// # Safety
+    /// Nothing may use `range` meanwhile, or rely on its contents.
+    pub unsafe fn release(&self, range: &Range<usize>) {
+        let (start, len) = (self.pointer(range.start, range.len()).cast(), range.len());
+        let is_locked = range.start < self.locked_len;
+        // SAFETY: the caller's promise. The kernel refuses to discard locked pages, so they are unlocked meanwhile.
+        unsafe {
+            if is_locked {
+                _ = mm::munlock(start, len);
+            }
+            _ = mm::madvise(start, len, Advice::LinuxDontNeed);
+            if is_locked {
+                _ = mm::mlock_with(start, len, MlockFlags::ONFAULT);
+            }
+        }
     }
 
     pub fn len(&self) -> usize {

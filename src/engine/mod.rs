@@ -1,8 +1,11 @@
 //! Aligned, parallel transfers between memory and backing files.
 
+mod buddy;
 mod copy;
+mod frames;
 mod mapping;
 mod numa;
+mod offer;
 mod piece;
 mod pool;
 mod queue;
@@ -18,10 +21,12 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+pub use buddy::PAGE;
 pub use copy::{copy_bulk, copy_bulk_inspecting};
+pub use mapping::HUGE_PAGE;
 pub use numa::node_of_device;
 pub use piece::{Operation, Piece, Queues, write_out_cached_pages};
-pub use pool::{Buffer, PAGE, Pool};
+pub use pool::{Buffer, ParkedBuffer, Pool, PoolShape};
 pub use queue::{BACKGROUND_BYTES_IN_FLIGHT, Clock, Requester};
 pub use shared_memory::{SharedMemory, seals_of};
 pub use uring::probe as probe_io_uring;
@@ -29,9 +34,11 @@ pub use uring::probe as probe_io_uring;
 use crate::base::error::{Error, Result};
 use crate::base::measure::{Counter, Latency};
 use crate::base::notices::Notices;
-use crate::base::size::MIB;
+use crate::base::size::{KIB, MIB};
+use crate::base::task;
 use piece::{Job, JobMemory};
 
+const LONGEST_BLOCKING_CALL: u64 = 256 * KIB;
 pub const IO_URING_FIX: &str = "allow io_uring_setup, io_uring_enter and io_uring_register in the container's \
                                 seccomp profile, and check the sysctl kernel.io_uring_disabled";
 pub const MEMLOCK_FIX: &str =
@@ -54,7 +61,7 @@ impl Default for EngineOptions {
         Self {
             block_size: MIB,
             queue_depth: 32,
-            io_threads: (crate::base::task::cores() / 4).clamp(2, 32),
+            io_threads: (task::cores() / 4).clamp(2, 32),
             single_submit: false,
             sequential: false,
             validate: false,
@@ -100,6 +107,11 @@ pub trait Backend: Send + Sync {
     fn wake(&self, drive: usize, pieces: usize);
     fn name(&self) -> &'static str;
     fn has_registered_buffers(&self) -> bool {
+        false
+    }
+
+    /// Whether a blocking call on a backing file does what the backend would.
+    fn allows_blocking_calls(&self) -> bool {
         false
     }
 
@@ -239,6 +251,26 @@ impl Engine {
         }
     }
 
+    /// Makes a lone small request with a blocking call, since handing it to a ring would take longer than the drive.
+    fn ran_here(&self, job: &Arc<Job>, segments: &[Segment]) -> bool {
+        let [segment] = segments else { return false };
+        let (drive, len) = (segment.drive, segment.len as u64);
+        let is_small = len > 0 && len <= LONGEST_BLOCKING_CALL.min(self.options.block_size);
+        if !is_small || !self.backend.allows_blocking_calls() || !self.queues.start_at_once(drive, len) {
+            return false;
+        }
+        let mut next = job.cut(segment, len).next();
+        while let Some(mut piece) = next {
+            let result = piece.attempt_blocking(usize::MAX);
+            next = piece.attempted(result);
+        }
+        // Another piece may have been waiting for this one's place.
+        if self.queues.is_ready(drive) {
+            self.backend.wake(drive, 1);
+        }
+        true
+    }
+
     async fn run(
         &self,
         operation: Operation,
@@ -247,6 +279,9 @@ impl Engine {
         requester: Requester,
     ) -> piece::Outcome {
         let (job, outcome) = Job::new(self, operation, memory);
+        if task::may_do_this_io() && requester != Requester::Background && self.ran_here(&job, &segments) {
+            segments.clear();
+        }
         segments.sort_by_key(|segment| segment.drive);
         for on_drive in segments.chunk_by(|a, b| a.drive == b.drive) {
             let pieces: Vec<_> =

@@ -201,12 +201,26 @@ impl<T: Request> DriveQueues<T> {
             queue.turns_since_background += u32::from(!queue.background.is_empty());
             piece
         };
+        self.count_in_flight(&mut queue, piece.bytes());
+        Some(piece)
+    }
+
+    /// Counts a piece as in flight without queueing it, if it would have gone to the drive at once anyway.
+    pub fn start_at_once(&self, drive: usize, bytes: u64) -> bool {
+        let mut queue = self.drives[drive].queue.lock();
+        let may_start = self.has_room(drive, &queue) && queue.turns.is_empty();
+        if may_start {
+            self.count_in_flight(&mut queue, bytes);
+        }
+        may_start
+    }
+
+    fn count_in_flight(&self, queue: &mut DriveQueue<T>, bytes: u64) {
         if queue.bytes_in_flight == 0 {
             queue.busy_since = (self.clock)(&self.started);
         }
         queue.pieces_in_flight += 1;
-        queue.bytes_in_flight += piece.bytes();
-        Some(piece)
+        queue.bytes_in_flight += bytes;
     }
 
     pub fn finish(&self, drive: usize, bytes: u64) {

@@ -68,16 +68,16 @@ pub fn probe() -> Result<()> {
     new_ring(1).map(drop)
 }
 
-/// The kernel compares each huge page with all that it has registered before, so the time is quadratic and only the
-/// start of a large pool is registered. Before Linux 6.12 the comparison goes by 4 KiB pages, which is slower still.
+/// Registering pins memory for good, so it is only for the core. The kernel compares each huge page with all that it has
+/// registered before, which takes quadratic time. Before Linux 6.12 the comparison goes by 4 KiB pages.
 fn worth_registering(pool: &Pool) -> usize {
-    pool.mapping.len().min(if version_of(&kernel_release()) < [6, 12] { 256 << 20 } else { 4 << 30 })
+    (pool.shape.core as usize).min(if version_of(&kernel_release()) < [6, 12] { 256 << 20 } else { 4 << 30 })
 }
 
 fn register_pool(ring: &IoUring, pool: &Pool, bytes: usize) -> std::io::Result<()> {
     let chunk = |at: usize| {
         let len = REGISTERED_CHUNK.min(bytes - at);
-        libc::iovec { iov_base: pool.mapping.pointer(at, len).cast(), iov_len: len }
+        libc::iovec { iov_base: pool.mapping().pointer(at, len).cast(), iov_len: len }
     };
     let chunks: Vec<_> = (0..bytes).step_by(REGISTERED_CHUNK).map(chunk).collect();
     // SAFETY: the kernel touches these pages only for pieces, and each piece keeps the pool alive.
@@ -151,6 +151,10 @@ impl Backend for Rings {
 
     fn name(&self) -> &'static str {
         "io_uring"
+    }
+
+    fn allows_blocking_calls(&self) -> bool {
+        true
     }
 
     fn has_registered_buffers(&self) -> bool {

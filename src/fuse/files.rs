@@ -2,7 +2,6 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use fuser::{
     FileHandle, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite,
@@ -19,13 +18,24 @@ use crate::base::process::Caller;
 use crate::base::ranges::Span;
 use crate::base::task;
 use crate::store::Entry;
-use crate::volume::{AccessMode, Destination, Handle, OpenMode, Opener, QueuedWrite, Source, WriteRequest};
+use crate::volume::{AccessMode, Caching, Destination, Handle, OpenMode, Opener, QueuedWrite, Source, WriteRequest};
 
 /// The kernel's `__FMODE_EXEC`, among the flags of an open for `execve`.
 const FOR_EXECUTION: i32 = 0x20;
 
+/// Any handle that reads may be mapped. The kernel drops a file's pages whenever a handle with `FOPEN_DIRECT_IO` is
+/// mapped, so a handle that is to keep them cannot have that flag. With O_DIRECT, it bypasses its cache all the same.
+fn open_flags(handle: &Handle, maps_direct_handles: bool) -> FopenFlags {
+    let (mode, caching, mut flags) = (handle.mode(), handle.choose_caching(), FopenFlags::empty());
+    let may_cache = caching != Caching::Bypass || (mode.reads() && !maps_direct_handles);
+    flags.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, caching == Caching::Keep);
+    flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
+    flags
+}
+
 impl Adapter {
-    fn open_mode(&self, caller: &Caller, flags: i32) -> (OpenMode, FopenFlags) {
+    fn open_mode(&self, caller: &Caller, flags: i32) -> OpenMode {
         let access = match (flags & libc::O_ACCMODE, flags & libc::O_APPEND != 0) {
             (libc::O_RDONLY, _) if flags & FOR_EXECUTION != 0 => AccessMode::Execute,
             (libc::O_RDONLY, _) => AccessMode::Read,
@@ -35,20 +45,11 @@ impl Adapter {
             (_, true) => AccessMode::ReadAppend,
         };
         let opener = if flags & libc::O_DIRECT != 0 { Opener::KernelDirect } else { Opener::Kernel };
-        let mode = OpenMode { access, opener, client: self.opened.process_of(caller) };
-        let mut reply = FopenFlags::empty();
-        // Any handle that reads may be mapped. With O_DIRECT, the kernel bypasses its cache even without
-        // `FOPEN_DIRECT_IO`.
-        let wants_cache = self.control.page_cache.load(Relaxed) && opener == Opener::Kernel;
-        let may_cache = mode.reads() && (wants_cache || !self.maps_direct_handles);
-        reply.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, !may_cache);
-        reply.set(FopenFlags::FOPEN_KEEP_CACHE, may_cache && self.volume.kernel.keeps_pages());
-        reply.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
-        (mode, reply)
+        OpenMode { access, opener, client: self.opened.process_of(caller) }
     }
 
     pub(super) fn created(&self, caller: &Caller, flags: i32, reply: ReplyCreate, entry: Result<Arc<Entry>>) {
-        let (entry, (mode, open_flags)) = (or_reply!(reply, entry), self.open_mode(caller, flags));
+        let (entry, mode) = (or_reply!(reply, entry), self.open_mode(caller, flags));
         let attributes = convert::attributes(&or_reply!(reply, self.volume.nodes.add_lookup(&entry)));
         let opened = task::scope(|| {
             Handle::open(&self.volume, &entry, mode).inspect_err(|_| self.volume.nodes.forget(entry.id, 1))
@@ -57,8 +58,8 @@ impl Adapter {
         if flags & (libc::O_EXCL | libc::O_TRUNC) != 0 {
             opened.become_author();
         }
-        let handle = self.opened.add(Opened::File(opened));
-        reply.created(&TTL, &attributes, Generation(0), handle, open_flags);
+        let open_flags = open_flags(&opened, self.maps_direct_handles);
+        reply.created(&TTL, &attributes, Generation(0), self.opened.add(Opened::File(opened)), open_flags);
     }
 
     pub(super) fn open_file(
@@ -69,7 +70,8 @@ impl Adapter {
         drops_set_id: bool,
         reply: ReplyOpen,
     ) {
-        let (mode, open_flags) = self.open_mode(&convert::caller(request), flags.0);
+        let (mode, maps_direct_handles) =
+            (self.open_mode(&convert::caller(request), flags.0), self.maps_direct_handles);
         if let Some(special) = Special::of(inode) {
             let (opened, open_flags) = or_reply!(reply, self.open_special(special, &convert::caller(request), mode));
             return reply.opened(self.opened.add(opened), open_flags);
@@ -83,8 +85,9 @@ impl Adapter {
                 0 => Handle::open(&volume, &entry, mode),
                 _ => Handle::open_emptied(&volume, &entry, mode).await,
             };
-            let handle = table.add(Opened::File(or_reply!(reply, opened)));
-            reply.opened(handle, open_flags);
+            let opened = or_reply!(reply, opened);
+            let open_flags = open_flags(&opened, maps_direct_handles);
+            reply.opened(table.add(Opened::File(opened)), open_flags);
         };
         if mode.writes() { self.changing(|_| task::spawn(opening)) } else { task::start(opening) }
     }
@@ -126,7 +129,7 @@ impl Adapter {
     pub(super) fn read_file(&self, file: Arc<Handle>, wanted: Span, lock_owner: Option<LockOwner>, reply: ReplyData) {
         let destination = if lock_owner.is_some() { Destination::Client } else { Destination::PageCache };
         let unanswered = self.write_backs.count_request();
-        task::start(async move {
+        let reading = async move {
             let (_until_the_answer, mut reply) = (unanswered, Some(reply));
             let send = |parts: &[IoSlice]| {
                 if let Some(reply) = reply.take() {
@@ -137,6 +140,10 @@ impl Adapter {
                 file.discard_if_damaged(&error).await;
                 reply.error(error.into());
             }
-        });
+        };
+        match self.threads.spare_turn() {
+            Some(_turn) => task::scope_with_io(|| task::spawn(reading)),
+            None => task::start(reading),
+        }
     }
 }

@@ -27,7 +27,7 @@ use crate::base::quota::Quota;
 use crate::base::{mounts, task};
 use crate::cache::LONGEST_READ;
 use crate::control::Control;
-use crate::volume::Volume;
+use crate::volume::{Retention, Volume};
 
 pub const FUSE_DEVICE: &str = "/dev/fuse";
 /// The kernel's read-ahead, which only mapped files use.
@@ -64,10 +64,10 @@ impl Adapter {
     /// For work that changes a store, and so blocks for as long as its drive is stuck.
     fn changing(&self, work: impl FnOnce(&Self) + Send + 'static) {
         match self.threads.turn() {
-            Some(_turn) => task::scope(|| work(self)),
+            Some(_turn) => task::scope_with_io(|| work(self)),
             None => {
                 let adapter = self.clone();
-                task::in_background(move || work(&adapter));
+                task::in_background(move || task::scope_with_io(|| work(&adapter)));
             }
         }
     }
@@ -89,6 +89,11 @@ impl Adapter {
             _ = config.add_capabilities(flag);
         }
         self.maps_direct_handles = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
+        // `--page-cache` has set it already.
+        self.volume.kernel.set_retention(match self.maps_direct_handles {
+            true => Retention::MappedFiles,
+            false => Retention::Nothing,
+        });
         if !self.maps_direct_handles {
             self.control.page_cache.store(true, Relaxed);
             self.volume.notices.add(
@@ -120,7 +125,9 @@ pub fn read_ahead_setting(device: (u32, u32)) -> String {
 /// Mounts. Requests queue up until the session runs.
 pub fn mount(control: &Arc<Control>, mountpoint: &Path, options: &MountOptions) -> Result<Session<Adapter>> {
     let volume = &control.volume;
-    volume.kernel.set_keeps_pages(options.page_cache);
+    if options.page_cache {
+        volume.kernel.set_retention(Retention::Everything);
+    }
     let mut config = Config::default();
     config.mount_options = vec![
         MountOption::FSName("spillfs".into()),

@@ -11,6 +11,7 @@ use super::lookahead::{Conditions, Fetch};
 use super::pause::PauseShare;
 use super::period::tolerance;
 use super::plan::Plan;
+use super::working_set::WorkingSet;
 use super::{Access, Forecast, Prediction, PredictorLimits};
 use crate::base::ranges::{Ranges, Span, cut, length, narrow, widen};
 
@@ -28,7 +29,7 @@ pub struct ClientModel {
     /// A task is prefetching for this client.
     pub is_fetching: bool,
     pauses: PauseShare,
-    limits: PredictorLimits,
+    pub limits: PredictorLimits,
 }
 
 impl ClientModel {
@@ -105,6 +106,20 @@ impl ClientModel {
                     return Some(fetch);
                 }
             }
+        }
+    }
+
+    /// Adds the learned step, unless the client has stopped taking it.
+    pub fn add_step_to(&self, working_set: &mut WorkingSet, now: u64) {
+        let history = &self.learned.history;
+        let Some(period) = self.learned.period.filter(|&period| self.plan.is_none() && period < history.len()) else {
+            return;
+        };
+        // The extents of the latest step have no successors yet.
+        let (first, end) = (history.end() - history.len(), history.end() - period);
+        let ticks = history.tick_at(history.end() - 1, 0, 0).saturating_sub(history.tick_at(end - 1, 0, 0));
+        if now.saturating_sub(self.last_tick) <= 2 * ticks {
+            working_set.add(history, end.saturating_sub(period).max(first)..end, period, ticks, self.limits.block_size);
         }
     }
 

@@ -207,9 +207,8 @@ impl History {
         extent.is_some_and(|extent| !overlap(&extent.addresses(), addresses).is_empty())
     }
 
-    /// The next use of each part of `addresses` after the extent at `index`, with ticks counted from their access in
-    /// it.
-    pub fn next_uses(&self, index: u64, addresses: &Span, block_size: u64) -> Vec<(Span, Forecast)> {
+    /// The extent that next touches each part of `addresses` after the one at `index`, and the ticks in between.
+    pub fn successors(&self, index: u64, addresses: &Span, block_size: u64) -> Vec<(Span, &Extent, u64)> {
         let Some(extent) = self.get(index).filter(|extent| extent.next > 0) else { return Vec::new() };
         // The links of a history that repeats are those of its first round.
         let index = if self.round.is_some() { index % self.len() } else { index };
@@ -220,13 +219,20 @@ impl History {
             let Some(next) = self.get(later).filter(|_| !rest.is_empty()) else { break };
             for run in rest.within(&next.addresses()) {
                 let [then, now] = [later, index].map(|index| self.tick_at(index, run.start, block_size));
-                let next_use = if next.is_write { NextUse::Overwrite } else { NextUse::Read };
-                let tick = if next.bypasses_cache { NEVER } else { then.saturating_sub(now) };
-                runs.push((run, Forecast { next_use, tick }));
+                runs.push((run, next, then.saturating_sub(now)));
             }
             rest.remove(&next.addresses());
         }
         runs
+    }
+
+    /// The next use of each part of `addresses` after the extent at `index`, with ticks counted from their access in
+    /// it.
+    pub fn next_uses(&self, index: u64, addresses: &Span, block_size: u64) -> impl Iterator<Item = (Span, Forecast)> {
+        self.successors(index, addresses, block_size).into_iter().map(|(run, next, ticks)| {
+            let next_use = if next.is_write { NextUse::Overwrite } else { NextUse::Read };
+            (run, Forecast { next_use, tick: if next.bypasses_cache { NEVER } else { ticks } })
+        })
     }
 
     /// The longest pause of the extent at `index` or one near it.

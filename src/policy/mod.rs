@@ -14,7 +14,9 @@ mod period;
 mod plan;
 mod predictor;
 mod read_ahead;
+mod sizing;
 mod use_order;
+mod working_set;
 
 pub use access::{Access, Prediction, PredictorLimits};
 pub use eviction::{Class, EvictionOrder, Forecast, NextUse, Priority, idle_between};
@@ -25,4 +27,5 @@ pub use plan::PlannedAccess;
 pub use predictor::PredictorStats;
 pub use predictor::{Client, Predictor};
 pub use read_ahead::ReadAhead;
+pub use sizing::Situation;
 pub use use_order::{CountedFile, MOST_READS, RelativePath, UseOrder};

@@ -9,6 +9,7 @@ use super::history::{History, LONGEST_EXTENT, NEVER, addresses_of};
 use super::learned::Match;
 use super::lookahead::{Lookahead, Position};
 use super::pause::Pause;
+use super::working_set::WorkingSet;
 use crate::base::error::Result;
 use crate::base::quota::{Quota, Share};
 use crate::base::ranges::{Span, cut, length, round_down};
@@ -108,6 +109,10 @@ impl TrafficRatio {
 }
 
 impl Plan {
+    pub fn add_step_to(&self, working_set: &mut WorkingSet, block_size: u64) {
+        working_set.add(&self.history, 0..self.history.len(), self.history.len(), self.traffic.round, block_size);
+    }
+
     /// The extent that holds `addresses`, as near to the cursor as can be.
     fn find(&self, addresses: &Span, is_write: bool) -> Option<u64> {
         let (history, cursor, period) = (&self.history, self.cursor.index, self.history.len());

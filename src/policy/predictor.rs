@@ -17,6 +17,7 @@ use super::learned::Unlearned;
 use super::lookahead::Fetch;
 use super::period::MOST_DISORDER;
 use super::plan::PlanDraft;
+use super::working_set::WorkingSet;
 use super::{Access, NextUse, Prediction, PredictorLimits};
 use crate::base::error::Errno;
 use crate::base::global_lock::{GlobalLock, Subject};
@@ -34,6 +35,8 @@ const EXTENTS_FORGOTTEN_AT_ONCE: u64 = 256;
 #[derive(Default, Serialize)]
 pub struct PredictorStats {
     pub enabled: bool,
+    /// The size of cache that it plans for.
+    pub cache_bytes: u64,
     pub clients: usize,
     pub predictable_clients: usize,
     pub unlearned: Unlearned,
@@ -68,6 +71,7 @@ impl Drop for CountedClient {
 }
 
 struct Registry {
+    limits: PredictorLimits,
     clients: LruCache<u32, SharedClient>,
     plans: Arc<[SharedPlan]>,
     /// The owner and name of each plan in `plans`.
@@ -75,7 +79,6 @@ struct Registry {
 }
 
 pub struct Predictor {
-    limits: PredictorLimits,
     registry: GlobalLock<Registry>,
     history_bytes: Arc<AtomicUsize>,
     plan_bytes: Arc<Quota>,
@@ -117,10 +120,10 @@ impl Client {
 
 impl Predictor {
     pub fn new(limits: PredictorLimits, users: Users) -> Self {
-        let registry = Registry { clients: LruCache::new(MOST_CLIENTS), plans: Arc::default(), plan_names: Vec::new() };
+        let registry =
+            Registry { limits, clients: LruCache::new(MOST_CLIENTS), plans: Arc::default(), plan_names: Vec::new() };
         let what = "bytes of memory may hold plans, which is about half a million accesses; `unplan` frees yours";
         Self {
-            limits,
             registry: GlobalLock::new(Subject::Learner, registry),
             history_bytes: Arc::default(),
             plan_bytes: Quota::new(MEMORY - LEAST_HISTORY_MEMORY, users, what, Errno::INVAL),
@@ -130,22 +133,32 @@ impl Predictor {
         }
     }
 
-    fn client(&self, id: u32) -> (SharedClient, Arc<[SharedPlan]>) {
+    fn limits(&self) -> PredictorLimits {
+        self.registry.lock().limits
+    }
+
+    /// Each client follows them from its next access on.
+    pub fn set_limits(&self, limits: PredictorLimits) {
+        self.registry.lock().limits = limits;
+    }
+
+    fn client(&self, id: u32) -> (SharedClient, Arc<[SharedPlan]>, PredictorLimits) {
         let mut registry = self.registry.lock();
-        let plans = registry.plans.clone();
+        let (plans, limits) = (registry.plans.clone(), registry.limits);
         if let Some(client) = registry.clients.get(&id) {
-            return (client.clone(), plans);
+            return (client.clone(), plans, limits);
         }
-        let (model, total_bytes) = (ClientModel::new(self.limits), self.history_bytes.clone());
+        let (model, total_bytes) = (ClientModel::new(limits), self.history_bytes.clone());
         let client = Arc::new(Mutex::new(CountedClient { model, counted_bytes: 0, total_bytes }));
         let _freed_outside_the_lock = registry.clients.push(id, client.clone());
         drop(registry);
-        (client, plans)
+        (client, plans, limits)
     }
 
     pub fn observe(&self, access: &Access) -> (Client, Prediction) {
-        let (shared, plans) = self.client(access.client);
+        let (shared, plans, limits) = self.client(access.client);
         let mut client = shared.lock();
+        client.model.limits = limits;
         let prediction = client.model.observe(access, self.tick.fetch_add(length(&access.span), Relaxed), &plans);
         let bytes = client.model.learned.history.memory_bytes();
         let has_grown = bytes > client.counted_bytes;
@@ -203,7 +216,7 @@ impl Predictor {
 
     /// Call `bound_memory` as the draft grows.
     pub fn draft_plan(&self, owner: u32) -> PlanDraft {
-        PlanDraft::new(owner, self.limits.block_size, self.plan_bytes.clone())
+        PlanDraft::new(owner, self.limits().block_size, self.plan_bytes.clone())
     }
 
     /// Adds a plan, or replaces the owner's plan of that name.
@@ -227,10 +240,24 @@ impl Predictor {
         self.all_clients().iter().for_each(|client| client.lock().model.plan = None);
     }
 
+    /// Of the steps that clients are taking now, learned or planned.
+    pub fn working_set(&self) -> WorkingSet {
+        let (mut working_set, mut plans) = (WorkingSet::default(), Vec::<SharedPlan>::new());
+        for client in self.all_clients() {
+            let model = &client.lock().model;
+            model.add_step_to(&mut working_set, self.tick.load(Relaxed));
+            plans.extend(model.plan.clone().filter(|plan| !plans.iter().any(|known| Arc::ptr_eq(known, plan))));
+        }
+        let block_size = self.limits().block_size;
+        plans.iter().for_each(|plan| plan.lock().add_step_to(&mut working_set, block_size));
+        working_set
+    }
+
     pub fn stats(&self) -> PredictorStats {
         let plans = self.registry.lock().plans.len();
         let mut stats = PredictorStats {
-            enabled: self.limits.learns,
+            enabled: self.limits().learns,
+            cache_bytes: self.limits().cache_size,
             plans,
             memory_bytes: self.history_bytes.load(Relaxed) as u64 + self.plan_bytes.used(),
             accesses: self.accesses.get(),
@@ -243,7 +270,7 @@ impl Predictor {
             stats.remembered_accesses += model.learned.history.len();
             if model.is_predictable() {
                 stats.predictable_clients += 1;
-            } else if self.limits.learns {
+            } else if stats.enabled {
                 model.learned.explain(&mut stats.unlearned);
             }
         }

@@ -106,7 +106,7 @@ impl StoredFile {
         if_exists(store.descriptors.get_or_open(self.entry.id, Part::Sums, open)).context(|| store.set.describe(0))
     }
 
-    /// Stores the sums of the pages from `start` onin memory, without blocking. False if the file keeps its sums in a
+    /// Stores the sums of the pages from `start` on in memory, without blocking. False if the file keeps its sums in a
     /// file of sums.
     fn save_small_sums(&self, start: u64, sums: &[Sum]) -> bool {
         let Some(all) = &mut self.state.lock().small_sums else { return false };

@@ -16,7 +16,7 @@ use crate::base::process::{kernel_release, version_of};
 use crate::base::size::format_size;
 use crate::base::terminal::say;
 use crate::base::text::{escaped, quoted, unescaped};
-use crate::cache::default_cache_size;
+use crate::cache::CORE;
 use crate::client::{items, notices};
 use crate::engine::{IO_URING_FIX, MEMLOCK_FIX, probe_io_uring};
 use crate::fuse::{self, MAPPED_READ_AHEAD_KB};
@@ -322,7 +322,7 @@ pub fn examine(mountpoint: Option<&Path>, stores: &[PathBuf]) -> bool {
     match mount.as_ref().and_then(|mount| mount.stats["modes"]["memory_locked"].as_bool()) {
         Some(true) => doctor.fine("locked memory", "the daemon's cache is locked"),
         Some(false) => doctor.problem(Grade::Warning, "locked memory", "the daemon's cache is not locked", MEMLOCK_FIX),
-        None => doctor.check_locked_memory(default_cache_size()),
+        None => doctor.check_locked_memory(CORE),
     }
     if let Some(mount) = &mount {
         doctor.check_mounted_stores(mount);

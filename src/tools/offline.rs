@@ -10,6 +10,7 @@ use crate::base::process::raise_limits;
 use crate::base::quota::Users;
 use crate::base::size::{MIB, format_size};
 use crate::base::terminal::Progress;
+use crate::cache::CacheSize;
 use crate::client::mountpoint::resolved;
 use crate::engine::EngineOptions;
 use crate::store::{Entry, SetAccess, SetOptions};
@@ -21,7 +22,7 @@ pub fn open(paths: &[PathBuf], access: SetAccess, purpose: &str) -> Result<Arc<V
     // Small enough to lock under the usual limit of 8 MiB.
     let engine = EngineOptions { block_size: MIB / 4, io_threads: 1, ..EngineOptions::default() };
     let options = VolumeOptions {
-        cache_size: 6 * MIB,
+        cache_size: CacheSize::Fixed(6 * MIB),
         flush: FlushMode::Close,
         learns: false,
         read_only: true,

@@ -10,8 +10,9 @@ use rustix::fs::FileType;
 use super::Volume;
 use super::commits::Descriptors;
 use super::expendable::Change;
+use super::kernel::Retention;
 use super::open_mode::{OpenMode, Opener};
-use super::page_cache::KernelPages;
+use super::page_cache::{Caching, KernelPages};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::range_lock::{Claim, LockMode};
 use crate::base::ranges::{EVERYTHING, Span};
@@ -103,6 +104,16 @@ impl Handle {
 
     pub fn mode(&self) -> OpenMode {
         self.mode
+    }
+
+    /// Decides what the kernel does with the file's pages as it opens this handle. Call it once.
+    pub fn choose_caching(&self) -> Caching {
+        let may_keep = self.mode.reads() && self.mode.opener == Opener::Kernel;
+        match self.volume.kernel.retention() {
+            Retention::MappedFiles => self.kernel_pages.note_open(may_keep && !self.mode.writes()),
+            Retention::Everything if may_keep => Caching::Keep,
+            Retention::Everything | Retention::Nothing => Caching::Bypass,
+        }
     }
 
     /// `O_TRUNC`, or `ftruncate` to nothing. Either begins a rewrite.

@@ -1,6 +1,5 @@
 //! Telling the kernel of changes that did not come through it.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use async_lock::Semaphore;
@@ -24,6 +23,16 @@ pub trait KernelCache: Send + Sync {
     fn note_growth(&self, id: u64, size: u64, last_byte: u8);
 }
 
+/// Which files the kernel may keep pages of after their last close.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Retention {
+    /// For a kernel on which a mapping cannot be told from any other read.
+    Nothing,
+    /// Within a bound that counts towards the cache.
+    MappedFiles,
+    Everything,
+}
+
 fn most_invalidators() -> usize {
     task::cores().max(16)
 }
@@ -31,27 +40,27 @@ fn most_invalidators() -> usize {
 /// Until a cache is attached there is no mount, and every call does nothing.
 pub struct Kernel {
     cache: OnceLock<Box<dyn KernelCache>>,
-    keeps_pages: AtomicBool,
+    retention: OnceLock<Retention>,
     /// Bounds the threads that wait on the kernel's page locks.
     invalidators: Semaphore,
 }
 
 impl Kernel {
     pub(super) fn new() -> Self {
-        Self { cache: OnceLock::new(), keeps_pages: false.into(), invalidators: Semaphore::new(most_invalidators()) }
+        Self { cache: OnceLock::new(), retention: OnceLock::new(), invalidators: Semaphore::new(most_invalidators()) }
     }
 
     pub fn attach(&self, cache: impl KernelCache + 'static) {
         _ = self.cache.set(Box::new(cache));
     }
 
-    pub fn set_keeps_pages(&self, keeps_pages: bool) {
-        self.keeps_pages.store(keeps_pages, SeqCst);
+    /// Only the first call counts.
+    pub fn set_retention(&self, retention: Retention) {
+        _ = self.retention.set(retention);
     }
 
-    /// Whether the kernel may keep a file's pages after the last close.
-    pub fn keeps_pages(&self) -> bool {
-        self.keeps_pages.load(SeqCst)
+    pub(super) fn retention(&self) -> Retention {
+        self.retention.get().copied().unwrap_or(Retention::Nothing)
     }
 
     /// Waits for the invalidations under way, and allows no more. A daemon that exits while one of its threads is in a

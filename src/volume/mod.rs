@@ -16,6 +16,7 @@ mod labels;
 mod lease;
 mod lifecycle;
 mod listing;
+mod mapped_files;
 mod names;
 mod nodes;
 mod observation;
@@ -28,6 +29,7 @@ mod publish;
 mod read;
 mod read_out;
 mod recent;
+mod sizer;
 mod space;
 mod stats;
 mod trace;
@@ -44,10 +46,11 @@ pub use commits::FlushMode;
 pub use expendable::{DirectoryStats, Limit};
 pub use handle::Handle;
 pub use hints::{Hint, hint_tree, permit_hint};
-pub use kernel::KernelCache;
+pub use kernel::{KernelCache, Retention};
 pub use labels::Label;
 pub use listing::Listing;
 pub use open_mode::{AccessMode, OpenMode, Opener};
+pub use page_cache::Caching;
 pub use paths::{READ, Resolved, RootedPath, WRITE, permit};
 pub use publish::Draft;
 pub use read::Destination;
@@ -63,7 +66,7 @@ use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::ranges::EVERYTHING;
 use crate::base::{spare_threads, task};
-use crate::cache::Cache;
+use crate::cache::{Cache, CacheSize};
 use crate::engine::{Clock, Engine, EngineOptions, Pool};
 use crate::store::{Entry, SetOptions, Store, StoreSet};
 
@@ -79,7 +82,7 @@ pub enum Clients {
 
 #[derive(Clone, Copy, Debug)]
 pub struct VolumeOptions {
-    pub cache_size: u64,
+    pub cache_size: CacheSize,
     pub flush: FlushMode,
     pub learns: bool,
     pub read_only: bool,
@@ -105,6 +108,7 @@ pub struct Volume {
     pub names: names::Names,
     pub listings: listing::Listings,
     pub prefetcher: Arc<prefetcher::Prefetcher>,
+    pub sizer: Arc<sizer::Sizer>,
     transfers: transfer_limits::TransferLimits,
     truncation: Arc<truncation::Truncation>,
     pub attributes: attributes::Attributes,
@@ -120,7 +124,7 @@ impl Volume {
         spare_threads::reserve().context(|| "cannot start threads; raise `ulimit -u`")?;
         let notices = Arc::new(Notices::default());
         let set = StoreSet::open(set, &notices)?;
-        let pool = Pool::new(options.cache_size, engine.block_size, &notices)?;
+        let pool = Pool::new(options.cache_size.shape(engine.block_size, &notices), &notices)?;
         let engine = Engine::start(engine, &pool, &set.drives(), &notices)?;
         Self::from_parts(set, engine, pool, options, notices)
     }
@@ -176,6 +180,7 @@ impl Volume {
                 expendables: expendables.clone(),
                 space: space.clone(),
             },
+            sizer: Arc::new(sizer::Sizer::new(cache.clone(), nodes.clone(), prefetcher.clone())),
             listings: listing::Listings::new(options.users),
             transfers: transfer_limits::TransferLimits::new(store.set.members.len()),
             parked_bytes: Counter::default(),
@@ -193,6 +198,11 @@ impl Volume {
             prefetcher,
             truncation,
         }))
+    }
+
+    #[cfg(test)]
+    pub fn cache(&self) -> &Arc<Cache> {
+        &self.cache
     }
 
     /// Writes everything out, unless the volume is scratch, and refuses changes from then on.

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use event_listener::{Event, Listener};
 
 use super::commits::Commits;
-use super::kernel::Kernel;
+use super::kernel::{Kernel, Retention};
+use super::mapped_files::MappedFiles;
 use super::open_mode::{AccessMode, OpenMode};
 use super::page_cache::KernelPages;
 use super::recent::RecentFiles;
 use crate::base::error::{Errno, Result};
 use crate::base::global_lock::{GlobalLock, Subject};
 use crate::base::range_lock::RangeLock;
-use crate::base::ranges::EVERYTHING;
+use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 use crate::cache::{Cache, CachedFile};
 use crate::store::{Attributes, Entry};
@@ -31,7 +32,7 @@ struct Node {
     executions: u32,
     /// Handles that made the file anew or emptied it, and so expect zeros in its holes, and not an evicted file's data.
     authors: u32,
-    /// While there are handles, or the kernel keeps pages.
+    /// While there are handles, or the kernel keeps pages or may come to.
     kernel_pages: Option<Arc<KernelPages>>,
     /// Keeps the control commands on one file in order.
     order: Option<RangeLock>,
@@ -53,6 +54,7 @@ pub struct Nodes {
     commits: Arc<Commits>,
     root: Arc<Entry>,
     pub(super) recent_files: RecentFiles,
+    pub(super) mapped_files: MappedFiles,
     /// A file was purged, or may now be evicted.
     pub(super) space_freed: Event,
 }
@@ -62,7 +64,8 @@ impl Nodes {
         let known = HashMap::from([(root.id, (root.clone(), Node { lookups: u64::MAX / 2, ..Node::default() }))]);
         let (table, recent_files) =
             (GlobalLock::new(Subject::Nodes, known), RecentFiles::new(root.store.most_open_files));
-        Self { table, cache, kernel, commits, root: root.clone(), recent_files, space_freed: Event::new() }
+        let (root, mapped_files) = (root.clone(), MappedFiles::new());
+        Self { table, cache, kernel, commits, root, recent_files, mapped_files, space_freed: Event::new() }
     }
 
     /// A node lasts for as long as `change` leaves something referring to it.
@@ -72,6 +75,9 @@ impl Nodes {
         let result = change(node);
         debug_assert!(node.kernel_handles.max(node.executions).max(node.authors) <= node.handles);
         if node.lookups == 0 && node.handles == 0 {
+            if node.kernel_pages.is_some() {
+                self.mapped_files.remove(entry.id);
+            }
             table.remove(&entry.id);
         }
         result
@@ -140,19 +146,63 @@ impl Nodes {
             node.handles -= 1;
             node.kernel_handles -= u32::from(mode.is_by_kernel());
             node.executions -= u32::from(mode.access == AccessMode::Execute);
-            if self.kernel.keeps_pages() {
-                return false;
+            let mapped = node.kernel_pages.as_ref().filter(|pages| pages.are_kept());
+            match (self.kernel.retention(), mapped) {
+                (Retention::Everything, _) => {}
+                (Retention::MappedFiles, Some(_)) if !mode.is_by_kernel() => {}
+                (Retention::MappedFiles, Some(pages)) => self.mapped_files.note_close(entry.id, pages.bytes()),
+                _ => return self.forget_pages(entry.id, node),
             }
-            let kernel_pages = if node.handles == 0 { node.kernel_pages.take() } else { node.kernel_pages.clone() };
-            node.kernel_handles == 0 && kernel_pages.is_some_and(|pages| pages.clear())
+            false
         });
         if leaves_pages {
             // Free the kernel's pages at once, since the next open would drop them anyway.
-            let (kernel, id) = (self.kernel.clone(), entry.id);
-            task::spawn(async move { _ = kernel.tell_in_background(move |it| it.drop_pages(id, &EVERYTHING)).await });
+            self.drop_pages_later(entry.id, vec![EVERYTHING]);
+        } else if self.mapped_files.excess() > 0 {
+            self.trim_mapped_files();
         }
         self.space_freed.notify(usize::MAX);
         self.reap_later(entry.clone());
+    }
+
+    /// Unless the file is open in the kernel, makes its next open drop its pages. True if there may be any.
+    fn forget_pages(&self, id: u64, node: &mut Node) -> bool {
+        let Some(pages) = node.kernel_pages.clone() else { return false };
+        let had_pages = node.kernel_handles == 0 && pages.clear();
+        if node.handles == 0 && !(self.kernel.retention() == Retention::MappedFiles && pages.may_be_mapped_again()) {
+            node.kernel_pages = None;
+        }
+        if had_pages {
+            self.mapped_files.remove(id);
+        }
+        had_pages
+    }
+
+    fn drop_pages_later(&self, id: u64, spans: Vec<Span>) {
+        let kernel = self.kernel.clone();
+        task::spawn(async move {
+            kernel.tell_in_background(move |it| spans.iter().for_each(|span| it.drop_pages(id, span))).await;
+        });
+    }
+
+    /// Has the kernel drop pages of the mapped files that were closed longest ago, as far as they are over their limit.
+    /// A file that is open keeps its pages, and counts again from its next close.
+    pub(super) fn trim_mapped_files(&self) {
+        for (id, bytes) in self.mapped_files.due_for_trimming() {
+            let Some(entry) = self.known(id) else { continue };
+            let spans = self.update(&entry, |node| match node.kernel_pages.clone() {
+                Some(pages) if node.kernel_handles == 0 && bytes < pages.bytes() => {
+                    let spans = pages.trim(bytes);
+                    self.mapped_files.note_trimmed(id, pages.bytes());
+                    spans
+                }
+                _ => {
+                    self.mapped_files.remove(id);
+                    Vec::from_iter(self.forget_pages(id, node).then_some(EVERYTHING))
+                }
+            });
+            self.drop_pages_later(id, spans);
+        }
     }
 
     pub(super) fn count_authors(&self, entry: &Arc<Entry>, more: i32) {
@@ -194,10 +244,13 @@ impl Nodes {
     /// meanwhile. So the inode is invalidated instead: the kernel gets ESTALE when it next asks about it, and looks the
     /// name up again.
     pub(super) fn note_eviction(self: &Arc<Self>, entry: &Arc<Entry>, parent: &Arc<Entry>) {
-        let is_known = self.update(entry, |node| match entry.has_single_use_id() {
-            true => std::mem::take(&mut node.lookups) > 0,
-            false => node.lookups > 0,
+        let (had_pages, is_known) = self.update(entry, |node| {
+            let lookups = if entry.has_single_use_id() { std::mem::take(&mut node.lookups) } else { node.lookups };
+            (self.forget_pages(entry.id, node), lookups > 0)
         });
+        if had_pages {
+            task::scope(|| self.drop_pages_later(entry.id, vec![EVERYTHING]));
+        }
         if is_known {
             self.kernel.tell(|kernel| (kernel.drop_attributes(entry.id), kernel.prune(entry.id)));
         }

@@ -4,15 +4,22 @@
 //! that write-back would undo the change. So such bytes are left out of write-backs until the kernel reads
 //! the page again, which it does only after its write-backs of the page have been answered.
 
+use std::collections::VecDeque;
+use std::time::Instant;
+
 use parking_lot::Mutex;
 
-use crate::base::ranges::{Ranges, Span, widen};
+use super::mapped_files::LONGEST_UNUSED;
+use crate::base::ranges::{Ranges, Span, cut, widen};
+use crate::base::size::MIB;
 use crate::engine::PAGE;
 
 /// Beyond this many ranges, the gaps between them count as held too, which costs only needless invalidations.
 const MOST_HELD_RANGES: usize = 64;
 /// A change is forgotten after at least this many others, long after its page was invalidated.
 const MOST_OUTDATED_RANGES: usize = 1024;
+/// The unit in which kept pages are counted and dropped.
+const CHUNK: u64 = MIB;
 
 #[derive(Default)]
 pub(super) struct KernelPages(Mutex<PageRanges>);
@@ -22,6 +29,31 @@ struct PageRanges {
     held: Ranges,
     /// The newer half first.
     outdated: [Ranges; 2],
+    reuse: Reuse,
+    /// The chunks that the kernel has read and not been told to drop, and their starts, oldest first. These serve only
+    /// to bound its memory, and not coherence.
+    present: Ranges,
+    arrivals: VecDeque<u64>,
+}
+
+/// Pages are worth keeping only for a file that is mapped again, and not after one `sendfile` or one load.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Reuse {
+    #[default]
+    NotMapped,
+    MappedOnce(Instant),
+    OpenedAgain,
+    Kept,
+}
+
+/// What the kernel does with a file's pages for a new handle.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caching {
+    /// It drops them, and the handle's reads bypass them.
+    Bypass,
+    /// It drops them, and the handle's reads bring new ones.
+    Refill,
+    Keep,
 }
 
 impl KernelPages {
@@ -34,19 +66,74 @@ impl KernelPages {
         }
     }
 
+    /// Like `add`, for a read.
+    pub fn add_read(&self, span: &Span) {
+        self.add(span);
+        let pages = &mut *self.0.lock();
+        pages.reuse = match pages.reuse {
+            Reuse::NotMapped | Reuse::MappedOnce(_) => Reuse::MappedOnce(Instant::now()),
+            Reuse::OpenedAgain | Reuse::Kept => Reuse::Kept,
+        };
+        if pages.reuse == Reuse::Kept {
+            let new = pages.present.gaps(&widen(span, CHUNK));
+            pages.arrivals.extend(new.iter().flat_map(|gap| cut(gap, CHUNK)).map(|chunk| chunk.start));
+            pages.present.extend(new);
+        }
+    }
+
+    /// For a handle that the kernel is opening. Only one that does nothing but buffered reads may keep pages.
+    pub fn note_open(&self, may_keep: bool) -> Caching {
+        let pages = &mut *self.0.lock();
+        let caching;
+        (pages.reuse, caching) = match pages.reuse {
+            Reuse::Kept if may_keep => return Caching::Keep,
+            Reuse::OpenedAgain if may_keep => (Reuse::OpenedAgain, Caching::Refill),
+            Reuse::MappedOnce(then) if may_keep && then.elapsed() < LONGEST_UNUSED => {
+                (Reuse::OpenedAgain, Caching::Refill)
+            }
+            _ => (Reuse::NotMapped, Caching::Bypass),
+        };
+        (pages.present, pages.arrivals) = Default::default();
+        caching
+    }
+
+    pub fn are_kept(&self) -> bool {
+        self.0.lock().reuse == Reuse::Kept
+    }
+
+    pub fn may_be_mapped_again(&self) -> bool {
+        matches!(self.0.lock().reuse, Reuse::MappedOnce(_))
+    }
+
+    /// Of the pages that are kept.
+    pub fn bytes(&self) -> u64 {
+        let pages = self.0.lock();
+        (pages.arrivals.len() as u64 * CHUNK).min(pages.held.total())
+    }
+
+    /// Picks at least `bytes` of the oldest pages to drop.
+    pub fn trim(&self, bytes: u64) -> Vec<Span> {
+        let pages = &mut *self.0.lock();
+        let count = pages.arrivals.len().min(bytes.div_ceil(CHUNK) as usize);
+        let picked: Ranges = pages.arrivals.drain(..count).map(|start| start..start + CHUNK).collect();
+        picked.iter().inspect(|span| pages.present.remove(span)).collect()
+    }
+
     pub fn may_hold(&self, span: &Span) -> bool {
         self.0.lock().held.touches(span)
     }
 
-    /// For when the file is last closed. True if there was anything to forget.
+    /// For a file that is closed, and whose next open will drop its pages. True if there was anything to forget.
     pub fn clear(&self) -> bool {
-        !std::mem::take(&mut *self.0.lock()).held.is_empty()
+        let pages = &mut *self.0.lock();
+        let reuse = if let Reuse::MappedOnce(_) = pages.reuse { pages.reuse } else { Reuse::NotMapped };
+        !std::mem::replace(pages, PageRanges { reuse, ..PageRanges::default() }).held.is_empty()
     }
 
     /// `span` changed by a route that bypasses the page cache. The caller holds the range, as it must for
     /// `note_current` and `current_parts`.
     pub fn note_outdated(&self, span: &Span) {
-        let PageRanges { held, outdated: [newer, older] } = &mut *self.0.lock();
+        let PageRanges { held, outdated: [newer, older], .. } = &mut *self.0.lock();
         if newer.len() > MOST_OUTDATED_RANGES {
             *older = std::mem::take(newer);
         }

@@ -10,7 +10,6 @@ use super::open_mode::OpenMode;
 use crate::base::allocator::release_freed_memory;
 use crate::base::error::{Error, Result};
 use crate::base::ranges::length;
-use crate::base::size::MIB;
 use crate::base::task;
 use crate::cache::{Cache, CachedFile, Prefetch};
 use crate::engine::{PAGE, Requester};
@@ -21,13 +20,19 @@ use crate::store::Entry;
 const MOST_FETCHED_A_BYTE_READ: u64 = 8;
 
 pub struct Prefetcher {
-    /// The most that is read ahead of a sequential reader.
-    pub(super) read_ahead: u64,
+    learns: bool,
     pub(super) predictor: Predictor,
     root: Arc<Entry>,
     cache: Arc<Cache>,
     nodes: Arc<Nodes>,
     lifecycle: Arc<Lifecycle>,
+}
+
+fn limits_of(cache: &Cache, learns: bool) -> PredictorLimits {
+    let (cache_size, block_size) = (cache.pool.size(), cache.block_size());
+    // Whatever is fetched early displaces a block that could have been a hit.
+    let least_window = cache.enough_for_the_drives().min(cache_size / 32).max(block_size);
+    PredictorLimits { block_size, cache_size, least_window, learns }
 }
 
 impl Prefetcher {
@@ -38,14 +43,18 @@ impl Prefetcher {
         nodes: Arc<Nodes>,
         lifecycle: Arc<Lifecycle>,
     ) -> Self {
-        let (cache_size, block_size) = (cache.pool.size(), cache.block_size());
-        let enough_for_the_drives = (16 * MIB).max(4 * block_size) * root.store.set.members.len() as u64;
-        // Whatever is fetched early displaces a block that could have been a hit.
-        let least_window = enough_for_the_drives.min(cache_size / 32).max(block_size);
-        let limits = PredictorLimits { block_size, cache_size, least_window, learns: options.learns };
-        let (read_ahead, predictor) =
-            (enough_for_the_drives.min(cache_size / 4), Predictor::new(limits, options.users));
-        Self { read_ahead, predictor, root, cache, nodes, lifecycle }
+        let predictor = Predictor::new(limits_of(&cache, options.learns), options.users);
+        Self { learns: options.learns, predictor, root, cache, nodes, lifecycle }
+    }
+
+    /// The most that is read ahead of a sequential reader.
+    pub(super) fn read_ahead(&self) -> u64 {
+        self.cache.enough_for_the_drives().min(self.cache.pool.size() / 4)
+    }
+
+    /// Has the learner plan for the size that the cache has now.
+    pub(super) fn follow_cache_size(&self) {
+        self.predictor.set_limits(limits_of(&self.cache, self.learns));
     }
 
     pub(super) fn start_fetching(self: &Arc<Self>, client: &Client, process: u32) {

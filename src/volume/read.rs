@@ -19,7 +19,7 @@ impl Handle {
     /// Hands the bytes, fewer at the end of the file, to `take`, unless it fails.
     pub async fn read(&self, wanted: Span, destination: Destination, take: impl FnOnce(&[IoSlice])) -> Result<()> {
         if destination == Destination::PageCache {
-            self.kernel_pages.add(&wanted);
+            self.kernel_pages.add_read(&wanted);
         }
         let _claim = self.file.ranges.shared(wanted.clone()).await;
         if destination == Destination::PageCache {
@@ -40,7 +40,7 @@ impl Handle {
     fn read_ahead(&self, read: &Span, end: u64) {
         let cache = &self.volume.cache;
         let mut read_ahead = self.read_ahead.lock();
-        let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead), &(0..end));
+        let ahead = overlap(&read_ahead.observe(read, self.volume.prefetcher.read_ahead()), &(0..end));
         let how = Prefetch { requester: self.requester(), distance: None };
         let blocks = cut(&ahead, cache.block_size()).map(|piece| widen(&piece, cache.block_size()));
         for block in blocks {

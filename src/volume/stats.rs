@@ -26,6 +26,7 @@ pub fn stats_of(volume: &Volume) -> Value {
         "engine": engine.backend().name(),
         "direct_io": set.members.iter().all(|member| member.direct.is_some()),
         "registered_buffers": engine.backend().has_registered_buffers(),
+        "cache": if volume.cache.pool.shape.offers_frames { "auto" } else { "fixed" },
         "memory_locked": volume.cache.pool.locked,
         "alignment": set.alignment(),
         "stripe_size": set.stripe_size(),
@@ -37,6 +38,17 @@ pub fn stats_of(volume: &Volume) -> Value {
     let usage = volume.space.usage_now().ok();
     let (unlinked_files, unlinked_bytes) = volume.store.unlinked_usage();
     let flush = counters.flush_latency.summary();
+    let pool = &volume.cache.pool;
+    let mapped_bytes = volume.nodes.mapped_files.bytes();
+    let memory = json!({
+        "size_bytes": volume.sizer.size(),
+        "memory_bytes": pool.taken_bytes() + mapped_bytes,
+        "peak_memory_bytes": pool.peak_taken_bytes().max(pool.taken_bytes() + mapped_bytes),
+        "offered_bytes": pool.taken_bytes().saturating_sub(pool.shape.core + pool.kept_bytes()),
+        "reclaimed_bytes": pool.reclaimed_bytes(),
+        "mapped_bytes": mapped_bytes,
+    });
+    let predictor = &volume.prefetcher.predictor;
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "format": FORMAT_VERSION,
@@ -54,9 +66,10 @@ pub fn stats_of(volume: &Volume) -> Value {
             "write_seconds": volume.cache.stats.write_stall_ns.get() as f64 / 1e9,
             "flush_seconds": flush.total_seconds,
         },
-        "cache": merged(json!({"size_bytes": volume.cache.pool.size()}), &volume.cache.stats),
-        "learner": volume.prefetcher.predictor.stats(),
-        "engine": *engine.stats,
+        "cache": merged(memory, &volume.cache.stats),
+        "learner": predictor.stats(),
+        "step": predictor.working_set().stats(pool.size().min(pool.peak_taken_bytes())),
+        "engine": merged(json!({"drive_bytes_per_second": engine.queues.bytes_per_second()}), &*engine.stats),
         "stores": stores.collect::<Vec<_>>(),
         "space": {
             "capacity_bytes": set.capacity,

@@ -6,7 +6,7 @@ import os
 import subprocess
 import time
 
-from pairing import MIB, SIZE, mounted, plain, ram_drive, run
+from pairing import FIO, LIBAIO, MIB, SIZE, fio, mounted, plain, ram_drive, run, served_by
 
 from support.engines import VLLM, Engine, documented
 
@@ -22,7 +22,7 @@ def blocks(place, verb, size, count):
 
     def measured():
         if verb in ("store", "publish"):
-            for file in directory.iterdir():
+            for file in list(directory.iterdir()):
                 file.unlink()
             os.sync()
         elif place.pid is not None:
@@ -39,6 +39,26 @@ def small_files():
             for route, verbs in ("through the mount", ("store", "load")), ("by transfers", ("publish", "read")):
                 for work, verb, usual in zip(("write", "read"), verbs, ("store", "load"), strict=True):
                     yield f"{name} blocks, {route}, {work}", blocks(ours, verb, *shape), blocks(drive, usual, *shape)
+
+
+def ceiling():
+    with (
+        mounted("--expendable=kv") as ours,
+        plain() as drive,
+        plain() as store,
+        served_by("bare-filesystem", store.path) as bare,
+    ):
+        yield "libaio, new file, to the bare daemon", fio(ours, LIBAIO, "new"), fio(bare, LIBAIO, "new")
+        yield "the bare daemon to ext4", fio(bare, LIBAIO, "new"), fio(drive, FIO, "new")
+        for place in (ours, bare, drive):
+            place.clear()
+        for place in (store, drive):
+            (place.path / "kv").mkdir()
+        for name, shape in BLOCKS.items():
+            for work, verb in (("write", "store"), ("read", "load")):
+                mount, ceiling, ext4 = (blocks(place, verb, *shape) for place in (ours, bare, drive))
+                yield f"{name} files, {work}, to the bare daemon", mount, ceiling
+                yield "the bare daemon to ext4", ceiling, ext4
 
 
 def calls_a_file(stores, count=200):

@@ -76,7 +76,7 @@ class Place:
             os.close(descriptor)
 
     def clear(self):
-        for file in self.path.iterdir():
+        for file in filter(Path.is_file, self.path.iterdir()):
             file.unlink()
         os.sync()
 
@@ -158,6 +158,18 @@ def mounted(*flags, cache=CACHE, stores=1, unprivileged=False, learns=False):
         finally:
             spillfs.disconnect(home / "mount")
             run(program, "unmount", home / "mount")
+
+
+@contextlib.contextmanager
+def served_by(program, argument):
+    """One of the daemons that show what FUSE itself allows."""
+    with scratch() as mountpoint, subprocess.Popen([program, mountpoint, str(argument)]):
+        try:
+            while not os.path.ismount(mountpoint):
+                time.sleep(0.05)
+            yield Place(mountpoint)
+        finally:
+            run("umount", mountpoint)
 
 
 FIO = ("--ioengine=io_uring", "--direct=1", "--iodepth=32", "--fixedbufs")

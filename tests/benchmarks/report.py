@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import chart
+import defaults
 import expendable_scale
 import kv_cache
 import scheduling
@@ -65,6 +66,29 @@ def real_training(*groups):
         return table(["set-up", "ratio", f"range of {rounds} rounds", "step"], rows)
 
     return measure
+
+
+def large_training(_):
+    """The trainers run one after the other, in the order A-B-B-A."""
+    steps, rates = {name: [] for name in zero3.LARGE}, {name: [] for name in zero3.LARGE}
+    for name in [*zero3.LARGE, *reversed(zero3.LARGE)]:
+        rates[name] += [whole_model.drive_rate()[1]]
+        steps[name] += zero3.measure(1, {name: zero3.LARGE[name]}, 2, 3)[name].seconds
+        print(steps, rates, flush=True)
+    rows = []
+    for name, seconds in steps.items():
+        ratios = list(map(operator.truediv, steps[zero3.BASELINE], seconds))
+        speed = ["1", ""] if name == zero3.BASELINE else with_range(ratios)
+        rows.append([name, *speed, f"{statistics.median(seconds):.1f} s", with_range(rates[name], ".1f")[1]])
+    return table(["set-up", "ratio", "range of 2 pairs", "step", "disk GB/s, writing"], rows)
+
+
+def default_cache(rounds):
+    figures = {
+        name: [measure() for _ in range(min(rounds, most))] for name, (measure, most) in defaults.FIGURES.items()
+    }
+    rows = [[name, *with_range(values, ".3g"), len(values)] for name, values in figures.items()]
+    return table(["figure", "median", "range", "rounds"], rows)
 
 
 def optimizer(rounds):
@@ -218,9 +242,11 @@ TABLES = {
     "model-smol": offloaded_training(whole_model.smol),
     "model-large": offloaded_training(whole_model.larger_than_memory, is_paired=False),
     "generation": generation,
-    "training": real_training(zero3.SET_UPS),
+    "training": real_training(*zero3.SET_UPS),
+    "training-large": large_training,
     "cache-sizes": real_training(zero3.CACHE_SIZES),
-    "two-ranks": real_training(*zero3.TWO_RANKS),
+    "two-ranks": real_training(zero3.TWO_RANKS),
+    "defaults": default_cache,
     "optimizer": optimizer,
     "stalls": stalls,
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
@@ -229,6 +255,7 @@ TABLES = {
     "disk-offload": paired(training("disk_offload")),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "small-files": paired(kv_cache.small_files),
+    "ceiling": paired(kv_cache.ceiling),
     "small-file-calls": small_file_calls,
     "vllm": paired(kv_cache.vllm_on_the_ram_drive, kv_cache.vllm_on_the_disk, drive=contextlib.nullcontext),
     "million-files": million_files,

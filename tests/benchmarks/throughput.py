@@ -4,10 +4,8 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
-import subprocess
-import time
 
-from pairing import BLOCKING, FIO, LIBAIO, MIB, NOBODY, SIZE, Place, fio, mounted, plain, run, scratch
+from pairing import BLOCKING, FIO, LIBAIO, MIB, NOBODY, SIZE, fio, mounted, plain, run, served_by
 
 import spillfs
 
@@ -90,17 +88,8 @@ def as_daemons_user(measure):
 
 
 def cache_hits():
-    with (
-        mounted(cache=SIZE + 128 * MIB) as ours,
-        scratch() as mountpoint,
-        subprocess.Popen(["ram-filesystem", mountpoint, str(SIZE)]),
-    ):
-        try:
-            while not os.path.ismount(mountpoint):
-                time.sleep(0.05)
-            yield "libaio, cache hits", fio(ours, LIBAIO, "reread"), fio(Place(mountpoint), LIBAIO, "reread")
-        finally:
-            run("umount", mountpoint)
+    with mounted(cache=SIZE + 128 * MIB) as ours, served_by("ram-filesystem", SIZE) as ram:
+        yield "libaio, cache hits", fio(ours, LIBAIO, "reread"), fio(ram, LIBAIO, "reread")
 
 
 def checksums():

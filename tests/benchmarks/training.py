@@ -92,7 +92,5 @@ def disk_offload():
         work()
         return lambda: place.timed(size, work)
 
-    for flags in ((), ("--page-cache",)):
-        with mounted(*flags, cache=SIZE) as ours, plain() as drive:
-            name = ", ".join(["GPT-2 under accelerate's disk offload", *(f"`{flag}`" for flag in flags)])
-            yield name, forward(ours), forward(drive)
+    with mounted(cache="auto", learns=True) as ours, plain() as drive:
+        yield "GPT-2 under accelerate's disk offload", forward(ours), forward(drive)

@@ -8,14 +8,11 @@ from pathlib import Path
 
 import zero3
 from pairing import MIB, plain, scratch
-from zero3 import SetUp
+from zero3 import HAS_BF16, TYPE, SetUp
 
 import spillfs
 
 WORKLOAD = zero3.WORKLOAD.with_name("whole_model.py")
-#: Without bf16 instructions, bf16 arithmetic takes so long that nothing else shows.
-HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
-TYPE = ("--dtype=bf16" if HAS_BF16 else "--dtype=fp32",)
 #: What `spillfs run` gives, with a cache that is small beside the budget.
 MOUNT = {"mount_flags": ("--scratch",), "cache": 32 * MIB}
 BASELINE = "ZeRO-3 on ext4"

@@ -16,7 +16,9 @@ WORKLOAD = Path(__file__).resolve().parents[1] / "workloads/zero3_nvme.py"
 #: 127M parameters, and 2.2 GB of swap.
 MODEL = ("--width=1024", "--layers=10", "--sub-group=12000000", "--tokens=64")
 CLIENT = ("-m", "spillfs.deepspeed")
-CACHE = 512 * MIB
+#: Without bf16 instructions, bf16 arithmetic takes so long that nothing else shows.
+HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
+TYPE = ("--dtype=bf16" if HAS_BF16 else "--dtype=fp32",)
 #: The first of each turn is not counted, since it follows a long rest.
 STEPS_A_TURN = 3
 WARM_UP_STEPS = 3
@@ -28,40 +30,42 @@ class SetUp(NamedTuple):
     #: Without flags there is no mount.
     mount_flags: tuple | None = None
     launcher: tuple = ()
-    options: tuple = ()
-    cache: int = CACHE
+    options: tuple = TYPE
+    cache: int | str = "auto"
     ranks: int = 1
     offloads: bool = True
     workload: Path = WORKLOAD
 
 
-DEFAULT, LAZY = SetUp((), CLIENT), SetUp(("--flush=lazy",), CLIENT)
+SCRATCH = "`spillfs run --deepspeed`"
 OFFLOADING = {
     BASELINE: SetUp(),
     "native against itself": SetUp(),
-    "native with `--pipeline`": SetUp(options=("--pipeline",)),
-    "native module on the mount": SetUp(()),
-    "`spillfs.deepspeed`": DEFAULT,
-    "`spillfs.deepspeed`, `--flush lazy`": LAZY,
+    "native module on a lasting mount": SetUp(()),
+    SCRATCH: SetUp(("--scratch",), CLIENT),
 }
-SET_UPS = OFFLOADING | {
-    "`spillfs.deepspeed`, `--scratch`": SetUp(("--scratch",), CLIENT),
+OTHERS = {
+    BASELINE: SetUp(),
+    "native with `--pipeline`": SetUp(options=("--pipeline", *TYPE)),
+    "`spillfs.deepspeed` on a lasting mount": SetUp((), CLIENT),
     "no offload": SetUp(offloads=False),
 }
-OTHER_CACHES = {
-    f"{name}, cache of {share}": OFFLOADING[name]._replace(cache=cache)
-    for share, cache in (("a tenth", 208 * MIB), ("half", 2 * CACHE))
-    for name in list(OFFLOADING)[-2:]
+#: Trainers that live side by side share the memory, so there are two groups, each beside a baseline of its own.
+SET_UPS = [OFFLOADING, OTHERS]
+CACHE_SIZES = {BASELINE: SetUp()} | {
+    f"{SCRATCH}, `--cache {size}`": OFFLOADING[SCRATCH]._replace(cache=size) for size in ("256M", "1G", "4G")
 }
-CACHE_SIZES = {name: OFFLOADING[name] for name in list(OFFLOADING)[:2]} | OTHER_CACHES
-#: A rank takes over 2 GB, so these are measured in two groups, each beside a baseline of its own.
-TWO_RANKS = [
-    {name: OFFLOADING[name]._replace(ranks=2) for name in (BASELINE, *names)}
-    for names in (list(OFFLOADING)[1:4], list(OFFLOADING)[4:])
-]
+TWO_RANKS = {name: set_up._replace(ranks=2) for name, set_up in OFFLOADING.items() if "itself" not in name}
+#: 1.26B parameters. Each trainer needs the whole machine.
+LARGE = {
+    name: OFFLOADING[name]._replace(
+        options=("--width=2048", "--layers=25", "--sub-group=50000000", "--tokens=32", *TYPE)
+    )
+    for name in (BASELINE, SCRATCH)
+}
 
 IN_MEMORY = "PyTorch, in memory"
-PLAIN = SetUp((), cache=64 * MIB, workload=WORKLOAD.with_name("master_weights.py"))
+PLAIN = SetUp((), options=(), cache=64 * MIB, workload=WORKLOAD.with_name("master_weights.py"))
 OPTIMIZERS = {
     BASELINE: SetUp(options=("--param=none",)),
     "native against itself": SetUp(options=("--param=none",)),

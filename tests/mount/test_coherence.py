@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from support.control import Control
-from support.system import MIB, Child, cached_bytes, errno_of, noise, run, wait_until
+from support.system import KERNEL, MIB, Child, cached_bytes, errno_of, noise, run, wait_until
 
 pytestmark = pytest.mark.coherence
 PAGE = 4096
@@ -120,15 +120,18 @@ def test_pages_that_sendfile_brought_in_go_at_the_last_close(mount, scratch):
 
 @pytest.mark.parametrize("offset", [0, PAGE + 1, 2 * PAGE + 100, 5 * PAGE])
 @pytest.mark.parametrize("way", ["write-only", "transfer"])
-def test_the_page_cache_outlasts_a_close_but_not_a_change(volume, way, offset):
-    mount, old = volume().start("--page-cache"), noise(2 * PAGE + 100)
+@pytest.mark.parametrize("flags", [("--page-cache",), ()], ids=["page-cache", "default"])
+def test_the_page_cache_outlasts_a_close_but_not_a_change(volume, flags, way, offset):
+    if not flags and KERNEL < (6, 6):
+        pytest.skip("this kernel does not tell a mapping from a read")
+    mount, old = volume().start(*flags), noise(2 * PAGE + 100)
 
     def mapped():
         with open(mount / "file", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
             return mapping[:]
 
     (mount / "file").write_bytes(old)
-    assert mapped() == old
+    assert mapped() == mapped() == old
     before = mount.stats()["cache"]
     assert mapped() == old and mount.stats()["cache"]["hit_bytes"] == before["hit_bytes"] > 0
     with Control(mount) as control, open(os.open(mount / "file", os.O_WRONLY), "wb", buffering=0) as file:

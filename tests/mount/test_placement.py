@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(
 
 def test_rings_run_near_their_drives_and_the_pool_is_spread(volume):
     mount = volume([drive / "placed" for drive in DRIVES]).start()
+    (mount / "file").write_bytes(bytes(64 * MIB))
     threads = {
         (task / "comm").read_text().strip(): int(task.name) for task in Path(f"/proc/{mount.pid}/task").iterdir()
     }

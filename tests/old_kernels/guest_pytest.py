@@ -32,11 +32,11 @@ def journal_in(guest):
                 journal.write(inside.read_bytes()[known:])
 
 
-def complaints_of_pytest(guest, arguments, seconds):
+def complaints_of_pytest(guest, arguments, seconds, variables=()):
     """What went wrong, as text. It is empty only if some test has passed and none failed."""
     report = guest.exchange / "report.xml"
     with journal_in(guest) as journal:
-        command = ["env", f"SPILLFS_JOURNAL={EXCHANGE / journal.name}", *PYTEST]
+        command = ["env", *variables, f"SPILLFS_JOURNAL={EXCHANGE / journal.name}", *PYTEST]
         outcome = guest.run(*command, f"--junit-xml={EXCHANGE / report.name}", *arguments, seconds=seconds)
     if outcome.status is None or not report.exists():
         return str(outcome)

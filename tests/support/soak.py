@@ -52,7 +52,7 @@ class Worker:
         """Gives how many operations it made, and the CRC of what each of its files must now hold."""
         anywhere = [self.write, self.read, self.write_by_transfer, self.read_by_transfer, self.map, self.hint]
         own = [*anywhere, self.write, self.grow, self.grow, self.move_direct, self.truncate, self.punch]
-        own += [self.reopen, self.rename, self.sync]
+        own += [self.reopen, self.map_after_closing, self.rename, self.sync]
         deadline, count = time.monotonic() + seconds, 0
         try:
             while time.monotonic() < deadline:
@@ -149,6 +149,18 @@ class Worker:
                 file.note_write(offset, data)
                 if self.random.random() < 0.5:
                     file.check(offset, size, self.transfer("read", file, offset, size))
+
+    def map_after_closing(self, file):
+        """A mapped file's pages outlast its last close, and a handle that only reads then sees them."""
+        os.close(file.descriptor)
+        for _ in range(3):
+            with open(file.path, "rb", buffering=0) as reader:
+                if file.model and self.random.random() < 0.7:
+                    with mmap.mmap(reader.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+                        file.check(0, LARGEST, mapping[:])
+                file.check(0, LARGEST, reader.read())
+            self.random.choice([self.write_by_transfer, self.read_by_transfer, self.hint])(file)
+        file.descriptor = os.open(file.path, os.O_RDWR)
 
     def hint(self, file):
         verb, (offset, size) = self.random.choice(["prefetch", "evict", "evict", "flush", "pin"]), self.span(file)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::recording::{Access, Step, recorded};
 use super::test_volume::{Setup, TestVolume, within};
 use crate::base::ranges::{cut, widen};
-use crate::base::task::block_on;
+use crate::base::task::{block_on, scope};
 use crate::engine::SharedMemory;
 use crate::policy::PlannedAccess;
 use crate::volume::{AccessMode, Chunking, Direction, OpenMode, stats_of};
@@ -39,6 +39,7 @@ fn prepared(trace: &[Access], learning: Learning) -> TestVolume {
     let fixture = TestVolume::new(Setup {
         block_size: BLOCK,
         cache_size: working_set / 2 / BLOCK * BLOCK,
+        is_elastic: true,
         learns,
         ..Setup::default()
     });
@@ -268,5 +269,32 @@ fn zero3_traces_come_close_to_the_optimum() {
             learned
         });
         assert!(ratios.iter().all(|&ratio| ratio <= 1.1), "{ratios:?}");
+    });
+}
+
+#[test]
+fn the_stats_foretell_what_half_or_twice_the_cache_would_read() {
+    check(|| {
+        let steps: Vec<Vec<Access>> = recorded(include_str!("../fixtures/zero3-two-ranks.trace"), 16)
+            .into_iter()
+            .map(|step| step.into_iter().flat_map(|batch| batch.accesses).collect())
+            .collect();
+        let fixture = prepared(&steps.concat(), Learning::On);
+        let (cache, half_the_files) = (fixture.volume.cache(), fixture.setup.cache_size);
+        let at_size = |size: u64| {
+            while scope(|| cache.resize(size, u64::MAX)) {}
+            [(); 4].map(|()| replay(&fixture, &steps[3]))[3] as f64
+        };
+        let [twice, half, now] = [1, 4, 2].map(|parts| at_size(half_the_files / parts));
+        let stats = stats_of(&fixture.volume);
+        let figure = |name: &str| stats["step"][name].as_f64().unwrap();
+        let foretold = ["_at_half", "", "_at_twice"].map(|size| figure(&format!("drive_read_bytes{size}")));
+        let errors =
+            [half, now, twice].into_iter().zip(foretold).map(|(real, told)| (told - real) / figure("read_bytes"));
+        let worst = errors.fold(0.0, |worst, error| error.abs().max(worst));
+        println!("ZeRO-3, two ranks, error of the forecast in the stats: {worst:.3} of all, at the most");
+        assert!(worst < 0.1, "{foretold:?} for {half}, {now}, {twice}");
+        let share_of_the_files = figure("working_set_bytes") / (2 * half_the_files) as f64;
+        assert!((0.85..1.1).contains(&share_of_the_files), "{share_of_the_files}");
     });
 }

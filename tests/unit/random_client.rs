@@ -156,6 +156,12 @@ impl RandomClient {
 
     pub fn step(&mut self, fixture: &TestVolume) {
         let rng = &mut self.mover.rng;
+        if fixture.setup.is_elastic && rng.bool() {
+            let (cache, size) = (fixture.volume.cache(), fixture.setup.cache_size);
+            scope(|| cache.resize(rng.u64(..2 * size), rng.u64(..size) * rng.u64(..2)));
+            let start = rng.u64(cache.pool.shape.core..=size) / 4096 * 4096;
+            cache.pool.page_out(start as usize..size.min(start + 4096 * rng.u64(1..20)) as usize);
+        }
         let (choice, mut names) = (rng.u8(..29), self.names.keys().cloned().collect::<Vec<_>>());
         rng.shuffle(&mut names);
         match choice {

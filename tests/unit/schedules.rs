@@ -30,6 +30,7 @@ fn run_seeds(count: u64, drive: fn(&mut Rng) -> Option<Behaviour>) {
                 stripe_size: 4096 << rng.u8(..4),
                 block_size,
                 cache_size: block_size * rng.u64(4..12),
+                is_elastic: seed % 2 == 1,
                 flush: [FlushMode::Close, FlushMode::Lazy][rng.usize(..2)],
                 checksum: rng.bool(),
                 learns: rng.bool(),

@@ -13,7 +13,8 @@ use crate::base::error::{Errno, Result};
 use crate::base::notices::Notices;
 use crate::base::quota::Users;
 use crate::base::task::{block_on, scope};
-use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool};
+use crate::cache::CacheSize;
+use crate::engine::{Clock, Engine, EngineOptions, EngineStats, Pool, PoolShape};
 use crate::store::{NewEntry, Owner, Scan, SetAccess, SetOptions, StoreSet};
 use crate::volume::{
     AccessMode, Clients, Destination, FlushMode, Handle, OpenMode, Source, Volume, VolumeOptions, WriteRequest,
@@ -25,6 +26,8 @@ pub struct Setup {
     pub stripe_size: u64,
     pub block_size: u64,
     pub cache_size: u64,
+    /// All but four blocks of the cache can be given back, and be taken by the kernel.
+    pub is_elastic: bool,
     pub flush: FlushMode,
     pub checksum: bool,
     pub learns: bool,
@@ -44,6 +47,7 @@ impl Default for Setup {
             stripe_size: 16 << 10,
             block_size: 16 << 10,
             cache_size: 1 << 20,
+            is_elastic: false,
             flush: FlushMode::Close,
             checksum: false,
             learns: true,
@@ -84,7 +88,11 @@ impl TestVolume {
         let set = SetOptions { checksum, stripe_size, ..SetOptions::new(paths, SetAccess::Create, "under test") };
         let mut set = StoreSet::open(&set, &notices).unwrap();
         set.boot_identity.boot = setup.boot;
-        let pool = Pool::new(setup.cache_size, setup.block_size, &notices).unwrap();
+        let mut shape = PoolShape::only_core(setup.cache_size, setup.block_size);
+        if setup.is_elastic {
+            (shape.core, shape.frame_size, shape.offers_frames) = (4 * setup.block_size, 2 * setup.block_size, true);
+        }
+        let pool = Pool::new(shape, &notices).unwrap();
         let options = EngineOptions { block_size: setup.block_size, queue_depth: 4, ..EngineOptions::default() };
         let queues = options.queues(setup.stores, setup.clock.unwrap_or(Instant::elapsed));
         let (drive, connector) = Drive::start(setup.drive.unwrap_or_default(), setup.seed, queues.clone());
@@ -93,7 +101,7 @@ impl TestVolume {
             None => Engine::start(options, &pool, &set.drives(), &notices).unwrap(),
         };
         let options = VolumeOptions {
-            cache_size: setup.cache_size,
+            cache_size: CacheSize::Fixed(setup.cache_size),
             flush: setup.flush,
             learns: setup.learns,
             read_only: false,

@@ -1,0 +1,60 @@
+//! What `--cache` asks for, and the shape of the pool that serves it.
+
+use std::str::FromStr;
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::base::memory::{has_strict_overcommit, machine_memory, memory_limit};
+use crate::base::notices::Notices;
+use crate::base::ranges::round_down;
+use crate::base::size::{GIB, MIB, format_size, parse_size};
+use crate::engine::{HUGE_PAGE, PoolShape};
+
+pub const FEWEST_BLOCKS: u64 = 4;
+/// Enough for a drive's whole queue of blocks.
+pub const CORE: u64 = 32 * MIB;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CacheSize {
+    /// Follows the memory that nobody else uses.
+    Auto,
+    Fixed(u64),
+}
+
+impl FromStr for CacheSize {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().eq_ignore_ascii_case("auto") {
+            true => Ok(Self::Auto),
+            false => parse_size(text).map(Self::Fixed).map_err(|why| format!("{why}, or \"auto\"")),
+        }
+    }
+}
+
+impl CacheSize {
+    pub fn shape(self, block_size: u64, notices: &Notices) -> PoolShape {
+        let frame_size = block_size.max(HUGE_PAGE as u64);
+        let core = CORE.max(FEWEST_BLOCKS * block_size);
+        let ceiling = match self {
+            Self::Fixed(size) => size,
+            Self::Auto => most_address_space(notices).max(core),
+        };
+        let ceiling = round_down(ceiling, block_size);
+        PoolShape { block_size, core: core.min(ceiling), frame_size, ceiling, offers_frames: self == Self::Auto }
+    }
+}
+
+/// Address space usually costs nothing, and a control group's limit may yet be raised.
+fn most_address_space(notices: &Notices) -> u64 {
+    if has_strict_overcommit() {
+        let size = GIB.min(memory_limit() / 8);
+        notices.add(format!(
+            "with vm.overcommit_memory=2 no job can have what the cache has reserved, so it stays within {}; \
+             give --cache a size",
+            format_size(size)
+        ));
+        return size;
+    }
+    getrlimit(Resource::As).current.map_or(u64::MAX, |limit| limit / 4).min(machine_memory())
+}

@@ -1,0 +1,118 @@
+//! Follows the memory that is spare, and shares the cache's size between its pool and the pages of mapped files.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use event_listener::Listener;
+
+use super::nodes::Nodes;
+use super::prefetcher::Prefetcher;
+use crate::base::allocator::release_freed_memory;
+use crate::base::error::{Context, Result};
+use crate::base::memory::{Headroom, MemoryGauge};
+use crate::base::process::start_thread;
+use crate::base::task;
+use crate::cache::Cache;
+use crate::policy::Situation;
+
+/// Without an access for this long, everything that is clean is offered to the kernel.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// How often the memory of deleted files is given back.
+const TIDYING_INTERVAL: Duration = Duration::from_secs(5);
+/// The bookkeeping of so many blocks is worth a search of the heap for free pages.
+const BLOCKS_WORTH_A_TRIM: u64 = 8192;
+
+pub struct Sizer {
+    cache: Arc<Cache>,
+    nodes: Arc<Nodes>,
+    prefetcher: Arc<Prefetcher>,
+    size: AtomicU64,
+}
+
+/// What the sizer's thread remembers from one decision to the next.
+struct Watch {
+    /// `None` for a cache of fixed size.
+    gauge: Option<MemoryGauge>,
+    headroom: Headroom,
+    /// The tick of the latest access, and when it was noticed.
+    last_access: (u64, Instant),
+    tidied: Instant,
+    /// The most blocks that the cache has had since the heap was last trimmed.
+    most_blocks: u64,
+}
+
+impl Sizer {
+    pub(super) fn new(cache: Arc<Cache>, nodes: Arc<Nodes>, prefetcher: Arc<Prefetcher>) -> Self {
+        Self { size: cache.pool.size().into(), cache, nodes, prefetcher }
+    }
+
+    /// The most that the pool and the pages of mapped files may take now.
+    pub(super) fn size(&self) -> u64 {
+        self.size.load(Relaxed)
+    }
+
+    /// Call it before the first access.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let gauge = self.cache.pool.shape.offers_frames.then(MemoryGauge::open).transpose();
+        let gauge = gauge.context(|| "--cache auto cannot read /proc; give it a size")?;
+        let (sizer, now) = (self.clone(), Instant::now());
+        let mut watch =
+            Watch { gauge, headroom: Headroom::default(), last_access: (0, now), tidied: now, most_blocks: 0 };
+        self.decide(&mut watch);
+        start_thread(move || {
+            _ = rustix::thread::set_name(c"sizer");
+            loop {
+                sizer.decide_and_wait(&mut watch);
+            }
+        })
+    }
+
+    fn decide_and_wait(&self, watch: &mut Watch) {
+        let (cache, more_is_mapped) = (&self.cache, self.nodes.mapped_files.has_grown.listen());
+        let interval = self.decide(watch);
+        if watch.tidied.elapsed() > TIDYING_INTERVAL {
+            cache.pool.release_empty_frames();
+            watch.tidied = Instant::now();
+        }
+        if cache.now() != watch.last_access.0 {
+            watch.last_access = (cache.now(), Instant::now());
+        } else if watch.last_access.1.elapsed() > IDLE_AFTER {
+            cache.pool.offer_all();
+        }
+        more_is_mapped.wait_timeout(interval);
+    }
+
+    /// Gives the time until the next decision.
+    fn decide(&self, watch: &mut Watch) -> Duration {
+        let (cache, pool, core) = (&self.cache, &self.cache.pool, self.cache.pool.shape.core);
+        let (size, most_kept, interval) = match &mut watch.gauge {
+            None => (pool.shape.ceiling, u64::MAX, IDLE_AFTER),
+            Some(gauge) => {
+                watch.headroom = gauge.read().unwrap_or(watch.headroom);
+                let situation = Situation {
+                    headroom: watch.headroom,
+                    taken: pool.taken_bytes() - core,
+                    kept: pool.kept_bytes().saturating_sub(cache.stats.pinned_bytes.get()),
+                    drive_bytes_per_second: cache.drive_bytes_per_second(),
+                    cores: gauge.cores,
+                };
+                let allowance = situation.allowance();
+                ((core + allowance.size).min(pool.shape.ceiling), allowance.most_kept, allowance.interval)
+            }
+        };
+        self.size.store(size, Relaxed);
+        let has_more_to_evict = task::scope(|| {
+            self.nodes.mapped_files.set_limit((size / 2).min(size - core));
+            self.nodes.trim_mapped_files();
+            cache.resize(size.saturating_sub(self.nodes.mapped_files.bytes()), most_kept)
+        });
+        self.prefetcher.follow_cache_size();
+        watch.most_blocks = watch.most_blocks.max(cache.block_count());
+        if cache.block_count() + BLOCKS_WORTH_A_TRIM < watch.most_blocks {
+            release_freed_memory();
+            watch.most_blocks = cache.block_count();
+        }
+        if has_more_to_evict { Duration::ZERO } else { interval }
+    }
+}

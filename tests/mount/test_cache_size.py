@@ -1,0 +1,164 @@
+"""The cache takes memory as data comes, and gives it back."""
+
+import mmap
+import os
+
+import pytest
+
+from support.control import Control
+from support.memory import SpareMemory, reclaim_from
+from support.system import KERNEL, MIB, cached_bytes, needs_root, noise, wait_until
+
+CORE = 32 * MIB
+keeps_mapped_files = pytest.mark.skipif(KERNEL < (6, 6), reason="this kernel does not tell a mapping from a read")
+
+
+def cache_of(mount):
+    return mount.stats()["cache"]
+
+
+def read_from_drive(mount, action):
+    before = mount.drive_bytes("read")
+    action()
+    return mount.drive_bytes("read") - before
+
+
+def require(path, data):
+    with open(path, "rb", buffering=0) as file:
+        assert all(file.read(MIB) == data[start : start + MIB] for start in range(0, len(data), MIB))
+
+
+@pytest.mark.parametrize("flags", [(), ("--cache", " AUTO"), ("--cache", "1G")], ids=["default", "auto", "fixed"])
+def test_a_small_job_takes_little_memory(volume, flags):
+    mount = volume()
+    mount.command("mount", mount.path, *mount.store_flags, *flags)
+    mount.pid = mount.stats()["pid"]
+    (mount / "file").write_bytes(data := noise(16 * MIB))
+    require(mount / "file", data)
+    assert mount.memory() < 128 * MIB and mount.stats()["modes"]["cache"] == ("fixed" if "1G" in flags else "auto")
+
+
+def test_a_size_that_is_neither_a_number_nor_auto_is_refused(volume):
+    assert '"automatic" is not a size' in volume().refusal("--cache", "automatic")
+
+
+@needs_root
+@pytest.mark.parametrize("flush", ["close", "lazy"])
+def test_it_grows_into_spare_memory_and_gives_it_back(volume, scratch, flush):
+    spare, data = SpareMemory(scratch / "meminfo", 1024 * MIB), noise(MIB) * 160
+    mount = spare.start(volume(), "--flush", flush)
+    (mount / "file").write_bytes(data)
+    assert read_from_drive(mount, lambda: require(mount / "file", data)) == 0
+    assert mount.memory("VmRSS") > len(data)
+    spare.set(0)
+    wait_until(lambda: cache_of(mount)["memory_bytes"] == CORE)
+    assert mount.memory("RssAnon") < 2 * CORE
+    assert read_from_drive(mount, lambda: require(mount / "file", data)) >= len(data) - CORE
+    spare.set(1024 * MIB)
+    wait_until(lambda: cache_of(mount)["size_bytes"] > 2 * len(data))
+    require(mount / "file", data)
+    assert read_from_drive(mount, lambda: require(mount / "file", data)) == 0
+    (mount / "file").unlink()
+    wait_until(lambda: cache_of(mount)["memory_bytes"] == CORE)
+
+
+@needs_root
+def test_only_what_could_be_written_in_time_is_dirty(volume, scratch):
+    """A quarter of the spare memory is the most for any drive."""
+    mount = SpareMemory(scratch / "meminfo", 320 * MIB).start(volume(), "--flush", "lazy")
+    piece, most = noise(MIB), 0
+    with open(mount / "file", "wb", buffering=0) as file:
+        for _ in range(2):
+            file.seek(0)
+            for _ in range(200):
+                file.write(piece)
+                most = max(most, cache_of(mount)["dirty_bytes"])
+    assert most <= CORE + 68 * MIB and cache_of(mount)["memory_bytes"] >= 200 * MIB
+
+
+@needs_root
+@pytest.mark.parametrize("route", ["mount", "transfer", "overwrite"])
+def test_memory_that_the_kernel_took_is_a_miss(volume, scratch, route):
+    mount = SpareMemory(scratch / "meminfo", 1024 * MIB).start(volume(), "--no-checksum")
+    # Pages with no zeros, with only zeros, and with one byte that is not.
+    data = bytearray((noise(MIB) + bytes(MIB) + (bytes(4000) + b"x" + bytes(95)) * 256) * 32)
+    (mount / "file").write_bytes(data)
+    wait_until(lambda: cache_of(mount)["offered_bytes"] >= len(data) - CORE)
+    reclaim_from(mount)
+    if route == "overwrite":
+        with open(mount / "file", "r+b", buffering=0) as file:
+            for offset in range(100, len(data), MIB):
+                data[offset : offset + 3] = b"new"
+                os.pwrite(file.fileno(), b"new", offset)
+    if route == "transfer":
+        with Control(mount) as control:
+            buffer, memory = control.register(len(data))
+            control.call(f"read file buffer={buffer}")
+            assert memory[:] == data
+    require(mount / "file", data)
+    assert cache_of(mount)["reclaimed_bytes"] > len(data) / 2 and mount.drive_bytes("read") > len(data) / 2
+
+
+@needs_root
+def test_pinned_blocks_stay_when_memory_runs_out(volume, scratch):
+    spare, data = SpareMemory(scratch / "meminfo", 1024 * MIB), noise(MIB) * 64
+    mount = spare.start(volume())
+    for name in ("pinned", "other"):
+        (mount / name).write_bytes(data)
+    mount.ctl("pin", "pinned")
+    spare.set(0)
+    wait_until(lambda: cache_of(mount)["size_bytes"] == CORE)
+    reclaim_from(mount)
+    require(mount / "other", data)
+    assert read_from_drive(mount, lambda: require(mount / "pinned", data)) == 0
+
+
+@needs_root
+def test_the_learner_plans_for_the_size_that_the_cache_has_now(volume, scratch):
+    spare, data = SpareMemory(scratch / "meminfo", 1024 * MIB), noise(MIB) * 128
+    mount = spare.start(volume())
+    (mount / "file").write_bytes(data)
+    require(mount / "file", data)
+    spare.set(0)
+    wait_until(lambda: cache_of(mount)["memory_bytes"] == CORE)
+    for _ in range(5):
+        require(mount / "file", data)
+    step = mount.stats()["step"]
+    assert mount.stats()["learner"]["cache_bytes"] == CORE
+    expected = {"working_set_bytes": 128, "read_bytes": 128, "drive_read_bytes": 96}
+    expected |= {"drive_read_bytes_at_half": 112, "drive_read_bytes_at_twice": 64}
+    assert {name: size / MIB for name, size in step.items()} == pytest.approx(expected, rel=0.1)
+    assert "twice the cache's memory would save" in mount.command("stats", mount.path).stdout
+
+
+def read_each_tensor(path, data, size=MIB + 4096):
+    """As accelerate does, with an open and a mapping for each."""
+    for start in range(0, len(data), size):
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+            assert mapping[:8] == data[:8] and mapping[start : start + size] == data[start : start + size]
+
+
+@keeps_mapped_files
+def test_a_file_that_is_mapped_for_each_tensor_is_moved_about_once(volume):
+    mount, data = volume().start("--cache", "auto"), noise(48 * MIB)
+    (mount / "shard").write_bytes(data)
+    for _ in range(2):
+        read_each_tensor(mount / "shard", data)
+    assert mount.stats()["mount"]["read_bytes"] <= 1.5 * len(data)
+    wait_until(lambda: cache_of(mount)["mapped_bytes"] == len(data))
+    (mount / "shard").unlink()
+    wait_until(lambda: cache_of(mount)["mapped_bytes"] == 0)
+
+
+@keeps_mapped_files
+@pytest.mark.parametrize("files, size", [(1, 96 * MIB), (12, 8 * MIB)])
+def test_the_pages_of_mapped_files_count_towards_a_fixed_cache(volume, files, size):
+    mount, data = volume().start("--cache", "80M"), noise(size)
+    for index in range(files):
+        (mount / str(index)).write_bytes(data)
+    for index in range(files):
+        read_each_tensor(mount / str(index), data)
+    wait_until(lambda: 20 * MIB < cached_bytes(mount.path) <= 40 * MIB)
+    wait_until(lambda: cache_of(mount)["memory_bytes"] <= 80 * MIB and mount.memory("RssAnon") < 64 * MIB)
+    # What a file's first open reads ahead is not kept.
+    assert mount.stats()["mount"]["read_bytes"] <= files * (1.3 * size + 8 * MIB)
