@@ -10,6 +10,12 @@ pub fn bound_unused_memory() {
         // SAFETY: it takes no pointer, and leaves all live allocations alone.
         unsafe { libc::mallopt(threshold, 2 << 20) };
     }
+    // Each arena reserves 64 MiB of address space, and a failed allocation ends the daemon.
+    #[cfg(target_env = "gnu")]
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        // SAFETY: as above.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
+    }
 }
 
 /// Returns free pages to the kernel. Otherwise memory that is freed between live allocations stays in its thread's

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 
 use async_lock::Semaphore;
@@ -166,7 +166,9 @@ pub async fn run_all<E>(parts: impl Stream<Item = Result<(), E>>) -> Result<(), 
 }
 
 pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(2, usize::from)
+    // Finding it out reads several files.
+    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
+    *CORES
 }
 
 #[cfg(test)]

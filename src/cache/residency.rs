@@ -36,9 +36,11 @@ impl Cache {
     }
 
     pub fn pin_refusal(&self) -> Error {
+        let hint =
+            if self.pool.shape.offers_frames { "; unless --cache is given, that follows the spare memory" } else { "" };
         Error::new(
             Errno::NOMEM,
-            format!("at most half the cache, {}, may be pinned", format_size(self.holding_limit())),
+            format!("at most half the cache, {}, may be pinned{hint}", format_size(self.holding_limit())),
         )
     }
 

@@ -4,10 +4,12 @@ use std::str::FromStr;
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::base::error::{Error, Result};
 use crate::base::memory::{has_strict_overcommit, machine_memory, memory_limit};
 use crate::base::notices::Notices;
 use crate::base::ranges::round_down;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
+use crate::base::task;
 use crate::engine::{HUGE_PAGE, PoolShape};
 
 pub const FEWEST_BLOCKS: u64 = 4;
@@ -33,7 +35,7 @@ impl FromStr for CacheSize {
 }
 
 impl CacheSize {
-    pub fn shape(self, block_size: u64, notices: &Notices) -> PoolShape {
+    pub fn shape(self, block_size: u64, notices: &Notices) -> Result<PoolShape> {
         let frame_size = block_size.max(HUGE_PAGE as u64);
         let core = CORE.max(FEWEST_BLOCKS * block_size);
         let ceiling = match self {
@@ -41,14 +43,23 @@ impl CacheSize {
             Self::Auto => most_address_space(notices).max(core),
         };
         let ceiling = round_down(ceiling, block_size);
-        PoolShape { block_size, core: core.min(ceiling), frame_size, ceiling, offers_frames: self == Self::Auto }
+        // For the threads' stacks and request buffers, and the heap.
+        let needed = ceiling + 384 * MIB + 20 * MIB * task::cores().min(32) as u64;
+        if let Some(limit) = getrlimit(Resource::As).current.filter(|&limit| limit < needed) {
+            let [limit, needed] = [limit, needed].map(format_size);
+            return Err(Error::invalid(format!(
+                "`ulimit -v` allows {limit}, and with its cache the daemon needs {needed}"
+            )));
+        }
+        Ok(PoolShape { block_size, core: core.min(ceiling), frame_size, ceiling, offers_frames: self == Self::Auto })
     }
 }
 
 /// Address space usually costs nothing, and a control group's limit may yet be raised.
 fn most_address_space(notices: &Notices) -> u64 {
+    let share_of_the_limit = getrlimit(Resource::As).current.map_or(u64::MAX, |limit| limit / 4);
     if has_strict_overcommit() {
-        let size = GIB.min(memory_limit() / 8);
+        let size = GIB.min(memory_limit() / 8).min(share_of_the_limit);
         notices.add(format!(
             "with vm.overcommit_memory=2 no job can have what the cache has reserved, so it stays within {}; \
              give --cache a size",
@@ -56,5 +67,5 @@ fn most_address_space(notices: &Notices) -> u64 {
         ));
         return size;
     }
-    getrlimit(Resource::As).current.map_or(u64::MAX, |limit| limit / 4).min(machine_memory())
+    share_of_the_limit.min(machine_memory())
 }

@@ -74,7 +74,7 @@ impl Interval<'_> {
                 self.level("/step/drive_read_bytes"),
             ),
             format!(
-                "twice the cache's memory would save {} a step, and half would cost {}",
+                "in each step, twice the cache's memory would save {}, and half would cost {}",
                 of_the_drives(now - at_twice),
                 of_the_drives(at_half - now),
             ),

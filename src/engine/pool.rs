@@ -61,6 +61,7 @@ impl Pool {
         mapping.interleave();
         let locked = mapping.lock(if shape.offers_frames { shape.core } else { shape.ceiling } as usize);
         if let Err(error) = &locked {
+            _ = mapping.lock(shape.core as usize);
             notices
                 .add(format!("the cache cannot be locked in memory ({error}) and may be swapped out; {MEMLOCK_FIX}"));
         }

@@ -18,6 +18,8 @@ struct Reuse {
     start: f64,
     gap: f64,
     bytes: f64,
+    /// What the later access reads of them.
+    read_bytes: f64,
 }
 
 impl Reuse {
@@ -33,6 +35,8 @@ impl Reuse {
 pub struct WorkingSet {
     bytes: f64,
     read_bytes: f64,
+    /// Read after a write that left nothing in the cache.
+    uncached_bytes: f64,
     reuses: Vec<Reuse>,
 }
 
@@ -61,15 +65,19 @@ impl WorkingSet {
         }
         let (weight, ticks) = (period as f64 / sample.len() as f64, ticks.max(1));
         for (index, extent) in sample.into_iter().filter_map(|index| Some((index, history.get(index)?))) {
-            let bytes_a_block = weight * f64::from(extent.bytes) / length(&extent.addresses()).max(1) as f64;
             self.read_bytes += if extent.is_write { 0.0 } else { weight * f64::from(extent.bytes) };
             for (run, next, gap) in history.successors(index, &extent.addresses(), block_size) {
                 let [start, gap] = [history.tick_at(index, run.start, block_size) % ticks, gap.min(ticks)]
                     .map(|time| time as f64 / ticks as f64);
-                let bytes = bytes_a_block * length(&run) as f64;
+                let [earlier, later] = [extent, next].map(|it| {
+                    weight * f64::from(it.bytes) * length(&run) as f64 / length(&it.addresses()).max(1) as f64
+                });
+                let bytes = earlier.max(later);
                 self.bytes += gap * bytes;
-                if !next.is_write && !extent.bypasses_cache {
-                    self.reuses.push(Reuse { start, gap, bytes });
+                match (next.is_write, extent.bypasses_cache) {
+                    (true, _) => {}
+                    (false, true) => self.uncached_bytes += later,
+                    (false, false) => self.reuses.push(Reuse { start, gap, bytes, read_bytes: later }),
                 }
             }
         }
@@ -79,15 +87,15 @@ impl WorkingSet {
     pub fn stats(mut self, cache_size: u64) -> Option<StepStats> {
         self.reuses.sort_by(|a, b| a.gap.total_cmp(&b.gap));
         let from_drives = |size: u64| {
-            let (mut room, mut rest) = ([size as f64; PHASES], self.read_bytes);
+            let (mut room, mut rest) = ([size as f64; PHASES], self.uncached_bytes);
             for reuse in &self.reuses {
                 let coverage = reuse.coverage();
                 let covered = room.iter().zip(coverage).filter(|(_, share)| *share > 0.0);
                 let kept = covered.fold(reuse.bytes, |kept, (room, share)| kept.min(room / share)).max(0.0);
                 room.iter_mut().zip(coverage).for_each(|(room, share)| *room -= kept * share);
-                rest -= kept;
+                rest += reuse.read_bytes * (1.0 - kept / reuse.bytes.max(f64::MIN_POSITIVE));
             }
-            rest.round() as u64
+            rest.min(self.read_bytes).round() as u64
         };
         (self.bytes > 0.0).then(|| StepStats {
             working_set_bytes: self.bytes.round() as u64,

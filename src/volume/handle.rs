@@ -110,7 +110,14 @@ impl Handle {
     pub fn choose_caching(&self) -> Caching {
         let may_keep = self.mode.reads() && self.mode.opener == Opener::Kernel;
         match self.volume.kernel.retention() {
-            Retention::MappedFiles => self.kernel_pages.note_open(may_keep && !self.mode.writes()),
+            Retention::MappedFiles => {
+                let (were_kept, pages) = (self.kernel_pages.are_kept(), &self.kernel_pages);
+                let caching = pages.note_open(may_keep && !self.mode.writes());
+                if were_kept && caching != Caching::Keep {
+                    self.volume.nodes.mapped_files.remove(self.file.id);
+                }
+                caching
+            }
             Retention::Everything if may_keep => Caching::Keep,
             Retention::Everything | Retention::Nothing => Caching::Bypass,
         }

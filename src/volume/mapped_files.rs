@@ -22,12 +22,14 @@ pub(super) struct MappedFiles {
     bytes: Counter,
     limit: AtomicU64,
     pub has_grown: Event,
+    /// Held from `due_for_trimming` until that is done, so that no excess is dropped twice.
+    pub trimming: Mutex<()>,
 }
 
 impl MappedFiles {
     pub fn new() -> Self {
-        let (bytes, limit) = Default::default();
-        Self { files: Mutex::new(LruCache::unbounded()), bytes, limit, has_grown: Event::new() }
+        let (bytes, limit, trimming) = Default::default();
+        Self { files: Mutex::new(LruCache::unbounded()), bytes, limit, trimming, has_grown: Event::new() }
     }
 
     pub fn set_limit(&self, limit: u64) {

@@ -124,7 +124,7 @@ impl Volume {
         spare_threads::reserve().context(|| "cannot start threads; raise `ulimit -u`")?;
         let notices = Arc::new(Notices::default());
         let set = StoreSet::open(set, &notices)?;
-        let pool = Pool::new(options.cache_size.shape(engine.block_size, &notices), &notices)?;
+        let pool = Pool::new(options.cache_size.shape(engine.block_size, &notices)?, &notices)?;
         let engine = Engine::start(engine, &pool, &set.drives(), &notices)?;
         Self::from_parts(set, engine, pool, options, notices)
     }

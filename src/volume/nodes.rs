@@ -188,6 +188,7 @@ impl Nodes {
     /// Has the kernel drop pages of the mapped files that were closed longest ago, as far as they are over their limit.
     /// A file that is open keeps its pages, and counts again from its next close.
     pub(super) fn trim_mapped_files(&self) {
+        let _alone = self.mapped_files.trimming.lock();
         for (id, bytes) in self.mapped_files.due_for_trimming() {
             let Some(entry) = self.known(id) else { continue };
             let spans = self.update(&entry, |node| match node.kernel_pages.clone() {

@@ -42,7 +42,7 @@ enum Reuse {
     #[default]
     NotMapped,
     MappedOnce(Instant),
-    OpenedAgain,
+    OpenedAgain(Instant),
     Kept,
 }
 
@@ -72,7 +72,7 @@ impl KernelPages {
         let pages = &mut *self.0.lock();
         pages.reuse = match pages.reuse {
             Reuse::NotMapped | Reuse::MappedOnce(_) => Reuse::MappedOnce(Instant::now()),
-            Reuse::OpenedAgain | Reuse::Kept => Reuse::Kept,
+            Reuse::OpenedAgain(_) | Reuse::Kept => Reuse::Kept,
         };
         if pages.reuse == Reuse::Kept {
             let new = pages.present.gaps(&widen(span, CHUNK));
@@ -87,9 +87,8 @@ impl KernelPages {
         let caching;
         (pages.reuse, caching) = match pages.reuse {
             Reuse::Kept if may_keep => return Caching::Keep,
-            Reuse::OpenedAgain if may_keep => (Reuse::OpenedAgain, Caching::Refill),
-            Reuse::MappedOnce(then) if may_keep && then.elapsed() < LONGEST_UNUSED => {
-                (Reuse::OpenedAgain, Caching::Refill)
+            Reuse::MappedOnce(then) | Reuse::OpenedAgain(then) if may_keep && then.elapsed() < LONGEST_UNUSED => {
+                (Reuse::OpenedAgain(then), Caching::Refill)
             }
             _ => (Reuse::NotMapped, Caching::Bypass),
         };
@@ -126,7 +125,10 @@ impl KernelPages {
     /// For a file that is closed, and whose next open will drop its pages. True if there was anything to forget.
     pub fn clear(&self) -> bool {
         let pages = &mut *self.0.lock();
-        let reuse = if let Reuse::MappedOnce(_) = pages.reuse { pages.reuse } else { Reuse::NotMapped };
+        let reuse = match pages.reuse {
+            Reuse::MappedOnce(then) | Reuse::OpenedAgain(then) => Reuse::MappedOnce(then),
+            Reuse::NotMapped | Reuse::Kept => Reuse::NotMapped,
+        };
         !std::mem::replace(pages, PageRanges { reuse, ..PageRanges::default() }).held.is_empty()
     }
 

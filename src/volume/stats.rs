@@ -41,7 +41,7 @@ pub fn stats_of(volume: &Volume) -> Value {
     let pool = &volume.cache.pool;
     let mapped_bytes = volume.nodes.mapped_files.bytes();
     let memory = json!({
-        "size_bytes": volume.sizer.size(),
+        "size_bytes": volume.sizer.size().max(pool.size()),
         "memory_bytes": pool.taken_bytes() + mapped_bytes,
         "peak_memory_bytes": pool.peak_taken_bytes().max(pool.taken_bytes() + mapped_bytes),
         "offered_bytes": pool.taken_bytes().saturating_sub(pool.shape.core + pool.kept_bytes()),

@@ -252,6 +252,7 @@ TABLES = {
     "throughput": paired(throughput.noise, throughput.first_three_rows, throughput.cache_hits),
     "handles": paired(training("handles")),
     "checkpoints": paired(training("checkpoints")),
+    "checkpoints-disk": paired(training("checkpoints_on_the_disk"), drive=contextlib.nullcontext),
     "disk-offload": paired(training("disk_offload")),
     "files": paired(throughput.many_files, throughput.scaling, most_rounds=3),
     "small-files": paired(kv_cache.small_files),

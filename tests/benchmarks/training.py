@@ -51,7 +51,7 @@ def empty_the_pool():
     spillfs.disconnect()
 
 
-def checkpoints():
+def checkpoints(*, only_ours=False):
     size = 2 * SIZE
     weights = {str(index): torch.full((size // 64 // 4,), float(index)) for index in range(64)}
 
@@ -74,11 +74,18 @@ def checkpoints():
 
     stock_save, stock_load = safetensors.torch.save_file, safetensors.torch.load_file
     with mounted(cache=size // 8) as ours, plain() as drive:
-        yield "torch.save with fsync", save(ours, torch.save), save(drive, torch.save)
-        yield "cold torch.load", load(ours, torch.load), load(drive, torch.load)
+        if not only_ours:
+            yield "torch.save with fsync", save(ours, torch.save), save(drive, torch.save)
+            yield "cold torch.load", load(ours, torch.load), load(drive, torch.load)
         yield "spillfs.save, to safetensors with fsync", save(ours, spillfs.save), save(drive, stock_save)
         yield "cold spillfs.load, to safetensors", load(ours, spillfs.load), load(drive, stock_load)
-        yield "cold safetensors load", load(ours, stock_load), load(drive, stock_load)
+        if not only_ours:
+            yield "cold safetensors load", load(ours, stock_load), load(drive, stock_load)
+
+
+def checkpoints_on_the_disk():
+    for name, *sides in checkpoints(only_ours=True):
+        yield f"disk: {name}", *sides
 
 
 def disk_offload():

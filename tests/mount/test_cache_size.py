@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 
 import pytest
 
@@ -36,6 +37,14 @@ def test_a_small_job_takes_little_memory(volume, flags):
     (mount / "file").write_bytes(data := noise(16 * MIB))
     require(mount / "file", data)
     assert mount.memory() < 128 * MIB and mount.stats()["modes"]["cache"] == ("fixed" if "1G" in flags else "auto")
+
+
+def test_a_limit_on_address_space_is_kept_to_or_refused(volume):
+    assert "`ulimit -v` allows 300 MiB" in volume().refusal(limits={resource.RLIMIT_AS: 300 * MIB})
+    mount = volume().start("--cache", "auto", limits={resource.RLIMIT_AS: 1400 * MIB})
+    (mount / "file").write_bytes(data := noise(MIB) * 400)
+    require(mount / "file", data)
+    assert cache_of(mount)["peak_memory_bytes"] <= 350 * MIB
 
 
 def test_a_size_that_is_neither_a_number_nor_auto_is_refused(volume):
@@ -107,7 +116,7 @@ def test_pinned_blocks_stay_when_memory_runs_out(volume, scratch):
         (mount / name).write_bytes(data)
     mount.ctl("pin", "pinned")
     spare.set(0)
-    wait_until(lambda: cache_of(mount)["size_bytes"] == CORE)
+    wait_until(lambda: cache_of(mount)["size_bytes"] == 2 * len(data))
     reclaim_from(mount)
     require(mount / "other", data)
     assert read_from_drive(mount, lambda: require(mount / "pinned", data)) == 0
@@ -162,3 +171,15 @@ def test_the_pages_of_mapped_files_count_towards_a_fixed_cache(volume, files, si
     wait_until(lambda: cache_of(mount)["memory_bytes"] <= 80 * MIB and mount.memory("RssAnon") < 64 * MIB)
     # What a file's first open reads ahead is not kept.
     assert mount.stats()["mount"]["read_bytes"] <= files * (1.3 * size + 8 * MIB)
+
+
+@keeps_mapped_files
+def test_a_file_that_is_too_large_to_keep_whole_keeps_a_part_whatever_else_opens_it(mount):
+    (mount / "file").write_bytes(data := noise(MIB) * 48)
+    for number in range(20):
+        with open(mount / "file", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+            assert mapping[::4096] == data[::4096]
+        open(mount / "file").close()
+        wait_until(lambda number=number: cache_of(mount)["mapped_bytes"] == 32 * MIB or number == 0)
+    with open(mount / "file", "r+b"):
+        assert cache_of(mount)["mapped_bytes"] == 0

@@ -21,7 +21,7 @@ LIMIT, STEP = 512 * MIB, 8 * MIB
 PIECE = noise(MIB)
 
 
-@pytest.fixture(params=["cgroup2", "cgroup", "machine"])
+@pytest.fixture(params=["cgroup2", "cgroup", "machine"], ids=["v2", "v1", "machine"])
 def groups(request, scratch):
     """The directories of the daemon's group and the job's, whose parent has the limit. `None` without a limit."""
     if request.param == "machine":
@@ -30,8 +30,7 @@ def groups(request, scratch):
     top, is_first_version = scratch / "cgroup", request.param == "cgroup"
     top.mkdir()
     options = ["-o", "memory"] if is_first_version else []
-    # The kernel takes a moment to move a controller from one version to the other.
-    wait_until(lambda: run("mount", "-t", request.param, *options, "none", top, check=False).returncode == 0)
+    run("mount", "-t", request.param, *options, "none", top)
     limited = top / "limited"
     made = [limited, limited / "daemon", limited / "job"]
     for group in made:
@@ -112,7 +111,7 @@ def test_a_job_gets_the_memory_of_a_full_cache(groups, volume, daemon):
     mount.stop()
 
 
-@pytest.mark.parametrize("groups", ["cgroup2"], indirect=True)
+@pytest.mark.parametrize("groups", ["cgroup2"], ids=["v2"], indirect=True)
 def test_a_second_daemon_gets_its_share(groups, volume):
     first = start_in(groups[0], volume())
     append(first / "file", 450)

@@ -13,7 +13,8 @@ pytest.importorskip("torch", reason="the tutorial needs torch")
 
 
 def pattern_of(expected):
-    """A line of three dots stands for any lines, and a number for any number, unless it is zero."""
+    """A line of three dots stands for any lines, and a number for any number, unless it is a zero that is no time."""
+    expected = expected.replace(" 0.0 s", " 0.1 s")
     lines = (re.sub(r"\d+(\\\.\d+)?(?<!\b0)", r"[\\d.]+", re.escape(line)) for line in expected.splitlines())
     return "".join(r"(?:.*\n)*" if line == re.escape("...") else line + r"\n" for line in lines)
 

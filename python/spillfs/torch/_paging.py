@@ -71,6 +71,7 @@ class Pager:
         self.slack = slack
         self._regions: set[Region] = set()
         self._is_watching = False
+        self._lowest = 0
         _pagers.add(self)
 
     def map(self, region: Region) -> memoryview:
@@ -81,7 +82,7 @@ class Pager:
             weakref.finalize(memory, self._unmap, region).atexit = False
             self._regions.add(region)
             if not self._is_watching:
-                self._is_watching = True
+                self._is_watching, self._lowest = True, _mapped_bytes()
                 _thread.start_new_thread(self._keep_paging_out, ())
         return memoryview(memory).cast("B")
 
@@ -93,17 +94,20 @@ class Pager:
             _libc.munmap(ctypes.c_void_p(region.address), ctypes.c_size_t(region.nbytes))
 
     def _keep_paging_out(self) -> None:
-        lowest = _mapped_bytes()
         while True:
             with _guard.lock:
                 if not self._regions:
                     self._is_watching = False
                     return
-            if _mapped_bytes() > lowest + self.slack:
-                self._page_out()
-                lowest = _mapped_bytes()
-            lowest = min(lowest, _mapped_bytes())
+            self.page_out_if_grown()
             time.sleep(_POLL_SECONDS)
+
+    def page_out_if_grown(self) -> None:
+        """The thread that does this can fall behind, so code that touches many regions should call it in between."""
+        if _mapped_bytes() > self._lowest + self.slack:
+            self._page_out()
+            self._lowest = _mapped_bytes()
+        self._lowest = min(self._lowest, _mapped_bytes())
 
     def _page_out(self) -> None:
         for region in list(self._regions):

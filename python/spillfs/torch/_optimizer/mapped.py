@@ -64,6 +64,9 @@ class MappedFile:
         mapped = torch.frombuffer(self.map(offset, tensor.nbytes), dtype=tensor.dtype)
         return mapped.new_empty(0).set_(mapped.untyped_storage(), 0, tensor.shape, tensor.stride())
 
+    def page_out_if_grown(self) -> None:
+        self._pager.page_out_if_grown()
+
     def watch(self, on_change: Callable[[], object]) -> None:
         """It is called if a region has been written, when that is unmapped or at `look_for_changes`."""
         self._flush()

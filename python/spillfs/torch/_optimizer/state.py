@@ -134,6 +134,11 @@ class StateStore:
     def new_file(self) -> MappedFile:
         return MappedFile(self.stream.directory.path, max(self.budget - self.stream.held_bytes, 0) // 2)
 
+    def _file_of_loans(self) -> MappedFile:
+        """The stream fills up while this file is in use, so its pages get only what loans may take."""
+        self._file = self._file or MappedFile(self.stream.directory.path, self._allowance)
+        return self._file
+
     def _is_in_stream(self, parameter: object) -> bool:
         if not isinstance(parameter, torch.Tensor) or parameter in self.loans or parameter in self._deleted:
             return False
@@ -164,6 +169,7 @@ class StateStore:
     def lend(self, key: Any) -> State:
         """As in torch, a key that has no state is given an empty one."""
         self._count_last()
+        self.page_out_if_grown()
         if key not in self.loans:
             layout = Layout(self.chunks_of[key] if self._is_in_stream(key) else (), self._is_in_stream)
             if self._lent_bytes > self._kept_bytes and self._lent_bytes + layout.nbytes > self._allowance:
@@ -177,9 +183,8 @@ class StateStore:
     def _lend_all(self, layout: Layout, wanted: Any) -> None:
         """The neighbours in a chunk come too, since they are read anyway, and are likely to be next."""
         is_too_large = layout.nbytes and self._lent_bytes + layout.nbytes > self._allowance
-        if is_mapped := is_too_large and local_part(wanted).is_cpu:
-            self._file = self._file or self.new_file()
-        copies = self._copy(layout, self._file if is_mapped else None)
+        is_mapped = is_too_large and local_part(wanted).is_cpu
+        copies = self._copy(layout, self._file_of_loans() if is_mapped else None)
         for parameter, state in copies.items():
             if is_mapped:
                 self._mapped.update(_address(value) for value in state.values() if is_streamed(value, _CPU))
@@ -239,6 +244,10 @@ class StateStore:
         self.lend(parameter)[MASTER] = master
         self._note_master(parameter, self.loans[parameter])
 
+    def page_out_if_grown(self) -> None:
+        if self._file is not None:
+            self._file.page_out_if_grown()
+
     def spilled(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same numbers in a file, if they are many and on the host. For what must exist all at once."""
         if tensor.requires_grad:
@@ -247,9 +256,8 @@ class StateStore:
         if is_small or not (is_streamed(tensor, _CPU) and tensor.is_contiguous()) or _address(tensor) in self._mapped:
             self._temporary_bytes += tensor.nbytes if is_small else 0
             return tensor
-        self._file = self._file or self.new_file()
         self.stream.heap.trim_if_grown()
-        return self._file.spill(tensor)
+        return self._file_of_loans().spill(tensor)
 
     def end_step(self, next_order: list[Chunk]) -> None:
         self._temporary_bytes = 0
@@ -319,6 +327,7 @@ class StateStore:
                     tensors = [it for it in map(tensor_in, state.values()) if mappings and it is not None]
                     sources += map(piece.part_of, filter(_is_large, tensors))
             self.stream.store(chunk, states)
+            self.page_out_if_grown()
             for source in map(local_part, sources):
                 page_out_around(source, mappings)
         for parameter in returning:

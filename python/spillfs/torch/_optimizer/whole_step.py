@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class SpillingForeachResults(TorchFunctionMode):
-    """`foreach` code makes a temporary for every parameter at once. This makes them one by one, and spills them."""
+    """`foreach` code works on every parameter at once. This takes them one by one, and spills the temporaries."""
 
     def __init__(self, store: StateStore) -> None:
         super().__init__()
@@ -26,9 +26,16 @@ class SpillingForeachResults(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _types: object, given: Any = (), named: Any = None) -> Any:
         name, named = getattr(function, "__name__", ""), named or {}
-        if not name.startswith("_foreach_") or name.endswith("_") or (parts := foreach_parts(given, named)) is None:
+        if not name.startswith("_foreach_") or (parts := foreach_parts(given, named)) is None:
             return function(*given, **named)
-        return tuple(self._store.spilled(function(*some, **options)[0]) for some, options in parts)
+        is_in_place, results = name.endswith("_"), []
+        for some, options in parts:
+            result = function(*some, **options)
+            if not is_in_place:
+                results.append(self._store.spilled(result[0]))
+            self._store.page_out_if_grown()
+        # An operator that works in place gives its first argument.
+        return (given[0] if given else named["self"]) if is_in_place else tuple(results)
 
 
 def run_on_masters(store: StateStore, parameters: Iterable[torch.Tensor], method: Callable[[], T]) -> T:
