@@ -72,6 +72,7 @@ pub struct Cache {
     pins: Mutex<residency::Pins>,
     /// The policy's tick.
     now: AtomicU64,
+    most_held: AtomicU64,
     block_count: Counter,
     writing_bytes: Counter,
     /// Bytes of fetches and write-backs in flight that no client waits for.
@@ -100,6 +101,7 @@ impl Cache {
             files: Arc::default(),
             pins: Mutex::default(),
             now: AtomicU64::new(0),
+            most_held: u64::MAX.into(),
             block_count: Counter::default(),
             writing_bytes: Counter::default(),
             background_bytes: Counter::default(),

@@ -1,6 +1,7 @@
 //! Keeping to limits that change: the cache's size, and how much of it the kernel cannot take.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Cache;
 use super::block::{Block, Contents, Order};
@@ -20,20 +21,26 @@ const MOST_WIDE_READS: u64 = 128;
 const MOST_EVICTIONS_A_CALL: usize = 1024;
 
 impl Cache {
-    /// Sets the limits, and starts to meet them. `most_kept` leaves out pinned blocks, which are the job's own choice.
+    /// Sets the limits, and starts to meet them. The last two leave out pinned blocks, which are the job's own choice.
     /// True if there is more to evict, for which the caller should call again.
-    pub fn resize(self: &Arc<Self>, size: u64, most_kept: u64) -> bool {
-        let (before, least) = ((self.pool.size(), self.pool.most_kept()), self.fit_wide_reads(size));
+    pub fn resize(self: &Arc<Self>, size: u64, most_held: u64, most_kept: u64) -> bool {
+        let (before, least) = ((self.pool.size(), self.most_held()), self.fit_wide_reads(size));
         let pinned = self.stats.pinned_bytes.get();
+        self.most_held.store(most_held.saturating_add(pinned), Relaxed);
         self.pool.set_limits(size.max(least).max(self.room_for_pins()), most_kept.saturating_add(pinned));
         self.clean_in_background();
-        if self.pool.size() > before.0 || self.pool.most_kept() > before.1 {
+        if self.pool.size() > before.0 || self.most_held() > before.1 {
             self.announce_room();
         }
         if self.is_oversized() {
-            self.pool.release_empty_frames();
+            self.pool.release_empty_frames(self.pool.size());
         }
         (0..MOST_EVICTIONS_A_CALL).all(|_| self.is_oversized() && self.evict_a_frame())
+    }
+
+    /// The most that may be dirty, pinned or in use outside the core.
+    pub(super) fn most_held(&self) -> u64 {
+        self.most_held.load(Relaxed)
     }
 
     /// Frames that are held cannot be given back yet, so evicting more than the others would gain nothing.
@@ -64,9 +71,9 @@ impl Cache {
         true
     }
 
-    /// The kernel cannot take the bookkeeping of small files either, so that may be a quarter of what is kept.
+    /// The kernel cannot take the bookkeeping of small files either, so that may be a quarter of what may be held.
     pub(super) fn most_blocks(&self) -> u64 {
-        let for_small_files = self.pool.blocks() + self.pool.most_kept() / 4 / BYTES_A_FILE;
+        let for_small_files = self.pool.blocks() + self.most_held() / 4 / BYTES_A_FILE;
         (self.pool.size() / self.block_size().min(LEAST_MEAN_BLOCK)).min(for_small_files) + EXTRA_SMALL_BLOCKS
     }
 
@@ -88,7 +95,7 @@ impl Cache {
     /// Whether a write to a block of `size` must wait, because more is held than could be given back in time. Only small
     /// blocks may use the last eighth, since they may be for a drive that is not stuck.
     pub(super) fn holds_too_much_for(&self, size: u64) -> bool {
-        let most = self.pool.most_kept();
+        let most = self.most_held();
         self.pool.held_bytes() > if size < self.block_size() { most } else { most - most / 8 }
     }
 

@@ -74,7 +74,7 @@ impl Cache {
         while !self.writes_behind && self.background_bytes.get() * 2 < self.background_limit() {
             let waiting = self.stats.dirty_bytes.get().saturating_sub(self.writing_bytes.get());
             // Half of what may be dirty is kept free, so that a burst of writes need not wait for the drives.
-            let is_near_limit = self.pool.held_bytes() > self.pool.most_kept() / 2;
+            let is_near_limit = self.pool.held_bytes() > self.most_held() / 2;
             let is_short = self.shortage.load(Relaxed) > 0 || waiting > self.pool.size() / 4 * 3;
             if waiting == 0 || !(is_short || is_near_limit) {
                 return;

@@ -101,8 +101,13 @@ impl Pool {
         }
     }
 
-    pub fn most_kept(&self) -> u64 {
-        self.frames.most_kept.load(Relaxed)
+    pub fn offered_bytes_per_second(&self) -> u64 {
+        self.frames.offered_bytes_per_second()
+    }
+
+    /// Of the frames that are kept after they were on offer.
+    pub fn withdrawn_bytes(&self) -> u64 {
+        self.frames.withdrawn_bytes.get()
     }
 
     pub fn taken_bytes(&self) -> u64 {
@@ -175,11 +180,11 @@ impl Pool {
         Some(())
     }
 
-    /// Gives back the frame at `offset`, if no buffer lies in it and `is_unwanted` agrees.
-    fn release_frame_at(&self, offset: usize, is_unwanted: impl Fn(&Frame) -> bool) {
+    /// Gives back the frame at `offset`, if no buffer lies in it.
+    fn release_frame_at(&self, offset: usize) {
         let Some(index) = self.frame_index(offset) else { return };
         let frame = self.space.lock().frames[index].clone();
-        if is_unwanted(&frame) && self.space.lock().buddy.remove_blocks(frame.range.clone()) {
+        if self.space.lock().buddy.remove_blocks(frame.range.clone()) {
             self.frames.release(&frame);
             let mut space = self.space.lock();
             space.released.insert(index);
@@ -187,21 +192,19 @@ impl Pool {
         }
     }
 
-    /// Gives back frames that have no buffers, as far as the pool is over its size or they are on offer.
-    pub fn release_empty_frames(&self) {
+    /// Gives back frames that have no buffers, until the pool has taken at most `most` bytes.
+    pub fn release_empty_frames(&self, most: u64) {
         let mut end = usize::MAX;
-        let next = || {
-            end = self.space.lock().buddy.free_block_before(end).filter(|&offset| offset as u64 >= self.shape.core)?;
-            Some(end)
-        };
-        for offset in std::iter::from_fn(next) {
-            self.release_frame_at(offset, |frame| self.taken_bytes() > self.size() || frame.is_offered());
+        while self.taken_bytes() > most {
+            let Some(offset) = self.space.lock().buddy.free_block_before(end) else { return };
+            self.release_frame_at(offset);
+            end = offset;
         }
     }
 
     /// Gives a frame back, if no buffer lies in it.
     pub fn release_frame(&self, occupants: &Occupants) {
-        self.release_frame_at(occupants.offset, |_| true);
+        self.release_frame_at(occupants.offset);
     }
 }
 

@@ -27,5 +27,5 @@ pub use plan::PlannedAccess;
 pub use predictor::PredictorStats;
 pub use predictor::{Client, Predictor};
 pub use read_ahead::ReadAhead;
-pub use sizing::Situation;
+pub use sizing::{Allowance, Situation};
 pub use use_order::{CountedFile, MOST_READS, RelativePath, UseOrder};

@@ -17,7 +17,11 @@ const RESERVE: u64 = 64 * MIB;
 const FASTEST_CORE: u64 = 16 * GIB;
 const FASTEST_MACHINE: u64 = 384 * GIB;
 /// Enough to keep a drive busy, whose speed is underestimated while it serves only small requests.
-const KEPT_FOR_ANY_DRIVE: u64 = 16 * MIB;
+const HELD_FOR_ANY_DRIVE: u64 = 16 * MIB;
+/// The longest that the daemon is assumed to be kept from acting, as by a control group's CPU quota.
+const LONGEST_DELAY: Duration = Duration::from_millis(100);
+/// The daemon may get only this part of a core while a job takes memory.
+const SLOWDOWN: f64 = 2.0;
 const LOOKS_WHILE_MEMORY_RUNS_OUT: f64 = 8.0;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
@@ -28,6 +32,11 @@ pub struct Situation {
     pub taken: u64,
     /// The part of `taken` that the kernel cannot take.
     pub kept: u64,
+    /// The part of `kept` that is dirty or in use.
+    pub held: u64,
+    /// The part of `kept` that was on offer before. The kernel may still list it as reclaimable.
+    pub withdrawn: u64,
+    pub offered_bytes_per_second: u64,
     pub drive_bytes_per_second: u64,
     pub cores: u64,
 }
@@ -36,6 +45,9 @@ pub struct Situation {
 pub struct Allowance {
     pub size: u64,
     /// No more than the drives can write before the fastest job has taken all the memory that it can get at once.
+    pub most_held: u64,
+    /// No more than can be offered in that time. Memory on offer is less use, since a stream of reads through the page
+    /// cache, or a program that reclaims memory ahead of need, takes it although nobody is short.
     pub most_kept: u64,
     /// When to decide again.
     pub interval: Duration,
@@ -43,19 +55,25 @@ pub struct Allowance {
 
 impl Situation {
     pub fn allowance(&self) -> Allowance {
-        let Self { headroom, taken, kept, drive_bytes_per_second, cores } = *self;
+        let Self { headroom, taken, kept, held, withdrawn, .. } = *self;
         let share = (taken + headroom.unused) / (TAKEN_TO_UNUSED + 1) * TAKEN_TO_UNUSED;
         let approach = if share < taken { taken - (taken - share) / DAMPING } else { share };
-        // `taken` still counts the pages that the kernel has reclaimed, and this bound does not.
-        let size = approach.min((headroom.reclaimable + kept).saturating_sub(RESERVE));
-        // The kernel goes on listing a page as reclaimable when its offer has been withdrawn.
-        let at_hand = headroom.reclaimable.saturating_sub(kept + RESERVE);
-        let seconds = at_hand as f64 / (cores * FASTEST_CORE).min(FASTEST_MACHINE) as f64;
-        let seconds_to_write = (seconds - 2.0 * SHORTEST_INTERVAL.as_secs_f64()).max(0.0);
-        let writable = ((seconds_to_write * drive_bytes_per_second as f64) as u64).min(at_hand / 4);
+        let at_hand = headroom.reclaimable.saturating_sub(withdrawn);
+        // `taken` still counts the pages that the kernel has reclaimed, and this does not.
+        let all = (at_hand + kept).saturating_sub(RESERVE);
+        let size = approach.min(all);
+        let fastest_job = (self.cores * FASTEST_CORE).min(FASTEST_MACHINE) as f64;
+        let clean = all.saturating_sub(held);
+        let seconds_to_write = (clean as f64 / fastest_job - 2.0 * SHORTEST_INTERVAL.as_secs_f64()).max(0.0);
+        let writable = ((seconds_to_write * self.drive_bytes_per_second as f64) as u64).min(clean / 4);
+        let most_held = writable.max(HELD_FOR_ANY_DRIVE.min(clean / 16)).min(size);
+        let offering = self.offered_bytes_per_second as f64 / SLOWDOWN;
+        let offerable = (all as f64 - fastest_job * LONGEST_DELAY.as_secs_f64()) * offering / (offering + fastest_job);
+        let seconds = at_hand as f64 / fastest_job;
         Allowance {
             size,
-            most_kept: writable.max(KEPT_FOR_ANY_DRIVE.min(at_hand / 16)).min(size),
+            most_held,
+            most_kept: most_held.max(offerable as u64),
             interval: Duration::from_secs_f64(seconds / LOOKS_WHILE_MEMORY_RUNS_OUT)
                 .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL),
         }
@@ -68,7 +86,10 @@ mod tests {
 
     fn allowance(spare: u64, all_taken: u64, taken: u64, kept: u64) -> Allowance {
         let headroom = Headroom { unused: spare.saturating_sub(all_taken), reclaimable: spare.saturating_sub(kept) };
-        Situation { headroom, taken, kept, drive_bytes_per_second: 2 * GIB, cores: 2 }.allowance()
+        let (drive_bytes_per_second, offered_bytes_per_second) = (2 * GIB, 40 * GIB);
+        let (held, withdrawn, cores) = (kept, 0, 2);
+        Situation { headroom, taken, kept, held, withdrawn, drive_bytes_per_second, offered_bytes_per_second, cores }
+            .allowance()
     }
 
     /// The first cache has filled the memory when the others start.
@@ -92,17 +113,32 @@ mod tests {
         assert_eq!(shares_of_100_gib(&[500; 8]), [12; 8]);
     }
 
-    #[test]
-    fn dirty_data_is_written_before_a_job_that_takes_20_gib_a_second_needs_its_memory() {
-        for memory in [GIB, 20 * GIB, 2000 * GIB] {
-            let (mut left, mut dirty) = (memory, allowance(memory, 0, 0, 0).most_kept);
-            assert!(dirty > memory / 32);
-            while left > 0 {
-                let Allowance { most_kept, interval, .. } = allowance(left, left, left, dirty);
-                let [taken, written] = [20, 2].map(|rate| (interval.as_secs_f64() * (rate * GIB) as f64) as u64);
-                (left, dirty) = (left.saturating_sub(taken), dirty.saturating_sub(written).max(most_kept.min(dirty)));
+    /// A job takes all the memory at 25 GiB a second, while the daemon gives `rate` back each second. Gives what the
+    /// daemon kept at first, and what it still had when the job ran out.
+    fn race(memory: u64, rate: u64, delay: Duration, limit: fn(&Allowance) -> u64) -> (u64, u64) {
+        let first = limit(&allowance(memory, 0, 0, 0));
+        let (mut left, mut kept) = (memory, first);
+        let mut pause = allowance(left, left, left, kept).interval + delay;
+        loop {
+            left = left.saturating_sub((pause.as_secs_f64() * (25 * GIB) as f64) as u64);
+            if left <= kept {
+                return (first, kept);
             }
-            assert!(dirty <= KEPT_FOR_ANY_DRIVE / 4, "{dirty} of {memory}");
+            let next = allowance(left, left, left, kept);
+            pause = next.interval;
+            kept = kept.saturating_sub((pause.as_secs_f64() * rate as f64) as u64).max(limit(&next).min(kept));
+        }
+    }
+
+    #[test]
+    fn dirty_data_is_written_and_clean_data_offered_before_a_fast_job_needs_its_memory() {
+        for memory in [GIB, 20 * GIB, 2000 * GIB] {
+            let (first, last) = race(memory, 2 * GIB, Duration::ZERO, |it| it.most_held);
+            assert!(first > memory / 32 && last <= HELD_FOR_ANY_DRIVE, "{first} and {last} of {memory}");
+        }
+        for memory in [20 * GIB, 2000 * GIB] {
+            let (first, last) = race(memory, 20 * GIB, LONGEST_DELAY, |it| it.most_kept);
+            assert!(first > memory / 4 && last <= HELD_FOR_ANY_DRIVE, "{first} and {last} of {memory}");
         }
     }
 }

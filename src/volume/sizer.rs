@@ -14,10 +14,11 @@ use crate::base::memory::{Headroom, MemoryGauge};
 use crate::base::process::start_thread;
 use crate::base::task;
 use crate::cache::Cache;
-use crate::policy::Situation;
+use crate::policy::{Allowance, Situation};
 
 /// Without an access for this long, everything that is clean is offered to the kernel.
-const IDLE_AFTER: Duration = Duration::from_secs(1);
+const IDLE_AFTER: Duration = Duration::from_secs(30);
+const INTERVAL_AT_FIXED_SIZE: Duration = Duration::from_secs(1);
 /// How often the memory of deleted files is given back.
 const TIDYING_INTERVAL: Duration = Duration::from_secs(5);
 /// The bookkeeping of so many blocks is worth a search of the heap for free pages.
@@ -38,6 +39,8 @@ struct Watch {
     /// The tick of the latest access, and when it was noticed.
     last_access: (u64, Instant),
     tidied: Instant,
+    /// Since then. Files that are deleted and made again in each step should find their memory.
+    most_used: u64,
     /// The most blocks that the cache has had since the heap was last trimmed.
     most_blocks: u64,
 }
@@ -57,8 +60,14 @@ impl Sizer {
         let gauge = self.cache.pool.shape.offers_frames.then(MemoryGauge::open).transpose();
         let gauge = gauge.context(|| "--cache auto cannot read /proc; give it a size")?;
         let (sizer, now) = (self.clone(), Instant::now());
-        let mut watch =
-            Watch { gauge, headroom: Headroom::default(), last_access: (0, now), tidied: now, most_blocks: 0 };
+        let mut watch = Watch {
+            gauge,
+            headroom: Headroom::default(),
+            last_access: (0, now),
+            tidied: now,
+            most_used: 0,
+            most_blocks: 0,
+        };
         self.decide(&mut watch);
         start_thread(move || {
             _ = rustix::thread::set_name(c"sizer");
@@ -70,42 +79,51 @@ impl Sizer {
 
     fn decide_and_wait(&self, watch: &mut Watch) {
         let (cache, more_is_mapped) = (&self.cache, self.nodes.mapped_files.has_grown.listen());
-        let interval = self.decide(watch);
+        let next_decision = Instant::now() + self.decide(watch);
+        watch.most_used = watch.most_used.max(cache.stats.used_bytes.get());
         if watch.tidied.elapsed() > TIDYING_INTERVAL {
-            cache.pool.release_empty_frames();
-            watch.tidied = Instant::now();
+            if cache.pool.shape.offers_frames {
+                cache.pool.release_empty_frames(watch.most_used);
+            }
+            (watch.tidied, watch.most_used) = (Instant::now(), 0);
         }
         if cache.now() != watch.last_access.0 {
             watch.last_access = (cache.now(), Instant::now());
         } else if watch.last_access.1.elapsed() > IDLE_AFTER {
             cache.pool.offer_all();
         }
-        more_is_mapped.wait_timeout(interval);
+        more_is_mapped.wait_deadline(next_decision);
     }
 
     /// Gives the time until the next decision.
     fn decide(&self, watch: &mut Watch) -> Duration {
         let (cache, pool, core) = (&self.cache, &self.cache.pool, self.cache.pool.shape.core);
-        let (size, most_kept, interval) = match &mut watch.gauge {
-            None => (pool.shape.ceiling, u64::MAX, IDLE_AFTER),
+        let Allowance { size, most_held, most_kept, interval } = match &mut watch.gauge {
+            None => {
+                Allowance { size: u64::MAX, most_held: u64::MAX, most_kept: u64::MAX, interval: INTERVAL_AT_FIXED_SIZE }
+            }
             Some(gauge) => {
                 watch.headroom = gauge.read().unwrap_or(watch.headroom);
+                let unpinned = |bytes: u64| bytes.saturating_sub(cache.stats.pinned_bytes.get());
                 let situation = Situation {
                     headroom: watch.headroom,
                     taken: pool.taken_bytes() - core,
-                    kept: pool.kept_bytes().saturating_sub(cache.stats.pinned_bytes.get()),
+                    kept: unpinned(pool.kept_bytes()),
+                    held: unpinned(pool.held_bytes()),
+                    withdrawn: pool.withdrawn_bytes(),
+                    offered_bytes_per_second: pool.offered_bytes_per_second(),
                     drive_bytes_per_second: cache.drive_bytes_per_second(),
                     cores: gauge.cores,
                 };
-                let allowance = situation.allowance();
-                ((core + allowance.size).min(pool.shape.ceiling), allowance.most_kept, allowance.interval)
+                situation.allowance()
             }
         };
+        let size = size.saturating_add(core).min(pool.shape.ceiling);
         self.size.store(size, Relaxed);
         let has_more_to_evict = task::scope(|| {
             self.nodes.mapped_files.set_limit((size / 2).min(size - core));
             self.nodes.trim_mapped_files();
-            cache.resize(size.saturating_sub(self.nodes.mapped_files.bytes()), most_kept)
+            cache.resize(size.saturating_sub(self.nodes.mapped_files.bytes()), most_held, most_kept)
         });
         self.prefetcher.follow_cache_size();
         watch.most_blocks = watch.most_blocks.max(cache.block_count());

@@ -282,7 +282,7 @@ fn the_stats_foretell_what_half_or_twice_the_cache_would_read() {
         let fixture = prepared(&steps.concat(), Learning::On);
         let (cache, half_the_files) = (fixture.volume.cache(), fixture.setup.cache_size);
         let at_size = |size: u64| {
-            while scope(|| cache.resize(size, u64::MAX)) {}
+            while scope(|| cache.resize(size, u64::MAX, u64::MAX)) {}
             [(); 4].map(|()| replay(&fixture, &steps[3]))[3] as f64
         };
         let [twice, half, now] = [1, 4, 2].map(|parts| at_size(half_the_files / parts));

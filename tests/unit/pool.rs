@@ -85,10 +85,10 @@ fn frames_are_taken_on_first_use_and_given_back_when_the_pool_shrinks() {
     assert_eq!((buffers.len(), pool.taken_bytes()), (9, 9 * block));
     pool.set_limits(3 * block, u64::MAX);
     buffers.truncate(4);
-    pool.release_empty_frames();
+    pool.release_empty_frames(pool.size());
     assert_eq!(pool.taken_bytes(), 5 * block);
     buffers.clear();
-    pool.release_empty_frames();
+    pool.release_empty_frames(pool.size());
     assert_eq!((pool.taken_bytes(), pool.peak_taken_bytes(), pool.kept_bytes()), (3 * block, 9 * block, 2 * block));
     assert_eq!(std::iter::from_fn(|| pool.allocate(BLOCK)).collect::<Vec<_>>().len(), 3);
 }

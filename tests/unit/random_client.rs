@@ -158,7 +158,8 @@ impl RandomClient {
         let rng = &mut self.mover.rng;
         if fixture.setup.is_elastic && rng.bool() {
             let (cache, size) = (fixture.volume.cache(), fixture.setup.cache_size);
-            scope(|| cache.resize(rng.u64(..2 * size), rng.u64(..size) * rng.u64(..2)));
+            let [most_held, most_kept] = [(); 2].map(|()| rng.u64(..size) * rng.u64(..2));
+            scope(|| cache.resize(rng.u64(..2 * size), most_held, most_kept));
             let start = rng.u64(cache.pool.shape.core..=size) / 4096 * 4096;
             cache.pool.page_out(start as usize..size.min(start + 4096 * rng.u64(1..20)) as usize);
         }
