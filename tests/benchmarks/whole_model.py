@@ -3,14 +3,16 @@
 import contextlib
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import zero3
-from pairing import MIB, plain, scratch
+from pairing import MIB, plain, run, scratch
 from zero3 import HAS_BF16, TYPE, SetUp
 
 import spillfs
+from support.system import CACHE
 
 WORKLOAD = zero3.WORKLOAD.with_name("whole_model.py")
 #: What `spillfs run` gives, with a cache that is small beside the budget.
@@ -77,13 +79,20 @@ def write_random_checkpoint(directory):
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5504, "num_hidden_layers": 14, "num_attention_heads": 16}
     config = transformers.LlamaConfig(**sizes, vocab_size=32000)
-    config.save_pretrained(directory)
     with torch.device("meta"):
-        shapes = transformers.LlamaForCausalLM(config).state_dict()
-    dtype = torch.bfloat16 if HAS_BF16 else torch.float32
-    tensors = ((name, torch.empty(it.shape, dtype=dtype).uniform_(-0.03, 0.03)) for name, it in shapes.items())
-    spillfs.save(tensors, directory, shard_size="1G")
-    return sum(it.numel() for it in shapes.values()) * dtype.itemsize
+        model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if HAS_BF16 else torch.float32)
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.detach().uniform_(-0.03, 0.03)
+    # AirLLM takes the shards' numbers from their names.
+    model.save_pretrained(directory, max_shard_size="1GB")
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def install_airllm():
+    """Beside the tests' packages, which have all that it needs here."""
+    if not (home := CACHE / "airllm").exists():
+        run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", home, "airllm==4.0.0")
+    os.environ["PYTHONPATH"] += f":{home}"
 
 
 def drop_cached_pages(directory):
@@ -99,10 +108,11 @@ def generation(rounds):
         budget = write_random_checkpoint(home / "model") // 4
         mount = stack.enter_context(zero3.mounted("--scratch", cache=MOUNT["cache"]))
         subprocess.run(["cp", "-r", home / "model", mount.path], check=True)
-        places = {"accelerate": home, "`offload`, on the mount": mount.path, "`offload`, on ext4": home}
+        install_airllm()
+        places = {"accelerate": home, "AirLLM": home, "`offload`, on the mount": mount.path, "`offload`, on ext4": home}
         runners = {}
         for name, place in places.items():
-            how = "accelerate" if name == "accelerate" else "spillfs"
+            how = "spillfs" if "offload" in name else name.lower()
             options = (f"--generate={how}", f"--budget={budget}", f"--checkpoint={place / 'model'}", *TYPE)
             runners[name] = stack.enter_context(zero3.trainer(SetUp(workload=WORKLOAD, options=options)))
             runners[name].run(3)
@@ -110,8 +120,8 @@ def generation(rounds):
         for number in range(rounds):
             for name in list(runners)[:: -1 if number % 2 else 1]:
                 drop_cached_pages(home)
-                # Only accelerate's first token is cold. Ours never use the page cache.
-                tokens = 1 if name == "accelerate" else 4
+                # Only the others' first token is cold. Ours never use the page cache.
+                tokens = 4 if "offload" in name else 1
                 seconds, moved = runners[name].run(tokens)
                 (
                     results[name][0].append(seconds / tokens),

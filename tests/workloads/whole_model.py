@@ -17,7 +17,7 @@ parser.add_argument("--budget")
 parser.add_argument("--checkpoint", help="in place of random weights")
 parser.add_argument("--llama", action="store_true", help="in place of the GPT-2 of zero3_nvme.py")
 parser.add_argument("--dtype", default="fp32", choices=["bf16", "fp32"], help="bf16 is trained through masters")
-parser.add_argument("--generate", choices=["spillfs", "accelerate"])
+parser.add_argument("--generate", choices=["spillfs", "accelerate", "airllm"])
 parser.add_argument("--burst", action="store_true", help="update every weight in step()")
 for flag in ("--width", "--layers", "--tokens"):
     parser.add_argument(flag, type=int, default=64)
@@ -42,11 +42,20 @@ config = transformers.AutoConfig.from_pretrained(checkpoint) if checkpoint else 
 if arguments.generate == "accelerate":
     limits = {"device_map": "auto", "max_memory": {"cpu": int(arguments.budget)}, "offload_folder": arguments.directory}
     model = build.from_pretrained(checkpoint, dtype=dtype, **limits)
+elif arguments.generate == "airllm":
+    from airllm import AirLLMLlama2
+
+    # The random checkpoint has no tokenizer.
+    AirLLMLlama2.get_tokenizer = lambda *_, **__: None
+    model = AirLLMLlama2(checkpoint, device="cpu", dtype=dtype)
 elif checkpoint and not is_offloaded:
     model = build.from_pretrained(checkpoint, dtype=dtype)
 else:
     with torch.device("meta" if is_offloaded and (checkpoint or arguments.llama) else "cpu"):
         model = build.from_config(config, dtype=dtype)
+is_ours = is_offloaded and arguments.generate in (None, "spillfs")
+if arguments.generate in ("spillfs", "accelerate"):
+    model.eval()
 before = memory("VmRSS")
 tokens = torch.randint(config.vocab_size, (2, arguments.tokens), generator=torch.Generator().manual_seed(1))
 optimizer = None if arguments.generate else torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
@@ -68,7 +77,7 @@ def train():
 
 
 def generate(count):
-    return model.eval().generate(tokens[:1, :1], min_new_tokens=count, max_new_tokens=count, do_sample=False).tolist()
+    return model.generate(tokens[:1, :1], min_new_tokens=count, max_new_tokens=count, do_sample=False).tolist()
 
 
 def drive_bytes():
@@ -77,7 +86,7 @@ def drive_bytes():
 
 
 def moved_bytes():
-    if not is_offloaded or arguments.generate == "accelerate":
+    if not is_ours:
         return drive_bytes()
     return sum(it.read_bytes + it.written_bytes for it in spillfs.torch.report(model).traffic.values())
 
@@ -88,5 +97,5 @@ for count in map(int, sys.stdin):
         print(f"LOSS {step} {generate(count) if arguments.generate else train()}", flush=True)
         print(f"TIME {step} {time.time() - started:.3f} {moved_bytes() - moved}", file=sys.stderr, flush=True)
 print("MEMORY", json.dumps({"before": before, "peak": memory("VmHWM")}))
-if is_offloaded and arguments.generate != "accelerate":
+if is_ours:
     print(spillfs.torch.report(model))
