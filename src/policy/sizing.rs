@@ -36,6 +36,8 @@ pub struct Situation {
     pub held: u64,
     /// The part of `kept` that was on offer before. The kernel may still list it as reclaimable.
     pub withdrawn: u64,
+    /// What the kernel has lately taken of blocks that were then needed.
+    pub reclaimed: u64,
     pub offered_bytes_per_second: u64,
     pub drive_bytes_per_second: u64,
     pub cores: u64,
@@ -55,7 +57,7 @@ pub struct Allowance {
 
 impl Situation {
     pub fn allowance(&self) -> Allowance {
-        let Self { headroom, taken, kept, held, withdrawn, .. } = *self;
+        let Self { headroom, taken, kept, held, withdrawn, reclaimed, .. } = *self;
         let share = (taken + headroom.unused) / (TAKEN_TO_UNUSED + 1) * TAKEN_TO_UNUSED;
         let approach = if share < taken { taken - (taken - share) / DAMPING } else { share };
         let at_hand = headroom.reclaimable.saturating_sub(withdrawn);
@@ -70,10 +72,12 @@ impl Situation {
         let offering = self.offered_bytes_per_second as f64 / SLOWDOWN;
         let offerable = (all as f64 - fastest_job * LONGEST_DELAY.as_secs_f64()) * offering / (offering + fastest_job);
         let seconds = at_hand as f64 / fastest_job;
+        let most_kept = most_held.max(offerable as u64);
         Allowance {
-            size,
+            // Where offered memory does not last, filling it again and again costs more than it saves.
+            size: size.saturating_sub(reclaimed).max(most_kept.min(size)),
             most_held,
-            most_kept: most_held.max(offerable as u64),
+            most_kept,
             interval: Duration::from_secs_f64(seconds / LOOKS_WHILE_MEMORY_RUNS_OUT)
                 .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL),
         }
@@ -84,12 +88,29 @@ impl Situation {
 mod tests {
     use super::*;
 
+    fn situation(spare: u64, all_taken: u64, taken: u64, kept: u64) -> Situation {
+        Situation {
+            headroom: Headroom { unused: spare.saturating_sub(all_taken), reclaimable: spare.saturating_sub(kept) },
+            taken,
+            kept,
+            held: kept,
+            withdrawn: 0,
+            reclaimed: 0,
+            offered_bytes_per_second: 40 * GIB,
+            drive_bytes_per_second: 2 * GIB,
+            cores: 2,
+        }
+    }
+
     fn allowance(spare: u64, all_taken: u64, taken: u64, kept: u64) -> Allowance {
-        let headroom = Headroom { unused: spare.saturating_sub(all_taken), reclaimable: spare.saturating_sub(kept) };
-        let (drive_bytes_per_second, offered_bytes_per_second) = (2 * GIB, 40 * GIB);
-        let (held, withdrawn, cores) = (kept, 0, 2);
-        Situation { headroom, taken, kept, held, withdrawn, drive_bytes_per_second, offered_bytes_per_second, cores }
-            .allowance()
+        situation(spare, all_taken, taken, kept).allowance()
+    }
+
+    #[test]
+    fn a_cache_whose_offered_memory_is_taken_keeps_to_the_rest() {
+        let [whole, some, most] =
+            [0, GIB, 50 * GIB].map(|reclaimed| Situation { reclaimed, ..situation(20 * GIB, 0, 0, 0) }.allowance());
+        assert_eq!([some.size, most.size], [whole.size - GIB, whole.most_kept]);
     }
 
     /// The first cache has filled the memory when the others start.

@@ -36,6 +36,7 @@ struct Watch {
     /// `None` for a cache of fixed size.
     gauge: Option<MemoryGauge>,
     headroom: Headroom,
+    reclaims: Reclaims,
     /// The tick of the latest access, and when it was noticed.
     last_access: (u64, Instant),
     tidied: Instant,
@@ -43,6 +44,24 @@ struct Watch {
     most_used: u64,
     /// The most blocks that the cache has had since the heap was last trimmed.
     most_blocks: u64,
+}
+
+/// A sum of the bytes that the kernel has taken, which fades.
+struct Reclaims {
+    total: u64,
+    recent: f64,
+    updated: Instant,
+}
+
+impl Reclaims {
+    const HALF_LIFE: Duration = Duration::from_secs(300);
+
+    fn lately(&mut self, total: u64, most: u64) -> u64 {
+        let faded = self.recent * 0.5f64.powf(self.updated.elapsed().div_duration_f64(Self::HALF_LIFE));
+        let recent = (faded + (total - self.total) as f64).min(most as f64);
+        *self = Self { total, recent, updated: Instant::now() };
+        recent as u64
+    }
 }
 
 impl Sizer {
@@ -60,8 +79,10 @@ impl Sizer {
         let gauge = self.cache.pool.shape.offers_frames.then(MemoryGauge::open).transpose();
         let gauge = gauge.context(|| "--cache auto cannot read /proc; give it a size")?;
         let (sizer, now) = (self.clone(), Instant::now());
+        let reclaims = Reclaims { total: 0, recent: 0.0, updated: now };
         let mut watch = Watch {
             gauge,
+            reclaims,
             headroom: Headroom::default(),
             last_access: (0, now),
             tidied: now,
@@ -111,6 +132,7 @@ impl Sizer {
                     kept: unpinned(pool.kept_bytes()),
                     held: unpinned(pool.held_bytes()),
                     withdrawn: pool.withdrawn_bytes(),
+                    reclaimed: watch.reclaims.lately(pool.reclaimed_bytes(), pool.peak_taken_bytes()),
                     offered_bytes_per_second: pool.offered_bytes_per_second(),
                     drive_bytes_per_second: cache.drive_bytes_per_second(),
                     cores: gauge.cores,
