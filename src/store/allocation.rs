@@ -100,11 +100,11 @@ impl StoredFile {
                 _ => Some(self.lane(lane, OFlags::CREATE)?),
             };
             if let Some((member, file)) = file {
-                shrank |= set_length(&file, wanted).context(|| self.store().set.describe(member))?;
+                shrank |= self.set_length(&file, wanted).context(|| self.store().set.describe(member))?;
             }
         }
         if layout.is_striped() {
-            set_length(&*self.entry.descriptor()?, size)?;
+            self.set_length(&*self.entry.descriptor()?, size)?;
         }
         self.resize_sums(size)?;
         backing.sums_reserved = Ranges::default();
@@ -173,6 +173,8 @@ impl StoredFile {
             let has_lengthened = Cell::new(adds_all);
             for gap in &gaps {
                 self.for_each_lane(&(gap.start..gap.end.min(limit)), |file, part| {
+                    let length_now = if grow && old_length > 0 { fs::fstat(file)?.st_size as u64 } else { 0 };
+                    let _no_writes = (part.end > length_now).then(|| self.keeping_writes_out(length_now));
                     match rustix::io::retry_on_intr(|| fs::fallocate(file, flags, part.start, length(&part))) {
                         Err(Errno::OPNOTSUPP) => {
                             has_lengthened.set(false);
@@ -204,10 +206,37 @@ impl StoredFile {
         outcome
     }
 
+    /// True if the file shrank.
+    fn set_length(&self, file: &OwnedFd, wanted: u64) -> Result<bool> {
+        let actual = fs::fstat(file)?.st_size as u64;
+        if actual != wanted {
+            let no_writes = (wanted > actual).then(|| self.keeping_writes_out(actual));
+            fs::ftruncate(file, wanted)?;
+            drop(no_writes);
+            if !wanted.is_multiple_of(PAGE) {
+                // The filesystem zeroes the rest of the last block through the page cache. Write that page out and drop it,
+                // since all other I/O on the file is direct.
+                crate::engine::write_out_cached_pages(file);
+                _ = fs::fadvise(file, 0, None, Advice::DontNeed);
+            }
+        }
+        Ok(actual > wanted)
+    }
+
+    /// Hold this while a lane of that length is lengthened. If it ends inside a page, ext4 zeroes the rest of that page
+    /// through the page cache, and does not wait for a direct write to it. That write could then be undone, and the next
+    /// `fsync` would fail.
+    fn keeping_writes_out(&self, lane_length: u64) -> Option<async_lock::RwLockWriteGuard<'_, ()>> {
+        (!lane_length.is_multiple_of(PAGE)).then(|| self.writes.write_blocking())
+    }
+
     /// Lengthens the lanes that are too short for a file of `size` bytes.
     pub(super) fn grow(&self, size: u64) -> Result<()> {
         let lengthen = |file: &OwnedFd, wanted: u64| match fs::fstat(file)?.st_size as u64 {
-            actual if actual < wanted => fs::ftruncate(file, wanted),
+            actual if actual < wanted => {
+                let _no_writes = self.keeping_writes_out(actual);
+                fs::ftruncate(file, wanted)
+            }
             _ => Ok(()),
         };
         if self.layout().is_striped() {
@@ -331,19 +360,4 @@ impl StoredFile {
     pub fn occupied(&self, span: &Span) -> Ranges {
         std::iter::successors(self.first_occupied(span), |last| self.first_occupied(&(last.end..span.end))).collect()
     }
-}
-
-/// True if the file shrank.
-fn set_length(file: &OwnedFd, wanted: u64) -> Result<bool> {
-    let actual = fs::fstat(file)?.st_size as u64;
-    if actual != wanted {
-        fs::ftruncate(file, wanted)?;
-        if !wanted.is_multiple_of(PAGE) {
-            // The filesystem zeroes the rest of the last block through the page cache. Write that page out and drop it,
-            // since all other I/O on the file is direct.
-            crate::engine::write_out_cached_pages(file);
-            _ = fs::fadvise(file, 0, None, Advice::DontNeed);
-        }
-    }
-    Ok(actual > wanted)
 }

@@ -27,6 +27,8 @@ pub struct StoredFile {
     pub(super) backing: Mutex<Backing>,
     /// Never held across a system call, so completions may take it.
     pub(super) state: Mutex<Contents>,
+    /// Shared by the writes that are with the drive. See `keeping_writes_out`.
+    pub(super) writes: async_lock::RwLock<()>,
     pub(super) io_permit: Mutex<Weak<async_lock::SemaphoreGuardArc>>,
     /// A copy of the record's identity, since the record's lock is held across system calls.
     identity: OnceLock<u64>,
@@ -102,8 +104,8 @@ impl StoredFile {
         if record.intent.is_some() {
             entry.held_bytes()?;
         }
-        let (io_permit, identity) = Default::default();
-        let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state), io_permit, identity };
+        let (writes, io_permit, identity) = Default::default();
+        let file = Self { entry, backing: Mutex::new(backing), state: Mutex::new(state), writes, io_permit, identity };
         file.find_missing_stripes()?;
         // On a full drive this may fail, and the file must still be readable and removable.
         if file.store().set.writable

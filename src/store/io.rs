@@ -172,6 +172,7 @@ impl StoredFile {
             for span in stored.iter() {
                 segments.extend(self.segments(&span, (span.start - base) as usize).await?);
             }
+            let _no_extension = self.writes.read().await;
             Ok(self.store().engine.write(buffer.clone(), segments, requester).await)
         };
         let sums_in = |span: &Span| known.completed(span, bytes_in(&buffer, base, span));
@@ -267,6 +268,7 @@ impl StoredFile {
         let _permit = self.io_permit().await;
         let writing = || async {
             let segments = self.segments(pages, at).await?;
+            let _no_extension = self.writes.read().await;
             Ok(self.store().engine.move_shared(Operation::Write, memory.clone(), segments, requester).await)
         };
         self.write_with_sums(&pages.clone().into(), writing, |pages| sums_of_shared(memory, at, pages)).await

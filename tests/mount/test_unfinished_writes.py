@@ -6,13 +6,14 @@ import mmap
 import os
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
 
 import spillfs
 from support.control import Control
-from support.system import LIBC, MIB, Child, errno_of, needs_root, run, wait_until
+from support.system import LIBC, MIB, Child, errno_of, needs_root, noise, run, wait_until
 
 OLD, NEW = b"o" * 2 * MIB, b"n" * 2 * MIB
 
@@ -172,3 +173,22 @@ def test_the_log_tells_of_an_unclean_stop(mount):
     mount.kill()
     errno_of(os.close, writer)
     assert "stopped uncleanly" in mount.start().log() and '"file" was left unfinished' in mount.log()
+
+
+def test_a_file_grows_while_its_last_page_is_on_its_way_to_the_drive(volume):
+    """ext4 zeroes the rest of that page through the page cache, which must not meet the direct write."""
+    mount, data = volume(3).start("--no-checksum"), noise(79 * 512)
+    with Control(mount) as control:
+        for number in range(400):
+            with open(mount / "file", "w+b", buffering=0) as file:
+                file.write(bytes(len(data)))
+                os.fsync(file.fileno())
+                os.pwrite(file.fileno(), data, 0)
+                flushing = threading.Thread(target=control.call, args=["flush file offset=0 length=40960"])
+                flushing.start()
+                time.sleep(number % 10 / 50_000)
+                os.pwrite(file.fileno(), b"end", 2 * MIB)
+                flushing.join()
+                os.fsync(file.fileno())
+            control.call("evict file")
+            assert (mount / "file").read_bytes()[: len(data)] == data

@@ -44,7 +44,8 @@ class _ByStart:
         return len(self.transfers)
 
 
-#: Each file's transfers, by whether they write and by the bits of their length.
+#: Each file's transfers, by whether they write and by the bits of their length. The guard does not keep a signal's
+#: handler from adding one, so loops go over copies.
 _started: dict[object, dict[tuple[bool, int], _ByStart]] = {}
 _until_sweep = 0
 guard = ForkSafeLock()
@@ -54,7 +55,7 @@ os.register_at_fork(after_in_child=_started.clear)
 def preceding(location: Location, is_write: bool, start: int, end: int) -> list[Operation[Result]]:
     """What a transfer must wait for. The caller holds the guard until it has added that transfer."""
     earlier = []
-    for (are_writes, _), some in _started.get(location.lasting_identity, {}).items():
+    for (are_writes, _), some in _started.get(location.lasting_identity, {}).copy().items():
         if are_writes or is_write:
             earlier += some.overlapping(start, end, drop_covered=False)
         if are_writes and not is_write:
@@ -68,12 +69,15 @@ def add(started: Started) -> None:
     global _until_sweep
     _until_sweep -= 1
     if _until_sweep < 0:
-        left = {identity: sum(some.sweep() for some in on_file.values()) for identity, on_file in _started.items()}
-        for identity in [identity for identity, count in left.items() if not count]:
-            del _started[identity]
-        _until_sweep = sum(left.values()) + 64
+        # Set first, so that a signal's handler which makes a transfer meanwhile does not sweep too.
+        _until_sweep = 64
+        for identity, on_file in _started.copy().items():
+            if left := sum(some.sweep() for some in on_file.copy().values()):
+                _until_sweep += left
+            else:
+                _started.pop(identity, None)
     on_file = _started.setdefault(started.location.lasting_identity, {})
-    for earlier in on_file.values() if started.is_write else ():
+    for earlier in on_file.copy().values() if started.is_write else ():
         # Forget the transfers that this write covers. It waits for them, so later ones need only wait for it.
         earlier.overlapping(started.start, started.end, drop_covered=True)
     bits = (started.end - started.start).bit_length()
@@ -92,8 +96,7 @@ def wait_for(operations: Iterable[Operation[Result]]) -> None:
 def wait_below(path: bytes) -> None:
     """Waits for the transfers on a file, or on all files below a directory."""
     with guard.lock:
-        everything = [
-            started for on_file in _started.values() for some in on_file.values() for started in some.transfers
-        ]
+        lists = [some.transfers for on_file in _started.copy().values() for some in on_file.copy().values()]
+        everything = [started for transfers in lists for started in transfers]
     prefix = path.rstrip(b"/") + b"/"
     wait_for(started.operation for started in everything if (started.location.path + b"/").startswith(prefix))

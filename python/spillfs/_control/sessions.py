@@ -88,7 +88,7 @@ def disconnect(path: Path | None = None) -> None:
         if point is None or point.startswith(mount.point + b"/"):
             order.wait_below(mount.point)
     with _guard.lock:
-        wanted = [mount for mount in _connections if point is None or point.startswith(mount.point + b"/")]
+        wanted = [mount for mount in list(_connections) if point is None or point.startswith(mount.point + b"/")]
         closing = [_connections.pop(mount) for mount in wanted]
         for used in [used for used in volumes if point is None or point.startswith(used + b"/")]:
             del volumes[used]
