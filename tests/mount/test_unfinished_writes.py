@@ -6,7 +6,6 @@ import mmap
 import os
 import signal
 import subprocess
-import threading
 import time
 
 import pytest
@@ -175,20 +174,22 @@ def test_the_log_tells_of_an_unclean_stop(mount):
     assert "stopped uncleanly" in mount.start().log() and '"file" was left unfinished' in mount.log()
 
 
-def test_a_file_grows_while_its_last_page_is_on_its_way_to_the_drive(volume):
+def test_a_file_grows_while_its_last_page_is_on_its_way_to_the_drive(volume, scratch):
     """ext4 zeroes the rest of that page through the page cache, which must not meet the direct write."""
-    mount, data = volume(3).start("--no-checksum"), noise(79 * 512)
-    with Control(mount) as control:
-        for number in range(400):
-            with open(mount / "file", "w+b", buffering=0) as file:
+    mount, data = volume(3).start("--no-checksum"), noise(MIB - 512)
+    # A busy drive keeps the write in flight for longer.
+    load = ["dd", "if=/dev/zero", f"of={scratch / 'load'}", "bs=64M", "count=16", "oflag=direct", "status=none"]
+    with Control(mount) as control, subprocess.Popen(load):
+        for number in range(300):
+            with open(mount / str(number), "w+b", buffering=0) as file:
                 file.write(bytes(len(data)))
                 os.fsync(file.fileno())
                 os.pwrite(file.fileno(), data, 0)
-                flushing = threading.Thread(target=control.call, args=["flush file offset=0 length=40960"])
-                flushing.start()
-                time.sleep(number % 10 / 50_000)
+                control.send(f"flush {number} offset=0 length={MIB}")
+                time.sleep(number % 20 / 20_000)
                 os.pwrite(file.fileno(), b"end", 2 * MIB)
-                flushing.join()
+                assert control.reply()["status"] == "ok"
                 os.fsync(file.fileno())
-            control.call("evict file")
-            assert (mount / "file").read_bytes()[: len(data)] == data
+            control.call(f"evict {number}")
+            assert (mount / str(number)).read_bytes()[: len(data)] == data
+            (mount / str(number)).unlink()
