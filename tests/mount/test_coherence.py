@@ -131,7 +131,10 @@ def test_the_page_cache_outlasts_a_close_but_not_a_change(volume, flags, way, of
             return mapping[:]
 
     (mount / "file").write_bytes(old)
-    assert mapped() == mapped() == old
+    assert mapped() == old
+    if not flags:
+        # By default, pages are kept from the second mapping on.
+        assert mapped() == old
     before = mount.stats()["cache"]
     assert mapped() == old and mount.stats()["cache"]["hit_bytes"] == before["hit_bytes"] > 0
     with Control(mount) as control, open(os.open(mount / "file", os.O_WRONLY), "wb", buffering=0) as file:
