@@ -6,7 +6,8 @@ import bisect
 import contextlib
 import operator
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from .._base.interrupts import ForkSafeLock
@@ -26,63 +27,117 @@ _start_of = operator.attrgetter("start")
 
 
 class _ByStart:
-    """Transfers of one direction and about one length. Those that have ended are dropped as they are met."""
+    """Transfers of one direction and about one length."""
 
     def __init__(self, longest: int) -> None:
         self.transfers: list[Started] = []
         self._longest = longest
 
-    def overlapping(self, start: int, end: int, *, drop_covered: bool) -> list[Started]:
+    def _near(self, start: int, end: int) -> slice:
         first = bisect.bisect_left(self.transfers, start - self._longest, key=_start_of)
-        last = bisect.bisect_left(self.transfers, end, key=_start_of)
-        near = [one for one in self.transfers[first:last] if one.operation.outcome is None]
-        self.transfers[first:last] = [one for one in near if not (drop_covered and start <= one.start < one.end <= end)]
-        return [one for one in near if one.end > start]
+        return slice(first, bisect.bisect_left(self.transfers, end, key=_start_of))
+
+    def overlapping(self, start: int, end: int) -> list[Started]:
+        return [one for one in self.transfers[self._near(start, end)] if one.end > start]
+
+    def drop_near(self, start: int, end: int, replaced: Container[Operation[Result]]) -> None:
+        """Drops what has ended, and those of `replaced` that lie wholly in the range."""
+        near = self._near(start, end)
+        self.transfers[near] = [
+            one
+            for one in self.transfers[near]
+            if one.operation.outcome is None and not (one.operation in replaced and start <= one.start < one.end <= end)
+        ]
 
     def sweep(self) -> int:
         self.transfers = [one for one in self.transfers if one.operation.outcome is None]
         return len(self.transfers)
 
 
-#: Each file's transfers, by whether they write and by the bits of their length. The guard does not keep a signal's
-#: handler from adding one, so loops go over copies.
-_started: dict[object, dict[tuple[bool, int], _ByStart]] = {}
-_until_sweep = 0
+class _Table:
+    """A signal's handler can start a transfer at any step of these methods, and the guard lets it in. So each step
+    leaves the table true, and the handler only reads it, and sets its transfer aside for the next call of `add`.
+    """
+
+    def __init__(self) -> None:
+        #: Each file's transfers, by whether they write and by the bits of their length.
+        self._by_file: dict[object, dict[tuple[bool, int], _ByStart]] = {}
+        self._set_aside: list[Started] = []
+        self._in_use = threading.Lock()
+        self._until_sweep = 0
+
+    def _reading(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._in_use.locked() else self._in_use
+
+    def preceding(self, identity: object, is_write: bool, start: int, end: int) -> list[Started]:
+        with self._reading():
+            earlier = [
+                one
+                for one in self._set_aside.copy()
+                if one.location.lasting_identity == identity and (one.is_write or is_write)
+            ]
+            for (are_writes, _), some in self._by_file.get(identity, {}).items():
+                if are_writes or is_write:
+                    earlier += some.overlapping(start, end)
+                if are_writes and not is_write:
+                    # A write further on may be what makes the file long enough.
+                    earlier += [one for one in some.transfers[-1:] if one.start >= end]
+            return earlier
+
+    def all(self) -> list[Started]:
+        with self._reading():
+            lists = [some.transfers for on_file in self._by_file.values() for some in on_file.values()]
+            return [one for transfers in [self._set_aside, *lists] for one in transfers]
+
+    def add(self, started: Started, awaited: Container[Operation[Result]]) -> None:
+        if self._in_use.locked():
+            self._set_aside.append(started)
+            return
+        with self._in_use:
+            while self._set_aside:
+                self._insert(self._set_aside[0])
+                del self._set_aside[0]
+            for (are_writes, _), some in self._insert(started).items():
+                if are_writes or started.is_write:
+                    # A write replaces the transfers that it covers and waits for, since later ones will wait for it.
+                    some.drop_near(started.start, started.end, awaited if started.is_write else ())
+            # Sweeping only when the transfers have doubled keeps the cost constant.
+            self._until_sweep -= 1
+            if self._until_sweep < 0:
+                self._until_sweep = 64 + self._sweep()
+
+    def _insert(self, started: Started) -> dict[tuple[bool, int], _ByStart]:
+        on_file = self._by_file.setdefault(started.location.lasting_identity, {})
+        bits = (started.end - started.start).bit_length()
+        alike = on_file.setdefault((started.is_write, bits), _ByStart(1 << bits))
+        bisect.insort(alike.transfers, started, key=_start_of)
+        return on_file
+
+    def _sweep(self) -> int:
+        left = {identity: sum(some.sweep() for some in on_file.values()) for identity, on_file in self._by_file.items()}
+        self._by_file = {identity: on_file for identity, on_file in self._by_file.items() if left[identity]}
+        return sum(left.values())
+
+
+def _start_afresh() -> None:
+    global _table
+    _table = _Table()
+
+
+_table = _Table()
 guard = ForkSafeLock()
-os.register_at_fork(after_in_child=_started.clear)
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def preceding(location: Location, is_write: bool, start: int, end: int) -> list[Operation[Result]]:
     """What a transfer must wait for. The caller holds the guard until it has added that transfer."""
-    earlier = []
-    for (are_writes, _), some in _started.get(location.lasting_identity, {}).copy().items():
-        if are_writes or is_write:
-            earlier += some.overlapping(start, end, drop_covered=False)
-        if are_writes and not is_write:
-            # A write further on may be what makes the file long enough.
-            earlier += [one for one in some.transfers[-1:] if one.start >= end and one.operation.outcome is None]
-    return [one.operation for one in earlier]
+    earlier = _table.preceding(location.lasting_identity, is_write, start, end)
+    return [one.operation for one in earlier if one.operation.outcome is None]
 
 
-def add(started: Started) -> None:
-    # Sweeping only when the transfers have doubled keeps the cost constant.
-    global _until_sweep
-    _until_sweep -= 1
-    if _until_sweep < 0:
-        # Set first, so that a signal's handler which makes a transfer meanwhile does not sweep too.
-        _until_sweep = 64
-        for identity, on_file in _started.copy().items():
-            if left := sum(some.sweep() for some in on_file.copy().values()):
-                _until_sweep += left
-            else:
-                _started.pop(identity, None)
-    on_file = _started.setdefault(started.location.lasting_identity, {})
-    for earlier in on_file.copy().values() if started.is_write else ():
-        # Forget the transfers that this write covers. It waits for them, so later ones need only wait for it.
-        earlier.overlapping(started.start, started.end, drop_covered=True)
-    bits = (started.end - started.start).bit_length()
-    alike = on_file.setdefault((started.is_write, bits), _ByStart(1 << bits))
-    bisect.insort(alike.transfers, started, key=_start_of)
+def add(started: Started, awaited: Iterable[Operation[Result]]) -> None:
+    """`awaited` is what `preceding` gave for it."""
+    _table.add(started, set(awaited))
 
 
 def wait_for(operations: Iterable[Operation[Result]]) -> None:
@@ -96,7 +151,6 @@ def wait_for(operations: Iterable[Operation[Result]]) -> None:
 def wait_below(path: bytes) -> None:
     """Waits for the transfers on a file, or on all files below a directory."""
     with guard.lock:
-        lists = [some.transfers for on_file in _started.copy().values() for some in on_file.copy().values()]
-        everything = [started for transfers in lists for started in transfers]
+        everything = _table.all()
     prefix = path.rstrip(b"/") + b"/"
     wait_for(started.operation for started in everything if (started.location.path + b"/").startswith(prefix))

@@ -181,7 +181,7 @@ def _start(request: Request, location: Location, job: _Job, descriptor: int, *, 
 
         def start() -> None:
             operation.start()
-            order.add(order.Started(location, request.is_write, request.offset, end, operation))
+            order.add(order.Started(location, request.is_write, request.offset, end, operation), earlier)
             if operation not in started[-1:]:
                 started.append(operation)
 
