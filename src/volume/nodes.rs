@@ -142,7 +142,7 @@ impl Nodes {
     }
 
     pub(super) fn close(self: &Arc<Self>, entry: &Arc<Entry>, mode: OpenMode) {
-        let leaves_pages = self.update(entry, |node| {
+        let forgotten = self.update(entry, |node| {
             node.handles -= 1;
             node.kernel_handles -= u32::from(mode.is_by_kernel());
             node.executions -= u32::from(mode.access == AccessMode::Execute);
@@ -153,11 +153,11 @@ impl Nodes {
                 (Retention::MappedFiles, Some(pages)) => self.mapped_files.note_close(entry.id, pages.bytes()),
                 _ => return self.forget_pages(entry.id, node),
             }
-            false
+            None
         });
-        if leaves_pages {
+        if let Some(pages) = forgotten {
             // Free the kernel's pages at once, since the next open would drop them anyway.
-            self.drop_pages_later(entry.id, vec![EVERYTHING]);
+            self.drop_leftovers_later(entry.id, pages);
         } else if self.mapped_files.excess() > 0 {
             self.trim_mapped_files();
         }
@@ -165,9 +165,9 @@ impl Nodes {
         self.reap_later(entry.clone());
     }
 
-    /// Unless the file is open in the kernel, makes its next open drop its pages. True if there may be any.
-    fn forget_pages(&self, id: u64, node: &mut Node) -> bool {
-        let Some(pages) = node.kernel_pages.clone() else { return false };
+    /// Unless the file is open in the kernel, makes its next open drop its pages. Gives them, if there may be any.
+    fn forget_pages(&self, id: u64, node: &mut Node) -> Option<Arc<KernelPages>> {
+        let pages = node.kernel_pages.clone()?;
         let had_pages = node.kernel_handles == 0 && pages.clear();
         if node.handles == 0 && !(self.kernel.retention() == Retention::MappedFiles && pages.may_be_mapped_again()) {
             node.kernel_pages = None;
@@ -175,7 +175,14 @@ impl Nodes {
         if had_pages {
             self.mapped_files.remove(id);
         }
-        had_pages
+        had_pages.then_some(pages)
+    }
+
+    fn drop_leftovers_later(&self, id: u64, pages: Arc<KernelPages>) {
+        let kernel = self.kernel.clone();
+        task::spawn(async move {
+            kernel.tell_in_background(move |it| pages.drop_leftovers(|| it.drop_pages(id, &EVERYTHING))).await;
+        });
     }
 
     fn drop_pages_later(&self, id: u64, spans: Vec<Span>) {
@@ -191,18 +198,21 @@ impl Nodes {
         let _alone = self.mapped_files.trimming.lock();
         for (id, bytes) in self.mapped_files.due_for_trimming() {
             let Some(entry) = self.known(id) else { continue };
-            let spans = self.update(&entry, |node| match node.kernel_pages.clone() {
+            let (spans, forgotten) = self.update(&entry, |node| match node.kernel_pages.clone() {
                 Some(pages) if node.kernel_handles == 0 && bytes < pages.bytes() => {
                     let spans = pages.trim(bytes);
                     self.mapped_files.note_trimmed(id, pages.bytes());
-                    spans
+                    (spans, None)
                 }
                 _ => {
                     self.mapped_files.remove(id);
-                    Vec::from_iter(self.forget_pages(id, node).then_some(EVERYTHING))
+                    (Vec::new(), self.forget_pages(id, node))
                 }
             });
-            self.drop_pages_later(id, spans);
+            match forgotten {
+                Some(pages) => self.drop_leftovers_later(id, pages),
+                None => self.drop_pages_later(id, spans),
+            }
         }
     }
 
@@ -245,12 +255,12 @@ impl Nodes {
     /// meanwhile. So the inode is invalidated instead: the kernel gets ESTALE when it next asks about it, and looks the
     /// name up again.
     pub(super) fn note_eviction(self: &Arc<Self>, entry: &Arc<Entry>, parent: &Arc<Entry>) {
-        let (had_pages, is_known) = self.update(entry, |node| {
+        let (forgotten, is_known) = self.update(entry, |node| {
             let lookups = if entry.has_single_use_id() { std::mem::take(&mut node.lookups) } else { node.lookups };
             (self.forget_pages(entry.id, node), lookups > 0)
         });
-        if had_pages {
-            task::scope(|| self.drop_pages_later(entry.id, vec![EVERYTHING]));
+        if let Some(pages) = forgotten {
+            task::scope(|| self.drop_leftovers_later(entry.id, pages));
         }
         if is_known {
             self.kernel.tell(|kernel| (kernel.drop_attributes(entry.id), kernel.prune(entry.id)));
