@@ -6,7 +6,12 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Resource, getrlimit};
+
 use super::mounts::{self, Mount};
+
+/// The kernel gives its first namespace of control groups this inode.
+const FIRST_NAMESPACE: u64 = 0xEFFF_FFFB;
 
 /// The names of what one version of control groups says about memory.
 struct GroupFiles {
@@ -118,28 +123,58 @@ impl Group {
     }
 }
 
-/// Our groups and those above them, given the text of /proc/self/cgroup. A container's mount may show only a subtree.
+/// The kind of mount, its files and our group, for each hierarchy that may limit memory, given /proc/self/cgroup.
+fn memberships(text: &str) -> impl Iterator<Item = (&'static str, &'static GroupFiles, &Path)> {
+    text.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+        ("", own) => Some(("cgroup2", &VERSION_2, Path::new(own))),
+        (controllers, own) if controllers.split(',').any(|it| it == "memory") => {
+            Some(("cgroup", &VERSION_1, own.as_ref()))
+        }
+        _ => None,
+    })
+}
+
+/// Our groups and those above them. A container's mount may show only a subtree.
 fn groups_in(membership: &str, mounts: &[Mount]) -> Vec<Group> {
     let mut groups = Vec::new();
-    for (controllers, own) in membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')) {
-        let (kind, files) = match controllers {
-            "" => ("cgroup2", &VERSION_2),
-            _ if controllers.split(',').any(|controller| controller == "memory") => ("cgroup", &VERSION_1),
-            _ => continue,
-        };
+    for (kind, files, own) in memberships(membership) {
         for mount in mounts.iter().filter(|mount| mount.kind == kind) {
-            let below = Path::new(own).strip_prefix(&mount.root).unwrap_or(Path::new(""));
+            let below = own.strip_prefix(&mount.root).unwrap_or(Path::new(""));
             groups.extend(below.ancestors().map(|group| Group { directory: mount.point.join(group), files }));
         }
     }
     groups
 }
 
-fn own_groups(mounts: &[Mount]) -> io::Result<Vec<Group>> {
+/// Whether `groups_in` finds every group above ours, outside a namespace. Version 1 has the memory if it is listed.
+fn shows_every_group(membership: &str, mounts: &[Mount]) -> bool {
+    let top = Path::new("/");
+    let with_memory = memberships(membership).min_by_key(|(kind, ..)| *kind == "cgroup2");
+    with_memory.is_none_or(|(kind, _, own)| own == top || mounts.iter().any(|it| it.kind == kind && it.root == top))
+}
+
+fn own_membership() -> io::Result<String> {
     match std::fs::read("/proc/self/cgroup") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        bytes => Ok(groups_in(&String::from_utf8_lossy(&bytes?), mounts)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        bytes => Ok(String::from_utf8_lossy(&bytes?).into()),
     }
+}
+
+fn own_groups(mounts: &[Mount]) -> io::Result<Vec<Group>> {
+    Ok(groups_in(&own_membership()?, mounts))
+}
+
+/// True in a container that shows no limit, and hides groups that may have one.
+pub fn may_have_hidden_limit() -> bool {
+    let is_in_namespace = rustix::fs::stat("/proc/self/ns/cgroup").is_ok_and(|status| status.st_ino != FIRST_NAMESPACE);
+    let sees_all = !is_in_namespace && shows_every_group(&own_membership().unwrap_or_default(), &mounts::all());
+    !sees_all && memory_limit() == machine_memory()
+}
+
+/// Linux ignores `ulimit -m`. A scheduler that sets it, and no such limit on a control group, ends a job by the resident
+/// size of its processes.
+pub fn polled_limit() -> Option<u64> {
+    getrlimit(Resource::Rss).current.filter(|&limit| limit < memory_limit())
 }
 
 pub fn machine_memory() -> u64 {
@@ -205,9 +240,21 @@ mod tests {
     const MEMINFO: &str = "MemAvailable: 1000 kB\nCached: 400 kB\nShmem: 100 kB\nActive(file): 200 kB\n\
                            Inactive(file): 500 kB\nDirty: 10 kB\nSReclaimable: 50 kB\n";
 
-    fn groups(membership: &str, kind: &str, root: &str, point: &Path) -> Vec<Group> {
+    fn mounted(kind: &str, root: &str, point: &Path) -> [Mount; 1] {
         let (root, point, kind, source) = (root.into(), point.into(), kind.into(), String::new());
-        groups_in(membership, &[Mount { id: 0, device: (0, 0), root, point, kind, source, owner: None }])
+        [Mount { id: 0, device: (0, 0), root, point, kind, source, owner: None }]
+    }
+
+    fn groups(membership: &str, kind: &str, root: &str, point: &Path) -> Vec<Group> {
+        groups_in(membership, &mounted(kind, root, point))
+    }
+
+    #[test]
+    fn groups_are_hidden_by_a_mount_of_a_subtree_or_by_none() {
+        let shows = |membership, kind, root| shows_every_group(membership, &mounted(kind, root, "/c".as_ref()));
+        assert!(shows("0::/a", "cgroup2", "/") && shows("0::/", "ext4", "/") && shows("", "ext4", "/"));
+        assert!(shows("0::/a\n4:memory:/a", "cgroup", "/") && !shows("0::/a\n4:memory:/a", "cgroup2", "/"));
+        assert!(!shows("4:memory:/docker/a", "cgroup", "/docker/a") && !shows("0::/a", "ext4", "/"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use rustix::process::{Resource, getrlimit};
 
 use crate::base::error::{Error, Result};
-use crate::base::memory::{has_strict_overcommit, machine_memory, memory_limit};
+use crate::base::memory::{has_strict_overcommit, machine_memory, memory_limit, polled_limit};
 use crate::base::notices::Notices;
 use crate::base::ranges::round_down;
 use crate::base::size::{GIB, MIB, format_size, parse_size};
@@ -58,14 +58,14 @@ impl CacheSize {
 /// Address space usually costs nothing, and a control group's limit may yet be raised.
 fn most_address_space(notices: &Notices) -> u64 {
     let share_of_the_limit = getrlimit(Resource::As).current.map_or(u64::MAX, |limit| limit / 4);
-    if has_strict_overcommit() {
-        let size = GIB.min(memory_limit() / 8).min(share_of_the_limit);
-        notices.add(format!(
-            "with vm.overcommit_memory=2 no job can have what the cache has reserved, so it stays within {}; \
-             give --cache a size",
-            format_size(size)
-        ));
-        return size;
-    }
-    share_of_the_limit.min(machine_memory())
+    let (limit, reason) = match polled_limit() {
+        Some(limit) => (limit, "a scheduler that sets `ulimit -m` counts the cache as the job's own memory"),
+        None if has_strict_overcommit() => {
+            (memory_limit(), "with vm.overcommit_memory=2 no job can have what the cache has reserved")
+        }
+        None => return share_of_the_limit.min(machine_memory()),
+    };
+    let size = GIB.min(limit / 8).min(share_of_the_limit).max(CORE);
+    notices.add(format!("{reason}, so it stays within {}; give --cache a size", format_size(size)));
+    size
 }

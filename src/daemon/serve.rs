@@ -115,7 +115,7 @@ pub fn serve(options: &DaemonOptions) -> Result<()> {
 }
 
 fn recover(volume: &Arc<Volume>) -> Result<()> {
-    volume.sizer.start()?;
+    volume.sizer.start(&volume.notices)?;
     let mut progress = Progress::new();
     volume.durability.recover(Scan::IfNeeded, |so_far| {
         if so_far.files >= 10_000 {

@@ -41,6 +41,8 @@ pub struct Situation {
     pub offered_bytes_per_second: u64,
     pub drive_bytes_per_second: u64,
     pub cores: u64,
+    /// Memory may then run out at any moment, whatever `headroom` says.
+    pub may_have_hidden_limit: bool,
 }
 
 #[derive(Debug)]
@@ -72,7 +74,8 @@ impl Situation {
         let offering = self.offered_bytes_per_second as f64 / SLOWDOWN;
         let offerable = (all as f64 - fastest_job * LONGEST_DELAY.as_secs_f64()) * offering / (offering + fastest_job);
         let seconds = at_hand as f64 / fastest_job;
-        let most_kept = most_held.max(offerable as u64);
+        let most = if self.may_have_hidden_limit { HELD_FOR_ANY_DRIVE } else { u64::MAX };
+        let [most_held, most_kept] = [most_held, most_held.max(offerable as u64)].map(|bytes| bytes.min(most));
         Allowance {
             // Where offered memory does not last, filling it again and again costs more than it saves.
             size: size.saturating_sub(reclaimed).max(most_kept.min(size)),
@@ -99,6 +102,7 @@ mod tests {
             offered_bytes_per_second: 40 * GIB,
             drive_bytes_per_second: 2 * GIB,
             cores: 2,
+            may_have_hidden_limit: false,
         }
     }
 

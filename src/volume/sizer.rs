@@ -10,7 +10,8 @@ use super::nodes::Nodes;
 use super::prefetcher::Prefetcher;
 use crate::base::allocator::release_freed_memory;
 use crate::base::error::{Context, Result};
-use crate::base::memory::{Headroom, MemoryGauge};
+use crate::base::memory::{Headroom, MemoryGauge, may_have_hidden_limit};
+use crate::base::notices::Notices;
 use crate::base::process::start_thread;
 use crate::base::task;
 use crate::cache::Cache;
@@ -35,6 +36,7 @@ pub struct Sizer {
 struct Watch {
     /// `None` for a cache of fixed size.
     gauge: Option<MemoryGauge>,
+    may_have_hidden_limit: bool,
     headroom: Headroom,
     reclaims: Reclaims,
     /// The tick of the latest access, and when it was noticed.
@@ -75,13 +77,22 @@ impl Sizer {
     }
 
     /// Call it before the first access.
-    pub fn start(self: &Arc<Self>) -> Result<()> {
+    pub fn start(self: &Arc<Self>, notices: &Notices) -> Result<()> {
         let gauge = self.cache.pool.shape.offers_frames.then(MemoryGauge::open).transpose();
         let gauge = gauge.context(|| "--cache auto cannot read /proc; give it a size")?;
+        let may_have_hidden_limit = gauge.is_some() && may_have_hidden_limit();
+        if may_have_hidden_limit {
+            notices.add(
+                "this container may hide a limit on its memory, so the cache holds little unwritten data; \
+                 give the container a limit of its own, or --cache a size"
+                    .into(),
+            );
+        }
         let (sizer, now) = (self.clone(), Instant::now());
         let reclaims = Reclaims { total: 0, recent: 0.0, updated: now };
         let mut watch = Watch {
             gauge,
+            may_have_hidden_limit,
             reclaims,
             headroom: Headroom::default(),
             last_access: (0, now),
@@ -136,6 +147,7 @@ impl Sizer {
                     offered_bytes_per_second: pool.offered_bytes_per_second(),
                     drive_bytes_per_second: cache.drive_bytes_per_second(),
                     cores: gauge.cores,
+                    may_have_hidden_limit: watch.may_have_hidden_limit,
                 };
                 situation.allowance()
             }

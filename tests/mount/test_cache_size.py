@@ -47,6 +47,22 @@ def test_a_limit_on_address_space_is_kept_to_or_refused(volume):
     assert cache_of(mount)["peak_memory_bytes"] <= 350 * MIB
 
 
+def test_a_scheduler_that_polls_the_resident_size_sees_a_small_cache(volume):
+    mount = volume().start("--cache", "auto", limits={resource.RLIMIT_RSS: 512 * MIB})
+    (mount / "file").write_bytes(data := noise(MIB) * 160)
+    require(mount / "file", data)
+    assert cache_of(mount)["peak_memory_bytes"] <= 64 * MIB and "`ulimit -m`" in " ".join(mount.stats()["notices"])
+
+
+@needs_root
+def test_where_a_limit_may_be_hidden_the_kernel_can_take_nearly_all(volume, scratch):
+    mount = SpareMemory(scratch / "meminfo", PLENTY).start(volume(), "--flush", "lazy", prefix=("unshare", "--cgroup"))
+    (mount / "file").write_bytes(data := noise(MIB) * 160)
+    wait_until(lambda: (cache := cache_of(mount))["memory_bytes"] - cache["offered_bytes"] <= CORE + 16 * MIB)
+    assert cache_of(mount)["memory_bytes"] >= len(data) and "may hide a limit" in " ".join(mount.stats()["notices"])
+    require(mount / "file", data)
+
+
 def test_a_size_that_is_neither_a_number_nor_auto_is_refused(volume):
     assert '"automatic" is not a size' in volume().refusal("--cache", "automatic")
 

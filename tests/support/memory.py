@@ -22,11 +22,11 @@ class SpareMemory:
         with self.path.open("r+b", buffering=0) as file:
             file.write(b"MemAvailable: %12d kB\n" % (spare >> 10))
 
-    def start(self, mount, *flags):
+    def start(self, mount, *flags, **options):
         """The daemon keeps the file open."""
         run("mount", "--bind", self.path, "/proc/meminfo")
         try:
-            return mount.start("--cache", "auto", *flags)
+            return mount.start("--cache", "auto", *flags, **options)
         finally:
             run("umount", "--lazy", "/proc/meminfo")
 
