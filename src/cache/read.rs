@@ -126,7 +126,7 @@ impl Cache {
         if is_wide {
             self.start_reading(file, span, requester);
         }
-        if is_wide && (self.pool.shape.core < room_for_a_wide_read(self.block_size()) || length(span) > LONGEST_READ) {
+        if is_wide && (self.pool.size() < room_for_a_wide_read(self.block_size()) || length(span) > LONGEST_READ) {
             let mut copy = Vec::with_capacity(length(span) as usize);
             let hit = self.read_each(file, span, requester, |_, bytes| copy.extend_from_slice(bytes)).await?;
             take(&[IoSlice::new(&copy)]);

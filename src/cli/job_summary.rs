@@ -32,6 +32,7 @@ fn remedy_for_waiting(it: &Interval) -> String {
             format!("{} more of free memory would hold its working set, or {DRIVE}", as_flag(bytes - size))
         }
         None if is_fixed && taken >= size => format!("try --cache {}, or {DRIVE}", as_flag(2.0 * size)),
+        None if taken >= size => format!("try with {} more of free memory, or {DRIVE}", as_flag(size)),
         _ => format!("a larger cache would not help, so {DRIVE}"),
     }
 }
@@ -118,6 +119,7 @@ mod tests {
         assert!(remedy("fixed", Some(21 * GIB + 1)).starts_with("--cache 22G would"));
         assert!(remedy("auto", Some(3 * GIB)).starts_with("2048M more"));
         assert!(remedy("fixed", None).starts_with("try --cache 2048M"));
+        assert!(remedy("auto", None).starts_with("try with 1024M more"));
         assert!(remedy("auto", Some(GIB / 2)).contains("would not help"));
     }
 }

@@ -133,7 +133,7 @@ impl Predictor {
         }
     }
 
-    fn limits(&self) -> PredictorLimits {
+    pub fn limits(&self) -> PredictorLimits {
         self.registry.lock().limits
     }
 

@@ -20,7 +20,6 @@ use crate::store::Entry;
 const MOST_FETCHED_A_BYTE_READ: u64 = 8;
 
 pub struct Prefetcher {
-    learns: bool,
     pub(super) predictor: Predictor,
     root: Arc<Entry>,
     cache: Arc<Cache>,
@@ -44,7 +43,7 @@ impl Prefetcher {
         lifecycle: Arc<Lifecycle>,
     ) -> Self {
         let predictor = Predictor::new(limits_of(&cache, options.learns), options.users);
-        Self { learns: options.learns, predictor, root, cache, nodes, lifecycle }
+        Self { predictor, root, cache, nodes, lifecycle }
     }
 
     /// The most that is read ahead of a sequential reader.
@@ -54,7 +53,7 @@ impl Prefetcher {
 
     /// Has the learner plan for the size that the cache has now.
     pub(super) fn follow_cache_size(&self) {
-        self.predictor.set_limits(limits_of(&self.cache, self.learns));
+        self.predictor.set_limits(limits_of(&self.cache, self.predictor.limits().learns));
     }
 
     pub(super) fn start_fetching(self: &Arc<Self>, client: &Client, process: u32) {

@@ -104,10 +104,11 @@ class Pager:
 
     def page_out_if_grown(self) -> None:
         """The thread that does this can fall behind, so code that touches many regions should call it in between."""
-        if _mapped_bytes() > self._lowest + self.slack:
+        if (mapped := _mapped_bytes()) > self._lowest + self.slack:
             self._page_out()
             self._lowest = _mapped_bytes()
-        self._lowest = min(self._lowest, _mapped_bytes())
+        else:
+            self._lowest = min(self._lowest, mapped)
 
     def _page_out(self) -> None:
         for region in list(self._regions):
