@@ -112,7 +112,7 @@ def drive(scratch):
     """Mounts a small filesystem on a loop device, or one that needs no device."""
     mounted = []
 
-    def make(size="32M", kind="ext4"):
+    def make(size="32M", kind="ext4", within=scratch):
         path = scratch / f"drive{len(mounted)}"
         path.mkdir()
         if kind in MKFS_OPTIONS:
@@ -120,9 +120,9 @@ def drive(scratch):
                 run("modprobe", kind, check=False)
             if f"\t{kind}\n" not in Path("/proc/filesystems").read_text():
                 pytest.skip(f"this kernel has no {kind}")
-            run("truncate", "-s", size, f"{path}.img")
-            run(f"mkfs.{kind}", "-q", *MKFS_OPTIONS[kind], f"{path}.img")
-            run("mount", "-o", "loop", f"{path}.img", path)
+            run("truncate", "-s", size, image := within / f"{path.name}.img")
+            run(f"mkfs.{kind}", "-q", *MKFS_OPTIONS[kind], image)
+            run("mount", "-o", "loop", image, path)
         else:
             run("mount", "-t", kind, kind, path)
         mounted.append(path)

@@ -48,7 +48,7 @@ def test_submission_and_completion_options_change_behaviour(volume):
     assert [engine["completion_latency"]["count"] for engine in (usual, single, sequential)] == [128] * 3
     assert single["submit_latency"]["count"] == 128 > usual["submit_latency"]["count"]
     assert (sequential["submit_latency"]["count"], sequential["overlapped_submits"]) == (16, 0)
-    assert usual["overlapped_submits"] > 0 and usual["peak_in_flight"] == 8
+    assert usual["peak_in_flight"] == 8
 
 
 def cached_in_stores(mount):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import spillfs
-from support.system import MIB, errno_of, is_running, needs_root, noise, wait_until
+from support.system import MIB, errno_of, is_running, needs_root, noise, run, wait_until
 
 DATA = noise(3 * MIB)
 FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
@@ -49,6 +49,28 @@ def test_writers_to_a_frozen_drive_leave_the_mount_usable(volume, drive):
     for index, file in enumerate(files):
         os.close(file)
         assert (mount / f"file{index}").read_bytes() == 8 * DATA
+
+
+@needs_root
+def test_a_ring_submits_more_while_earlier_writes_are_in_flight(volume, drive):
+    """Only a drive that holds the writes up makes sure that they have not ended by then. Here its image is frozen."""
+    outer = drive("128M")
+    mount = volume([drive("64M", within=outer) / "store"]).start(
+        "--flush", "lazy", "--io-threads", "1", "--no-checksum"
+    )
+    (mount / "cold").write_bytes(DATA)
+    mount.ctl("evict", "cold"), mount.ctl("sync")
+    (mount / "dirty").write_bytes(DATA)
+    with open(mount / "cold", "rb", buffering=0) as cold, ThreadPoolExecutor(2) as threads:
+        run("sync", "--file-system", mount.stores[0])
+        before = mount.stats()["engine"]["submit_latency"]["count"]
+        with frozen(outer):
+            flush = threads.submit(mount.ctl, "flush", "dirty")
+            wait_until(lambda: mount.stats()["engine"]["submit_latency"]["count"] > before)
+            overlapped, read = mount.stats()["engine"]["overlapped_submits"], threads.submit(cold.read, MIB)
+            wait_until(lambda: mount.stats()["engine"]["overlapped_submits"] > overlapped)
+            assert not flush.done()
+        assert read.result() == DATA[:MIB]
 
 
 @needs_root

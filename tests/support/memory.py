@@ -31,6 +31,16 @@ class SpareMemory:
             run("umount", "--lazy", "/proc/meminfo")
 
 
+def resident_pool_bytes(mount):
+    """As the kernel counts them. The pool is the only memory that the daemon keeps from its children."""
+    mappings = re.findall(
+        r"^Anonymous: *(\d+).*?^VmFlags:(.*?)$", Path(f"/proc/{mount.pid}/smaps").read_text(), re.M | re.S
+    )
+    pool = [int(kibibytes) << 10 for kibibytes, flags in mappings if "dc" in flags.split()]
+    assert pool
+    return sum(pool)
+
+
 def reclaim_from(mount, offset=0, size=1024 * MIB):
     """Has the kernel take what it can from part of the pool's frames, as it does when memory runs out."""
     maps = Path(f"/proc/{mount.pid}/maps").read_text()
