@@ -110,27 +110,44 @@ def optimizer(rounds):
     )
 
 
-def offloaded_training(set_ups_of, *, is_paired=True):
+def offloaded_training(set_ups_of):
     """The first set-up is the baseline."""
 
     def measure(rounds):
-        set_ups, results, rates = set_ups_of(), {}, {}
-        for group in [set_ups] if is_paired else [{name: it} for name, it in set_ups.items()]:
-            before = whole_model.drive_rate()
-            results |= zero3.measure(rounds if is_paired else 1, group, 2 if is_paired else 1, 2)
-            rates |= dict.fromkeys(group, list(zip(before, whole_model.drive_rate(), strict=True)))
-            print(results, rates, flush=True)
-        baseline, rows = results.get(whole_model.BASELINE) or results[zero3.IN_MEMORY], []
+        before, results = whole_model.drive_rate(), zero3.measure(rounds, set_ups_of(), 2, 2)
+        baseline, drive, rows = next(iter(results.values())), ranges_of(before, whole_model.drive_rate()), []
         for name, (seconds, peak, moved) in results.items():
             ratio = with_range(list(map(operator.truediv, baseline.seconds, seconds)))
-            speed = "1" if seconds is baseline.seconds else "{} ({})".format(*ratio) if is_paired else ratio[0]
-            drive = ", ".join(f"{min(rate):.1f}–{max(rate):.1f}" for rate in rates[name])
+            speed = "1" if seconds is baseline.seconds else "{} ({})".format(*ratio)
             step, traffic = f"{statistics.median(seconds):.2f} s", f"{moved / 1e9:.1f}" if moved else ""
             rows.append([name, speed, step, f"{peak >> 20:,} MiB", traffic, drive])
-        first = f"set-up, and range of {rounds} rounds" if is_paired else "set-up"
+        first = f"set-up, and range of {rounds} rounds"
         return table([first, "speed", "step", "peak memory", "GB a step", "disk GB/s: read, write"], rows)
 
     return measure
+
+
+def ranges_of(*drive_rates):
+    return ", ".join(with_range(rates, ".1f")[1] for rates in zip(*drive_rates, strict=True))
+
+
+def large_model(_):
+    """The disk's rate is measured after each step, and that step is compared with it."""
+    compute = whole_model.compute_time_of_the_large_model()
+    rows = [["its compute alone, extrapolated", f"{compute:.1f}", *[""] * 4]]
+    for name, set_up in whole_model.larger_than_memory().items():
+        with zero3.trainer(set_up) as trainer:
+            trainer.train(2)
+            steps, rates = zip(*((trainer.train(1)[0], whole_model.drive_rate()) for _ in range(3)), strict=True)
+            moved, peak = trainer.moved_bytes / 1e9, trainer.peak_bytes()
+        # About half of the bytes go each way.
+        bounds = [max(compute, moved / statistics.harmonic_mean(rate)) for rate in rates]
+        ratio = "{} ({})".format(*with_range(list(map(operator.truediv, steps, bounds)))) if moved else ""
+        step, traffic = "{} ({})".format(*with_range(steps, ".1f")), f"{moved:.1f}" if moved else ""
+        rows.append([name, step, ratio, f"{peak >> 20:,} MiB", traffic, ranges_of(*rates)])
+        print(*rows[-1], sep="\t", flush=True)
+    header = ["set-up, and range of 3 steps", "seconds a step", "to the larger of compute and disk time"]
+    return table([*header, "peak memory", "GB a step", "disk GB/s: read, write"], rows)
 
 
 def generation(rounds):
@@ -240,7 +257,7 @@ TABLES = {
     "model": offloaded_training(whole_model.against_zero3),
     "model-compute": offloaded_training(whole_model.against_memory),
     "model-smol": offloaded_training(whole_model.smol),
-    "model-large": offloaded_training(whole_model.larger_than_memory, is_paired=False),
+    "model-large": large_model,
     "generation": generation,
     "training": real_training(*zero3.SET_UPS),
     "training-large": large_training,

@@ -52,12 +52,20 @@ def smol():
     return in_memory(*options) | offloaded("448M", *options)
 
 
-LARGE = ("--llama", "--width=2560", "--layers=24", "--dtype=fp32")
+LARGE_LAYERS = 24
+LARGE = ("--llama", "--width=2560", f"--layers={LARGE_LAYERS}", "--dtype=fp32")
 
 
 def larger_than_memory():
     """Each takes most of the disk, so they run one after the other."""
     return offloaded("3400M", *LARGE) | {BASELINE: SetUp(options=("--clip", *LARGE, "--sub-group=80000000"))}
+
+
+def compute_time_of_the_large_model():
+    """It does not fit in memory, so this extends the line through two models with fewer of the same layers."""
+    set_ups = {layers: in_memory(*LARGE, f"--layers={layers}")[zero3.IN_MEMORY] for layers in (1, 5)}
+    one, five = (zero3.measure(1, {layers: set_up}, 1, 4)[layers].seconds[0] for layers, set_up in set_ups.items())
+    return one + (five - one) / 4 * (LARGE_LAYERS - 1)
 
 
 def drive_rate():
