@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from support.control import Control
-from support.memory import SpareMemory, reclaim_from, resident_pool_bytes
+from support.memory import SpareMemory, anonymous_memory, reclaim_from
 from support.system import KERNEL, MIB, cached_bytes, needs_root, noise, wait_until
 
 CORE, PLENTY = 32 * MIB, 1 << 40
@@ -78,7 +78,7 @@ def test_it_grows_into_spare_memory_and_gives_it_back(volume, scratch, flush):
     assert mount.memory("VmRSS") > len(data)
     spare.set(0)
     wait_until(lambda: cache_of(mount)["memory_bytes"] == CORE)
-    assert resident_pool_bytes(mount) <= CORE
+    assert anonymous_memory(mount) < 2 * CORE
     assert read_from_drive(mount, lambda: require(mount / "file", data)) >= len(data) - CORE
     spare.set(PLENTY)
     wait_until(lambda: cache_of(mount)["size_bytes"] > 2 * len(data))
@@ -185,8 +185,7 @@ def test_the_pages_of_mapped_files_count_towards_a_fixed_cache(volume, files, si
     for index in range(files):
         read_each_tensor(mount / str(index), data)
     wait_until(lambda: 20 * MIB < cached_bytes(mount.path) <= 40 * MIB)
-    wait_until(lambda: cache_of(mount)["memory_bytes"] <= 80 * MIB)
-    wait_until(lambda: resident_pool_bytes(mount) + cached_bytes(mount.path) <= 80 * MIB)
+    wait_until(lambda: cache_of(mount)["memory_bytes"] <= 80 * MIB and anonymous_memory(mount) < 64 * MIB)
     # What a file's first open reads ahead is not kept.
     assert mount.stats()["mount"]["read_bytes"] <= files * (1.3 * size + 8 * MIB)
 

@@ -31,14 +31,12 @@ class SpareMemory:
             run("umount", "--lazy", "/proc/meminfo")
 
 
-def resident_pool_bytes(mount):
-    """As the kernel counts them. The pool is the only memory that the daemon keeps from its children."""
-    mappings = re.findall(
-        r"^Anonymous: *(\d+).*?^VmFlags:(.*?)$", Path(f"/proc/{mount.pid}/smaps").read_text(), re.M | re.S
-    )
-    pool = [int(kibibytes) << 10 for kibibytes, flags in mappings if "dc" in flags.split()]
-    assert pool
-    return sum(pool)
+def anonymous_memory(mount):
+    """Leaves out the huge pages that a kernel gives unasked, which round each thread's buffers up to megabytes."""
+    smaps = Path(f"/proc/{mount.pid}/smaps").read_text()
+    mappings = re.findall(r"^Anonymous: *(\d+).*?^AnonHugePages: *(\d+).*?^VmFlags:(.*?)$", smaps, re.M | re.S)
+    assert mappings
+    return sum(int(every) - (0 if "hg" in flags.split() else int(huge)) for every, huge, flags in mappings) << 10
 
 
 def reclaim_from(mount, offset=0, size=1024 * MIB):
