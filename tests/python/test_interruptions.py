@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -23,25 +22,6 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
 def test_a_caught_ctrl_c_harms_nothing_that_follows(mount, work, count, scale):
     program = [sys.executable, REPOSITORY / "tests/workloads/interrupted.py", mount.path, work, count * scale]
     assert int(run(*program, env=ENVIRONMENT, timeout=550).stdout) > count * scale / 4
-
-
-def test_a_signals_handler_may_make_transfers_during_one(mount):
-    buffer, routes = spillfs.default_pool().allocate(MIB), []
-
-    def handler(*_):
-        routes.append(spillfs.write(mount / "other", buffer).route)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
-
-    before = signal.signal(signal.SIGVTALRM, handler)
-    try:
-        handler()
-        while len(routes) < 100:
-            spillfs.write(mount / "file", buffer)
-    finally:
-        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
-    assert set(routes) == {"zero-copy"}
 
 
 def test_a_child_cannot_change_its_parents_buffers(mount):

@@ -1,12 +1,12 @@
 """The table of pending transfers, with a signal's handler run at each step of it in turn."""
 
 import itertools
-import sys
 import types
 
 import pytest
 
 from spillfs._control import order
+from support.handlers import interrupted
 
 
 class Transfer:
@@ -23,24 +23,6 @@ class Transfer:
         return any(one is other or one.waits_for(other) for one in self.earlier)
 
 
-def interrupted(work, step, handler):
-    """What both give. `None` if `work` has fewer steps."""
-    steps, handled = itertools.count(), []
-
-    def trace(frame, *_):
-        frame.f_trace_opcodes = True
-        if next(steps) == step:
-            handled.append(handler())
-        return trace if frame.f_code.co_filename == order.__file__ else None
-
-    sys.settrace(trace)
-    try:
-        result = work()
-    finally:
-        sys.settrace(None)
-    return (result, *handled) if handled else None
-
-
 @pytest.mark.parametrize("ended", [0, 62, 63, 64], ids=lambda count: f"{count}-ended")
 @pytest.mark.parametrize("place", [("file", 0, 10), ("file", 20, 30), ("file", 200, 210), ("other", 0, 10)], ids=str)
 def test_no_transfer_is_overtaken_wherever_a_handler_starts_one(monkeypatch, place, ended):
@@ -51,7 +33,9 @@ def test_no_transfer_is_overtaken_wherever_a_handler_starts_one(monkeypatch, pla
         for _ in range(ended):
             Transfer("other", True, 0, 10).outcome = (None,)
         first, beside = Transfer("file", True, 20, 30), Transfer("file", True, 95, 105)
-        both = interrupted(lambda: Transfer("file", True, 0, 100), step, lambda: Transfer(file, True, start, end))
+        both = interrupted(
+            lambda: Transfer("file", True, 0, 100), step, lambda: Transfer(file, True, start, end), order.__file__
+        )
         if both is None:
             break
         own, handlers = both

@@ -101,6 +101,9 @@ class ForkSafeLock:
     def _reset(self) -> None:
         self.lock = threading.RLock()
 
+    def is_held_by_this_thread(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
 
 @contextlib.contextmanager
 def deferring_ctrl_c() -> Iterator[None]:

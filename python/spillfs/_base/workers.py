@@ -67,16 +67,17 @@ def workers(purpose: str) -> Workers:
     return _pools.get(purpose) or _pools.setdefault(purpose, Workers())
 
 
-def try_to_run_on(purpose: str, work: Callable[[], object]) -> bool:
+def can_run_on(purpose: str) -> bool:
     """False if no thread can be had, or the main thread has returned, after which nothing would wait for the work."""
-    if _is_exiting:
-        return False
-    try:
-        pool = workers(purpose)
-    except RuntimeError:
-        return False
-    pool.put(work)
-    return True
+    with contextlib.suppress(RuntimeError):
+        return not _is_exiting and bool(workers(purpose))
+    return False
+
+
+def try_to_run_on(purpose: str, work: Callable[[], object]) -> bool:
+    if is_possible := can_run_on(purpose):
+        workers(purpose).put(work)
+    return is_possible
 
 
 def run_on(purpose: str, work: Callable[[], object]) -> None:

@@ -10,17 +10,19 @@ import os
 import queue
 import re
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._base.errors import TransferError, about, failure
-from .._base.interrupts import RunningFuture, Wakeup, to_the_end
+from .._base.interrupts import RunningFuture, to_the_end
 from .._base.operation import InThread, Operation
-from .._base.workers import try_to_run_on, workers
+from .._base.workers import can_run_on, workers
 from .location import open_special_file
 from .mount_table import MountId
 from .quoting import unescape
+from .reading_turns import ReadingTurns
 
 T = TypeVar("T")
 Fields = dict[bytes, bytes]
@@ -30,8 +32,7 @@ Retry = Callable[[TransferError], Callable[[], T] | None]
 _MOST_PENDING = 2048
 #: Each line of a batch takes a ticket, and half of the session's tickets are kept for other commands.
 _MOST_BATCHES = 8
-#: In seconds. Waiting threads also poll, since a second Ctrl-C can stop the reading thread from waking them.
-_LONGEST_SLEEP = 0.5
+_SECONDS_BETWEEN_WAKE_UPS = 0.005
 _FIELD = re.compile(rb'([^ =]+)=("(?:[^"\\]|\\.)*"|[^ ]*)')
 _WAKE, _STOP = True, False
 
@@ -60,6 +61,8 @@ class Ticket(Operation[T]):
         self._connection, self._name, self._parse_reply = connection, name, parse_reply
         self._keep, self._retry = keep, retry
         self._second_attempt: InThread[None] | None = None
+        #: Its one value is the outcome or the second attempt, whichever a call of `end` chose first.
+        self._choice: dict[None, tuple[T] | BaseException | InThread[None]] = {}
         self._futures: list[RunningFuture[T]] = []
 
     def start(self) -> None:
@@ -95,17 +98,21 @@ class Ticket(Operation[T]):
         self.end(about(self._name, error))
 
     def end(self, outcome: tuple[T] | BaseException) -> None:
-        """Safe to interrupt and run again."""
-        if self._retry and not self.is_answered() and isinstance(outcome, TransferError):
-            work = [self._retry(outcome)]
-            self._second_attempt = InThread(lambda: self._attempt_again(work), "retries") if work[0] else None
+        """Safe to interrupt and run again, and to run on two threads at once."""
+        choice = self._choice.setdefault(None, self._attempt_after(outcome) or outcome)
         self._retry = None
-        if self._second_attempt and not try_to_run_on("retries", self._second_attempt.run):
-            self._second_attempt = None if self._second_attempt.call_off() else self._second_attempt
-        if not self.is_answered():
-            self._keep = None
-            self.outcome = outcome
-        self.report()
+        if isinstance(choice, InThread):
+            self._second_attempt = choice
+            choice.start()
+            self.report()
+        else:
+            self._conclude(choice)
+
+    def _attempt_after(self, outcome: tuple[T] | BaseException) -> InThread[None] | None:
+        if not (retry := self._retry) or not isinstance(outcome, TransferError):
+            return None
+        work = [retry(outcome)]
+        return InThread(lambda: self._attempt_again(work), "retries") if work[0] and can_run_on("retries") else None
 
     def _attempt_again(self, work: list[Any]) -> None:
         outcome: tuple[T] | BaseException
@@ -113,6 +120,9 @@ class Ticket(Operation[T]):
             outcome = (work.pop()(),)
         except BaseException as error:
             outcome = error
+        self._conclude(outcome)
+
+    def _conclude(self, outcome: tuple[T] | BaseException) -> None:
         self._keep = None
         self.outcome = outcome
         self.report()
@@ -155,10 +165,11 @@ class Connection:
         self.watched: set[Ticket[Any]] = set()
         self._batch_turns = [threading.Lock() for _ in range(_MOST_BATCHES)]
         self._pending: dict[int, Ticket[Any]] = {}
+        #: What each `read` gave. It is changed only in place, since a suspended `read` still adds to it.
         self._received: list[bytes] = []
-        #: Its one value is the id of the thread that reads replies. `setdefault` takes that role in one step.
-        self._reader: dict[None, int] = {}
-        self._progress = Wakeup()
+        self._turns = ReadingTurns(lambda has_ended: _thread.start_new_thread(self._wake_readers, (has_ended,)))
+        #: Keeps a late greeting from being written to a descriptor that was closed, and may be another file's by now.
+        self._closing = threading.RLock()
         self._user = os.geteuid()
         self._watcher: queue.SimpleQueue[bool] | None = None
         self._watcher_guard = threading.RLock()
@@ -214,30 +225,25 @@ class Connection:
         return self.send(command, name or self.name, lambda fields: fields).wait()
 
     def read_until(self, is_over: Callable[[], bool]) -> None:
-        me = threading.get_ident()
-        # This thread may already be the reader, as when a signal handler saves a checkpoint.
-        is_nested = self._reader.get(None) == me
-        try:
-            while not is_over():
-                if self._reader.setdefault(None, me) == me:
-                    self._take_replies()
-                    if not is_over():
-                        self._receive()
-                    self._stop_reading(me, is_nested)
-                else:
-                    self._progress.wait(lambda: is_over() or not self._reader, _LONGEST_SLEEP)
-        except BaseException:
-            self._stop_reading(me, is_nested)
-            raise
-        if is_nested:
-            # The interrupted outer call goes back into `read`, though its reply may have been taken here. The reply to
-            # this `hello` wakes it.
-            Ticket(self, b"hello", self.name, dict).start()
+        def read() -> None:
+            self._take_replies()
+            if not is_over():
+                self._receive()
 
-    def _stop_reading(self, me: int, is_nested: bool) -> None:
-        if self._reader.get(None) == me and not is_nested:
-            self._reader.clear()
-        self._progress.notify_all()
+        while not is_over():
+            self._turns.read_or_wait(read, is_over)
+
+    def _wake_readers(self, has_overlap_ended: Callable[[], bool]) -> None:
+        """Of two reads that overlap, each can take the reply that the other waits for. A further reply wakes it."""
+        greeting: Ticket[Fields] | None = None
+        is_last = False
+        while not is_last and self.broken is None:
+            time.sleep(_SECONDS_BETWEEN_WAKE_UPS)
+            is_last = has_overlap_ended()
+            if is_last or greeting is None or greeting.is_answered():
+                greeting = Ticket(self, b"hello", self.name, dict)
+                with self._closing:
+                    greeting.start()
 
     def _receive(self) -> None:
         try:
@@ -250,14 +256,21 @@ class Connection:
         self._take_replies()
 
     def _take_replies(self) -> None:
-        """Safe to interrupt and run again."""
-        *lines, rest = b"".join(self._received).split(b"\n")
-        for line in lines:
-            status, number, *fields = line.split(b" ", 2)
-            if ticket := self._pending.get(int(number)):
-                ticket.answer(status == b"ok", b"".join(fields))
-                self._pending.pop(int(number), None)
-        self._received = [rest]
+        """Safe to interrupt and run again, and to run on two threads at once."""
+        chunks: list[bytes] = []
+        for chunk in self._received.copy():
+            chunks.append(chunk)
+            # The daemon cuts only a reply that is longer than a whole read.
+            if chunk.endswith(b"\n"):
+                for line in b"".join(chunks).split(b"\n")[:-1]:
+                    status, number, *fields = line.split(b" ", 2)
+                    if ticket := self._pending.get(int(number)):
+                        ticket.answer(status == b"ok", b"".join(fields))
+                        self._pending.pop(int(number), None)
+                with contextlib.suppress(ValueError):
+                    # One call into C, so that no part of a reply is left without its start.
+                    list(map(self._received.remove, chunks))
+                chunks = []
 
     def _fail_all(self, error: OSError) -> None:
         self.broken = self.broken or OSError(error.errno, f"the spillfs daemon of {self.name} is gone")
@@ -285,7 +298,8 @@ class Connection:
     def close(self) -> None:
         """Lets what is under way finish first."""
         self.read_until(lambda: not self._pending)
-        self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
+        with self._closing:
+            self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
         if self._watcher is not None:
             self._watcher.put(_STOP)
         self.abandon()

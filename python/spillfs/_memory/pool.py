@@ -85,6 +85,11 @@ class BufferPool:
         return self._allocate_for(Use.BUFFER, parse_size(nbytes, "nbytes"))
 
     def _allocate_for(self, use: Use, nbytes: int) -> Buffer:
+        # A signal's handler may have suspended a call that is changing this pool, so it gets a pool of its own.
+        pool = ExactPool(self.limit) if _guard.is_held_by_this_thread() else self
+        return pool._new_buffer(use, nbytes)
+
+    def _new_buffer(self, use: Use, nbytes: int) -> Buffer:
         length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
         block = self._try_allocate(length, use) or self._allocate_patiently(length, use)
         memory = (ctypes.c_ubyte * length).from_address(block.address)
