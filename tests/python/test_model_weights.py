@@ -20,7 +20,7 @@ import safetensors.torch  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 from spillfs.torch import offload, report  # noqa: E402
-from support.models import configuration, language_model, tokens, values_of  # noqa: E402
+from support.models import configuration, fit, language_model, least_budget, tokens, values_of  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:the budget is exceeded")
 
@@ -284,6 +284,49 @@ def test_aliases_follow_their_weight(carry):
     shallow = copy.copy(model.after.weight)
     model.before.weight.data.zero_(), model.after.weight.data.zero_()
     assert not model.row.any() and not shallow.any()
+
+
+EARLIER_ALIASES = {
+    "state_dict": lambda model: model.state_dict()["lm_head.weight"],
+    "data": lambda model: model.lm_head.weight.data,
+    "slice": lambda model: model.lm_head.weight.detach()[3:40:2, 5:].t(),
+    "dlpack": lambda model: torch.from_dlpack(model.lm_head.weight.detach()),
+    "bytes": lambda model: model.lm_head.weight.detach().view(torch.uint8),
+    "with-gradients": lambda model: model.lm_head.weight.t(),
+    "parameter": lambda model: torch.nn.Parameter(model.lm_head.weight.detach()),
+    "numpy": lambda model: model.lm_head.weight.detach().numpy(),
+}
+
+
+@pytest.mark.parametrize("kind", EARLIER_ALIASES)
+def test_an_alias_from_before_the_offloading_follows_its_weight_both_ways(carry, kind):
+    def outcome(prepare):
+        model = language_model()
+        alias = EARLIER_ALIASES[kind](model)
+        model, optimizer = prepare(model, torch.optim.AdamW(model.parameters()))
+        first = fit(model, optimizer, [0]), alias.tolist()
+        with torch.no_grad():
+            alias[1] = 0
+        return first, fit(model, optimizer, [1]), alias.tolist()
+
+    assert outcome(carry) == outcome(lambda *both: both)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["built", "from_pretrained"])
+def test_an_earlier_state_dict_keeps_no_weight_in_memory_and_an_array_is_named(carry, scratch, is_mapped):
+    def build():
+        return type(saved).from_pretrained(scratch / "saved") if is_mapped else language_model()
+
+    (saved := language_model()).save_pretrained(scratch / "saved")
+    least, model = least_budget(build(), directory=scratch), build()
+    state, array = model.state_dict(), model.lm_head.weight.detach().numpy()
+    with pytest.raises(ValueError, match=r"first delete the arrays.* that share lm_head\.weight$"):
+        carry(model, budget=least // 2)
+    del array
+    carry(model, budget=least)
+    assert type(state["lm_head.weight"]) is type(model.lm_head.weight.detach()) is not torch.Tensor
+    assert not isinstance(state["lm_head.weight"], torch.nn.Parameter)
+    assert all(torch.equal(state[name], value) for name, value in saved.state_dict().items())
 
 
 def test_inference_mode_takes_the_same_kernels(carry):

@@ -18,6 +18,7 @@ from .._optimizer.offloaded import OffloadedOptimizer
 from .._optimizer.refusals import check_can_offload
 from .._optimizer.trainers import patch_trainers
 from . import operators
+from .aliases import Aliases
 from .attachment import attach, offloading_of
 from .checkpoint import is_from_transformers
 from .filling import Filling
@@ -96,9 +97,10 @@ def offload(
     trained_by = optimizer or (earlier.optimizer._wrapped if earlier and earlier.optimizer else None)
     if has_masters and trained_by and not updates_each_parameter_alone(trained_by):
         raise ValueError("an offloaded model can have masters only under one of torch's own optimizers")
-    inventory = Inventory(model, trained_by, has_masters=has_masters)
-    check_budget(limit, inventory.needs())
-    filling = Filling(model, inventory, checkpoint)
+    aliases = Aliases(model, place)
+    inventory = Inventory(model, trained_by, aliases.held_in_place, has_masters=has_masters)
+    check_budget(limit, inventory)
+    filling = Filling(model, inventory, aliases, checkpoint)
     host_limit = BudgetRule(host_budget).evaluate(device=torch.device("cpu"))
 
     _install()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._paging import file_mappings, page_out_around
+from .aliases import Aliases
 from .cache import Cache
 from .checkpoint import MappedCheckpoints, Source, have_same_bytes, is_from_transformers, sources_in
 from .gradients import flat_bytes
@@ -18,7 +19,7 @@ from .tensor import Stored, StoredTensor, layout_of, record_of
 _NAMED_IN_ERRORS = 3
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMED_IN_ERRORS} more" if len(names) > _NAMED_IN_ERRORS else ""
     return ", ".join(names[:_NAMED_IN_ERRORS]) + more
 
@@ -34,14 +35,14 @@ def _check_fits(name: str, tensor: torch.Tensor, source: Source) -> None:
 
 
 def _become(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
-    """The parameter stays the same object, since optimizers and tied modules refer to it."""
+    """The parameter or alias stays the same object, since optimizers, tied modules and the program refer to it."""
     if parameter.requires_grad and parameter._use_count() > 1:  # type: ignore[attr-defined]
         torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
     gradient, hooks = parameter.grad, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
     tensor.requires_grad_(parameter.requires_grad)
     if isinstance(tensor, StoredTensor):
-        vars(parameter).update(vars(tensor), _is_param=True)
-        parameter.__class__, tensor.__class__ = StoredTensor, torch.nn.Parameter  # type: ignore[assignment]
+        vars(parameter).update(vars(tensor), _is_param=isinstance(parameter, torch.nn.Parameter))
+        parameter.__class__, tensor.__class__ = StoredTensor, type(parameter)  # type: ignore[assignment]
     torch._C._swap_tensor_impl(parameter, tensor)
     if gradient is not None and not gradient.is_meta:
         parameter.grad = gradient.to(parameter.device)
@@ -57,8 +58,10 @@ def _refuse_old_graph(_: object) -> None:
 class Filling:
     """Its constructor finds every fault of the checkpoint, and changes nothing."""
 
-    def __init__(self, model: torch.nn.Module, inventory: Inventory, checkpoint: str | os.PathLike[str] | None) -> None:
-        self._model, self._inventory = model, inventory
+    def __init__(
+        self, model: torch.nn.Module, inventory: Inventory, aliases: Aliases, checkpoint: str | os.PathLike[str] | None
+    ) -> None:
+        self._model, self._inventory, self._aliases = model, inventory, aliases
         self._sources: dict[torch.Tensor, Source] = {}
         self._on_meta = {each: names[0] for each, names in inventory.names.items() if each.is_meta}
         if checkpoint is None:
@@ -75,7 +78,7 @@ class Filling:
         # As in torch, since older checkpoints lack this counter.
         needed = [name for name in needed if not name.endswith("num_batches_tracked")]
         if missing := [name for name in needed if saved[name] not in self._sources]:
-            raise ValueError(f"the checkpoint {os.fsdecode(checkpoint)!r} lacks {_listed(missing)}")
+            raise ValueError(f"the checkpoint {os.fsdecode(checkpoint)!r} lacks {listed(missing)}")
         self._on_meta = {each: name for each, name in self._on_meta.items() if each not in self._sources}
 
     def run(self, cache: Cache, records: dict[torch.Tensor, Record]) -> None:
@@ -105,10 +108,16 @@ class Filling:
                     elif not parameter.is_meta:
                         cache.adopt(record, flat_bytes(parameter.detach()))
                         page_out_around(parameter, mappings)
-                    _become(parameter, stored)
+                    self._move(parameter, stored)
                     del stored
                     cache.heap.note_freed(record.nbytes)
         self._initialise()
+
+    def _move(self, parameter: torch.Tensor, stored: StoredTensor) -> None:
+        aliases = self._aliases.take(parameter)
+        _become(parameter, stored)
+        for alias, offset in aliases:
+            _become(alias, parameter.detach().as_strided(alias.shape, alias.stride(), offset).detach())
 
     def _refill(self, parameter: torch.Tensor, record: Record, source: Source) -> None:
         if record.update:
@@ -178,7 +187,7 @@ class Filling:
         if unset := [name for tensor, name in names.items() if _is_still_blank(tensor)]:
             raise ValueError(
                 f"the model was built on the meta device, and neither a checkpoint nor a reset_parameters() gives a "
-                f"value to {_listed(unset)}; build it again, and make those on a real device"
+                f"value to {listed(unset)}; build it again, and make those on a real device"
             )
 
     def _run_initialisers(self, module: torch.nn.Module, owners: set[torch.nn.Module], pretrained: Any) -> None:

@@ -26,7 +26,14 @@ def is_routed(name: str) -> bool:
 
 
 class Inventory:
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, *, has_masters: bool) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        held_in_place: set[torch.Tensor],
+        *,
+        has_masters: bool,
+    ) -> None:
         self._model, self._optimizer, self._has_masters = model, optimizer, has_masters
         self.names: dict[torch.Tensor, list[str]] = collections.defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -35,12 +42,11 @@ class Inventory:
         self.trained = {parameter for group in groups for parameter in group["params"] if parameter.requires_grad}
         smallest = min(_SMALLEST_STORED, _SMALLEST_SHARE * max((each.nbytes for each in self.names), default=0))
         shared = _sharing_memory([*self.names, *model.buffers()])
-        self.storable = [
-            parameter
-            for parameter in self.names
-            if isinstance(parameter, StoredTensor)
-            or (_is_ordinary(parameter) and parameter.nbytes >= max(smallest, 1) and parameter not in shared)
-        ]
+        large = [each for each in self.names if _is_ordinary(each) and each.nbytes >= max(smallest, 1)]
+        #: They would leave memory, if the program had no other tensor or array over their bytes.
+        self.held_in_place = [each for each in large if each in held_in_place and each not in shared]
+        leaving = set(large) - shared - held_in_place
+        self.storable = [each for each in self.names if isinstance(each, StoredTensor) or each in leaving]
         tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         #: Of these only a few rows are read.
         self.tables = {table for table in tables if len(self.names.get(table, ())) == 1 and table not in self.trained}

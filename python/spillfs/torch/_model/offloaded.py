@@ -17,7 +17,7 @@ from .._spread import spread
 from .activations import Activations
 from .cache import Cache
 from .compiled import watch_compiled_blocks
-from .filling import Filling
+from .filling import Filling, listed
 from .gradients import Gradients
 from .inventory import Inventory, is_routed
 from .parallel import DataParallel, leave_parameters_to_us
@@ -34,13 +34,17 @@ _NEARLY = 0.9
 _RING_FOR_FILLING = 16 << 20
 
 
-def check_budget(budget: int, needs: Needs) -> None:
+def check_budget(budget: int, inventory: Inventory) -> None:
+    needs = inventory.needs()
     if budget < (least := needs.least_budget):
         unit, letter = (1 << 20, "M") if least > 8 << 20 else (1 << 10, "K")
-        raise ValueError(
+        message = (
             f"a budget of {readable(budget)} is too small to {'train' if needs.is_training else 'run'} this model; "
             f'the least that would do is budget="{math.ceil(least / unit)}{letter}"'
         )
+        if held := [inventory.names[parameter][0] for parameter in inventory.held_in_place]:
+            message += f". To need less, first delete the arrays, views or other models that share {listed(held)}"
+        raise ValueError(message)
 
 
 class OffloadedModel:
