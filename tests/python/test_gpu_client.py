@@ -531,7 +531,7 @@ def test_the_training_checks_of_validate_gpu_pass_on_a_cpu(mount, check):
 
 
 def test_an_offloaded_models_copies_follow_its_streams(monkeypatch):
-    """The double has no torch tensors, so this holds the order of torch's calls."""
+    """It also shows that no stream is waited for in vain, which the double would not notice."""
     from spillfs.torch import _host_tier
     from spillfs.torch._model import window
 
