@@ -240,6 +240,8 @@ class Connection:
         while not is_last and self.broken is None:
             time.sleep(_SECONDS_BETWEEN_WAKE_UPS)
             is_last = has_overlap_ended()
+            # A suspended reader may have received the last greeting's reply.
+            self._take_replies()
             if is_last or greeting is None or greeting.is_answered():
                 greeting = Ticket(self, b"hello", self.name, dict)
                 with self._closing:
@@ -299,6 +301,9 @@ class Connection:
         """Lets what is under way finish first."""
         self.read_until(lambda: not self._pending)
         with self._closing:
+            if self._turns.is_taken:
+                # This thread may have taken that reader's reply, and a blocked read would keep the mount busy.
+                Ticket(self, b"hello", self.name, dict).start()
             self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
         if self._watcher is not None:
             self._watcher.put(_STOP)

@@ -46,6 +46,10 @@ class ReadingTurns:
         self._recent = turn
         return turn
 
+    @property
+    def is_taken(self) -> bool:
+        return not self._latest().ended[0]
+
     def read_or_wait(self, read: Callable[[], None], is_over: Callable[[], bool]) -> None:
         latest, mine = self._latest(), _Turn()
         if not latest.may_be_followed():
@@ -57,6 +61,12 @@ class ReadingTurns:
                 self._on_overlap(lambda: ended[0])
             if latest.following.setdefault(None, mine) is mine:
                 read()
-        finally:
-            mine.ended[0] = True
-            self._progress.notify_all()
+            self._end(mine)
+        except BaseException:
+            # Unlike a `finally`, this also covers a Ctrl-C in the first call of `_end`.
+            self._end(mine)
+            raise
+
+    def _end(self, turn: _Turn) -> None:
+        turn.ended[0] = True
+        self._progress.notify_all()
