@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 
+import numpy
 import pytest
 
 import spillfs
@@ -294,6 +295,8 @@ EARLIER_ALIASES = {
     "bytes": lambda model: model.lm_head.weight.detach().view(torch.uint8),
     "with-gradients": lambda model: model.lm_head.weight.t(),
     "parameter": lambda model: torch.nn.Parameter(model.lm_head.weight.detach()),
+    "subclass": lambda model: model.lm_head.weight.data.as_subclass(type("Own", (torch.Tensor,), {})),
+    "numpy-dlpack": lambda model: numpy.from_dlpack(model.lm_head.weight.detach()),
     "numpy": lambda model: model.lm_head.weight.detach().numpy(),
 }
 
@@ -320,13 +323,58 @@ def test_an_earlier_state_dict_keeps_no_weight_in_memory_and_an_array_is_named(c
     (saved := language_model()).save_pretrained(scratch / "saved")
     least, model = least_budget(build(), directory=scratch), build()
     state, array = model.state_dict(), model.lm_head.weight.detach().numpy()
-    with pytest.raises(ValueError, match=r"first delete the arrays.* that share lm_head\.weight$"):
+    with pytest.raises(ValueError, match=r"first delete the .*arrays.* that use lm_head\.weight$"):
         carry(model, budget=least // 2)
     del array
     carry(model, budget=least)
     assert type(state["lm_head.weight"]) is type(model.lm_head.weight.detach()) is not torch.Tensor
     assert not isinstance(state["lm_head.weight"], torch.nn.Parameter)
     assert all(torch.equal(state[name], value) for name, value in saved.state_dict().items())
+
+
+def linear_layers():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(8)))
+
+
+def traced(model):
+    return functools.partial(torch.jit.trace(model[0], torch.ones(128)), torch.ones(128))
+
+
+def made_from_an_array(model):
+    arrays = {"weight": numpy.ones((128, 128), "f4")}
+    model[0].load_state_dict({"weight": torch.from_numpy(arrays["weight"])}, assign=True)
+    return lambda: arrays["weight"]
+
+
+def loaded_and_kept(model, path):
+    spillfs.save(model.state_dict(), path)
+    model.load_state_dict(loaded := spillfs.load(path), assign=True)
+    return lambda: loaded["0.weight"]
+
+
+@pytest.mark.parametrize("user", [traced, made_from_an_array, loaded_and_kept])
+def test_other_users_of_a_weight_see_it_change(carry, scratch, user):
+    model = linear_layers()
+    look = user(model, scratch / "saved") if user is loaded_and_kept else user(model)
+    carry(model, spare=0)
+    model[0].weight.data.zero_()
+    assert not look().any() and type(model[-1].weight) is not torch.nn.Parameter
+
+
+def test_an_earlier_graph_holds_its_weights_until_backward_and_data_stays_unversioned(carry, scratch):
+    least, model = least_budget(linear_layers(), directory=scratch), linear_layers()
+    data, detached, loss = model[1].weight.data, model[1].weight.detach(), model(torch.ones(2, 128)).sum()
+    with pytest.raises(ValueError, match="first delete the earlier outputs"):
+        carry(model, budget=least)
+    loss.backward()
+    carry(model, budget=least)
+    losses = [model(torch.ones(2, 128)).sum() for _ in range(2)]
+    data.clamp_(-1, 1)
+    losses[0].backward()
+    detached.clamp_(-1, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        losses[1].backward()
 
 
 def test_inference_mode_takes_the_same_kernels(carry):

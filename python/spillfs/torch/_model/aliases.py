@@ -8,57 +8,73 @@ from __future__ import annotations
 import bisect
 import collections
 import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from .._tensors import is_plain
+from .._tensors import identity, is_plain
 
 
-def _addresses(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+def _addresses(start: int, itemsize: int, shape: Any, byte_strides: Any) -> range:
+    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
+    return range(start + sum(min(it, 0) for it in reaches), start + sum(max(it, 0) for it in reaches) + itemsize)
 
 
-def _is_in_memory(tensor: torch.Tensor, device: torch.device) -> bool:
-    # Fake and functional tensors of torch.compile have no storage to ask.
+def _span_of(tensor: torch.Tensor) -> range:
+    return _addresses(
+        tensor.data_ptr(), tensor.itemsize, tensor.shape, [it * tensor.itemsize for it in tensor.stride()]
+    )
+
+
+def _has_bytes_on(device: torch.device, tensor: torch.Tensor) -> bool:
+    # The tensors of `torch.compile` and `torch.func` have no storage to ask.
     has_storage = is_plain(tensor) and torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
-    return has_storage and tensor.device == device and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+    return has_storage and tensor.device == device and tensor.untyped_storage().nbytes() > 0
 
 
 class Aliases:
     """Of the parameters that are on `device`. On another device they are left behind, as `Module.to` leaves them."""
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
-        self._parameters = sorted(
-            (it for it in model.parameters() if _is_in_memory(it, device)), key=torch.Tensor.data_ptr
-        )
-        self._own = {id(each) for each in (*model.parameters(), *model.buffers())}
+        parameters = (it for it in model.parameters() if _has_bytes_on(device, it) and it.numel())
+        self._parameters = sorted(parameters, key=torch.Tensor.data_ptr)
+        self._spans = list(map(_span_of, self._parameters))
+        self._own = {id(each): each for each in (*model.parameters(), *model.buffers())}
         self._search(device)
         if self.held_in_place:
-            # Those that hold a parameter in place may be garbage.
+            # What holds a parameter in place may be garbage.
             gc.collect()
             self._search(device)
+
+    def _overlapping(self, span: range) -> Iterator[tuple[torch.Tensor, range]]:
+        first = max(bisect.bisect(self._spans, span.start, key=lambda each: each.start) - 1, 0)
+        for index in range(first, bisect.bisect_left(self._spans, span.stop, key=lambda each: each.start)):
+            if span.start < self._spans[index].stop:
+                yield self._parameters[index], self._spans[index]
 
     def _search(self, device: torch.device) -> None:
         #: The parameters that have an alias which cannot move.
         self.held_in_place: set[torch.Tensor] = set()
         self._movable: dict[torch.Tensor, list[torch.Tensor]] = collections.defaultdict(list)
-        objects = gc.get_objects() if self._parameters else []
-        tensors = [it for it in objects if type(it) in (torch.Tensor, torch.nn.Parameter) and id(it) not in self._own]
-        named = set(map(id, gc.get_referents(*(it for it in objects if type(it) in (dict, collections.OrderedDict)))))
-        spans = [_addresses(parameter) for parameter in self._parameters]
-        starts = [span.start for span in spans]
-        for tensor in (each for each in tensors if _is_in_memory(each, device)):
-            span = _addresses(tensor)
-            for index in range(max(bisect.bisect(starts, span.start) - 1, 0), bisect.bisect_left(starts, span.stop)):
-                parameter, outer = self._parameters[index], spans[index]
-                if span.start >= outer.stop:
-                    continue
+        if not self._parameters:
+            return
+        objects = gc.get_objects()
+        found = {id(it): it for it in objects if type(it) in (torch.Tensor, torch.nn.Parameter)} | self._own
+        users = _Users([each for each in found.values() if _has_bytes_on(device, each)], objects)
+        self.held_in_place.update(filter(users.has_unknown_user, self._parameters))
+        for tensor in (each for each in users.tensors if id(each) not in self._own and each.numel()):
+            for parameter, outer in self._overlapping(span := _span_of(tensor)):
                 is_inside = outer.start <= span.start and span.stop <= outer.stop
-                if is_inside and _can_move(tensor, parameter, is_named=id(tensor) in named):
+                if is_inside and _is_detached_view(tensor, parameter) and not users.holds_an_address(tensor):
                     self._movable[parameter].append(tensor)
                 else:
                     self.held_in_place.add(parameter)
+        # torch cannot resize memory that an array owns.
+        if not all(parameter.untyped_storage().resizable() for parameter in self._parameters):
+            for span in _spans_of_arrays(objects):
+                self.held_in_place.update(parameter for parameter, _ in self._overlapping(span))
 
     def take(self, parameter: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
         """Each alias that is to move with it, and how many elements after its first the alias begins."""
@@ -66,9 +82,46 @@ class Aliases:
         return [(alias, (alias.data_ptr() - parameter.data_ptr()) // parameter.itemsize) for alias in aliases]
 
 
-def _can_move(alias: torch.Tensor, parameter: torch.Tensor, *, is_named: bool) -> bool:
-    # A numpy array holds the address, and keeps it valid with a nameless tensor whose storage cannot be resized.
-    may_be_an_arrays = not (is_named or alias.untyped_storage().resizable())
+class _Users:
+    """Compares torch's counts of users with the tensors that Python has. A graph or TorchScript may hold others."""
+
+    def __init__(self, tensors: list[torch.Tensor], objects: list[object]) -> None:
+        bases = [tensor._base for tensor in tensors if tensor._base is not None]
+        self._views = collections.Counter(map(id, bases))
+        self.tensors = list({id(each): each for each in (*tensors, *filter(is_plain, bases))}.values())
+        self._on_storage = collections.Counter(identity(each.untyped_storage()) for each in self.tensors)
+        dictionaries = (it for it in objects if type(it) in (dict, collections.OrderedDict))
+        self._named = set(map(id, gc.get_referents(*dictionaries)))
+
+    def has_unknown_user(self, tensor: torch.Tensor) -> bool:
+        storage = identity(tensor.untyped_storage())
+        # The storage's own Python object is one user.
+        if torch._C._storage_Use_Count(storage) > self._on_storage[storage] + 1:
+            return True
+        known, count = 1 + self._views[id(tensor)], tensor._use_count  # type: ignore[attr-defined]
+        if count() > known and tensor.is_leaf and tensor.requires_grad:
+            # The node that accumulates its gradient reads no value. While it is held here, it counts for certain.
+            _node = torch.autograd.graph.get_gradient_edge(tensor).node
+            return bool(count() > known + 1)
+        return bool(count() > known)
+
+    def holds_an_address(self, alias: torch.Tensor) -> bool:
+        """`numpy()` keeps its array's address valid with a nameless tensor, whose storage cannot be resized."""
+        is_known = id(alias) in self._named or id(alias) in self._views or alias.untyped_storage().resizable()
+        return not is_known or self.has_unknown_user(alias)
+
+
+def _is_detached_view(alias: torch.Tensor, parameter: torch.Tensor) -> bool:
     is_ordinary = type(alias) is torch.Tensor and not (alias.requires_grad or alias.is_neg() or alias.is_inference())
-    is_alike = alias.dtype == parameter.dtype and (alias.data_ptr() - parameter.data_ptr()) % parameter.itemsize == 0
-    return is_ordinary and is_alike and not may_be_an_arrays
+    is_aligned = (alias.data_ptr() - parameter.data_ptr()) % parameter.itemsize == 0
+    return is_ordinary and alias.dtype == parameter.dtype and is_aligned
+
+
+def _spans_of_arrays(objects: list[object]) -> list[range]:
+    """The collector lists no array, and no dictionary that holds only arrays, but it lists what refers to them."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return []
+    referents = gc.get_referents(*objects)
+    unlisted = [it for it in referents if type(it) in (dict, tuple) and not gc.is_tracked(it)]
+    arrays = (it for it in (*referents, *gc.get_referents(*unlisted)) if type(it) is numpy.ndarray and it.size)
+    return [_addresses(it.ctypes.data, it.itemsize, it.shape, it.strides) for it in arrays]

@@ -114,10 +114,13 @@ class Filling:
         self._initialise()
 
     def _move(self, parameter: torch.Tensor, stored: StoredTensor) -> None:
-        aliases = self._aliases.take(parameter)
+        aliases = [(alias, offset, alias._version) for alias, offset in self._aliases.take(parameter)]
+        # A change through `data` does not count as one of the parameter, and a change through `detach()` does.
+        torch.autograd.graph.increment_version(parameter)
         _become(parameter, stored)
-        for alias, offset in aliases:
-            _become(alias, parameter.detach().as_strided(alias.shape, alias.stride(), offset).detach())
+        for alias, offset, version in aliases:
+            whole = parameter.data if alias._version == version else parameter.detach()
+            _become(alias, whole.as_strided(alias.shape, alias.stride(), offset).detach())
 
     def _refill(self, parameter: torch.Tensor, record: Record, source: Source) -> None:
         if record.update:

@@ -23,7 +23,7 @@ from .inventory import Inventory, is_routed
 from .parallel import DataParallel, leave_parameters_to_us
 from .record import Record
 from .report import ModelReport, readable
-from .shares import Needs, Shares, divide, slack_of
+from .shares import Shares, divide, slack_of
 from .tensor import record_of
 from .updates import DeferringOptimizer
 
@@ -43,7 +43,9 @@ def check_budget(budget: int, inventory: Inventory) -> None:
             f'the least that would do is budget="{math.ceil(least / unit)}{letter}"'
         )
         if held := [inventory.names[parameter][0] for parameter in inventory.held_in_place]:
-            message += f". To need less, first delete the arrays, views or other models that share {listed(held)}"
+            message += (
+                f". To need less, first delete the earlier outputs, arrays, views or models that use {listed(held)}"
+            )
         raise ValueError(message)
 
 
