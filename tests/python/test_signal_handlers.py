@@ -1,8 +1,10 @@
 """Calls that a signal's handler makes while another call is under way, as when a job saves on SIGTERM."""
 
+import functools
 import itertools
 import os
 import signal
+from pathlib import Path
 
 import numpy
 import pytest
@@ -14,10 +16,9 @@ from support.system import MIB, Child
 
 PACKAGE = os.path.dirname(spillfs.__file__)
 CALLS = {
-    "write": lambda mount, data: spillfs.write(mount / "other", data),
-    "same-file": lambda mount, data: spillfs.write(mount / "file", data, MIB // 2),
+    "write": lambda mount, data: spillfs.write(mount / "file", data, MIB // 2),
     "future": lambda mount, data: spillfs.write_async(mount / "other", data).result(),
-    "save": lambda mount, data: spillfs.save({"a": data}, mount / "saved", sync=False),
+    "threads": lambda mount, _: spillfs.read_many(mount, [("file", bytearray(9)) for _ in range(3)]),
     "save-async": lambda mount, data: spillfs.save_async({"a": data}, mount / "saved", sync=False).result(),
 }
 
@@ -78,3 +79,51 @@ def test_a_handler_never_gets_memory_that_the_suspended_call_gets():
         arrays = [*kept, *both, *(pool.array(4096) for _ in range(4))]
         assert not any(numpy.shares_memory(*pair) for pair in itertools.combinations(arrays, 2)), step
     assert step > 100
+
+
+@pytest.mark.parametrize("call", ["save-async", "write"])
+def test_a_handler_may_make_the_call_that_it_suspends_and_leaves_nothing_open(mount, call):
+    """Each round connects anew."""
+    data = spillfs.default_pool().array(4096)
+    for step in itertools.count(step=5):
+        work = functools.partial(CALLS[call], mount, data)
+        both = interrupted(work, step, work, PACKAGE, by_lines=True)
+        spillfs.disconnect()
+        assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().is_relative_to(mount.path)], step
+        if both is None:
+            break
+    assert step > 100
+
+
+def test_a_handler_may_save_an_offloaded_model_and_its_optimizer_while_they_train(carry, mount):
+    torch = pytest.importorskip("torch", reason="spillfs.torch needs torch")
+
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6)))
+        return model, torch.optim.Adam(model.parameters())
+
+    def step(model, optimizer):
+        model(torch.ones(2, 256)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def save(*_):
+        saves.append(spillfs.save(model.state_dict(), mount / "weights", sync=False))
+        torch.save(optimizer.state_dict(), mount / "optimizer")
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+
+    plain, (model, optimizer), saves, steps = build(), carry(*build(), spare=0), [], 0
+    before = signal.signal(signal.SIGVTALRM, save)
+    try:
+        save()
+        while len(saves) < 30:
+            step(model, optimizer)
+            steps += 1
+    finally:
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    for _ in range(steps):
+        step(*plain)
+    assert all(map(torch.equal, model.parameters(), plain[0].parameters()))

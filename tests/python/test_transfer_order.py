@@ -16,8 +16,9 @@ class Transfer:
 
     def __init__(self, file, is_write, start, end):
         location = types.SimpleNamespace(lasting_identity=file, path=b"/file")
-        self.earlier = order.preceding(location, is_write, start, end)
-        order.add(order.Started(location, is_write, start, end, self), self.earlier)
+        with order.guard.lock:
+            self.earlier = order.preceding(location, is_write, start, end)
+            order.add(order.Started(location, is_write, start, end, self), self.earlier)
 
     def waits_for(self, other):
         return any(one is other or one.waits_for(other) for one in self.earlier)

@@ -1,6 +1,7 @@
-"""Runs a function at a chosen step of another, as Python runs a signal's handler."""
+"""Sends a signal at a chosen step of a function."""
 
 import itertools
+import signal
 import sys
 
 
@@ -13,12 +14,17 @@ def interrupted(work, step, handler, within, *, by_lines=False):
             return None
         frame.f_trace_opcodes = not by_lines
         if next(steps) == step:
-            handled.append(handler())
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGUSR1)
         return trace
 
+    before = signal.signal(signal.SIGUSR1, lambda *_: handled.append(handler()))
     sys.settrace(trace)
     try:
         result = work()
     finally:
         sys.settrace(None)
-    return (result, *handled) if handled else None
+        signal.signal(signal.SIGUSR1, before)
+    is_sent = next(steps) > step
+    assert len(handled) == is_sent
+    return (result, *handled) if is_sent else None

@@ -1,12 +1,14 @@
 """Raises KeyboardInterrupt at random moments, and checks what follows. usage: interrupted.py DIRECTORY WORK COUNT"""
 
 import faulthandler
+import gc
 import os
 import random
 import signal
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import numpy
 
@@ -60,12 +62,8 @@ def state(number):
     assert all((saved[index]["momentum_buffer"] == index).all() for index in range(12))
 
 
-def interrupt(*_):
-    raise KeyboardInterrupt
-
-
 work, seconds, interrupted = globals()[name], 0, 0
-signal.signal(signal.SIGALRM, interrupt)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
 for number in range(int(count)):
     faulthandler.dump_traceback_later(60, exit=True)
     try:
@@ -79,4 +77,7 @@ for number in range(int(count)):
     seconds = time.perf_counter() - started
 spillfs.disconnect()
 assert not [left for left in os.listdir(directory) if "draft" in left]
+gc.collect()
+still_open = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+assert not [path for path in still_open if path.is_relative_to(directory)], still_open
 print(interrupted)

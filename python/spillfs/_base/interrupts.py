@@ -13,11 +13,11 @@ import concurrent.futures
 import contextlib
 import os
 import queue
-import signal
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import TypeVar
+
+from .signals import deferring_signals, may_run_handlers
 
 T = TypeVar("T")
 
@@ -92,35 +92,24 @@ class RunningFuture(concurrent.futures.Future[T]):
 
 
 class ForkSafeLock:
-    """A lock that a child process finds unlocked, whichever thread held it at the fork."""
+    """A lock that a child process finds unlocked, whichever thread held it at the fork.
+
+    No signal's handler runs under it, since the handler could change what the lock guards, or wait for a thread that
+    needs the lock.
+    """
 
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.lock = threading.RLock()
+        self.bare_lock = threading.RLock()
 
-    def is_held_by_this_thread(self) -> bool:
-        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        return self._without_signals() if may_run_handlers() else self.bare_lock
 
-
-@contextlib.contextmanager
-def deferring_ctrl_c() -> Iterator[None]:
-    """The first Ctrl-C takes effect when the block ends. A second one does at once, in case the work is stuck."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    deferred: list[FrameType | None] = []
-
-    def defer(number: int, frame: FrameType | None) -> None:
-        handler(number, deferred.pop()) if deferred else deferred.append(frame)
-
-    try:
-        signal.signal(signal.SIGINT, defer)
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if deferred:
-            handler(signal.SIGINT, deferred.pop())
+    @contextlib.contextmanager
+    def _without_signals(self) -> Iterator[None]:
+        with deferring_signals(), self.bare_lock:
+            yield

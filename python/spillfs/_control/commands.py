@@ -162,7 +162,7 @@ def stats(mount: Path) -> dict[str, Any]:
 def read_stats(mount: Path) -> dict[str, Any]:
     try:
         if (found := locate(mount).mount) is not None:
-            with open(open_special_file(found, b"stats", os.O_RDONLY), "rb") as file:
+            with open_special_file(found, b"stats", os.O_RDONLY) as stats, open(stats, "rb", closefd=False) as file:
                 parsed: dict[str, Any] = json.load(file)
             return parsed
     except OSError as error:

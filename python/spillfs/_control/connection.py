@@ -146,7 +146,8 @@ class Connection:
 
     def __init__(self, mount: MountId) -> None:
         self.name = os.fsdecode(mount.point)
-        self.descriptor = open_special_file(mount, b"control", os.O_RDWR)
+        self._file = open_special_file(mount, b"control", os.O_RDWR)
+        self.descriptor = int(self._file)
         self.broken: OSError | None = None
         self.point, self.alignment = mount.point, 1
         #: The generation of the mount table at which the daemon last answered.
@@ -163,7 +164,7 @@ class Connection:
         self.ticket_numbers = itertools.count(1)
         #: The unanswered tickets that futures wait for.
         self.watched: set[Ticket[Any]] = set()
-        self._batch_turns = [threading.Lock() for _ in range(_MOST_BATCHES)]
+        self._batch_turns = [threading.Lock() for _ in range(_MOST_BATCHES - 1)]
         self._pending: dict[int, Ticket[Any]] = {}
         #: What each `read` gave. It is changed only in place, since a suspended `read` still adds to it.
         self._received: list[bytes] = []
@@ -174,10 +175,12 @@ class Connection:
         self._watcher: queue.SimpleQueue[bool] | None = None
         self._watcher_guard = threading.RLock()
 
-    def batch_turn(self) -> threading.Lock:
-        """To be held while a batch is under way."""
+    def batch_turn(self) -> contextlib.AbstractContextManager[object]:
+        """To be held while a batch is under way. The main thread has its own, since a handler can suspend it."""
+        if threading.get_ident() == threading.main_thread().ident:
+            return contextlib.nullcontext()
         free = (turn for turn in self._batch_turns if not turn.locked())
-        return next(free, None) or self._batch_turns[next(self.ticket_numbers) % _MOST_BATCHES]
+        return next(free, None) or self._batch_turns[next(self.ticket_numbers) % len(self._batch_turns)]
 
     def await_room(self) -> None:
         if len(self._pending) >= _MOST_PENDING:
@@ -311,6 +314,6 @@ class Connection:
 
     def abandon(self) -> None:
         self.broken = self.broken or OSError(errno.ENOTCONN, "the connection belongs to the parent process")
-        descriptor, self.descriptor = self.descriptor, -1
+        self.descriptor = -1
         with contextlib.suppress(OSError):
-            os.close(descriptor)
+            self._file.close()

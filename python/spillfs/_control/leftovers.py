@@ -18,6 +18,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from .._base.descriptor import open_descriptor
 from . import commands
 from .location import Location
 
@@ -112,9 +113,7 @@ def _remove_if_abandoned(path: str, maker: _Maker, location: Location) -> None:
         return
     is_directory = stat.S_ISDIR(status.st_mode)
     # A file that has lost data cannot be opened for reading.
-    descriptor = os.open(path, (os.O_RDONLY if is_directory else os.O_WRONLY) | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
+    flags = (os.O_RDONLY if is_directory else os.O_WRONLY) | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open_descriptor(path, flags) as descriptor:
         if _is_abandoned(maker, descriptor, location):
             shutil.rmtree(path) if is_directory else os.unlink(path)
-    finally:
-        os.close(descriptor)

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
+from .._base.descriptor import Descriptor, open_descriptor
 from .._base.errors import mount_is_gone
 from .mount_table import Device, MountId, mount_table
 
@@ -94,17 +95,17 @@ def locate_descriptor(descriptor: int) -> Location:
 
 def locate(path: Path) -> Location:
     handle, location = open_handle(path)
-    os.close(handle)
+    handle.close()
     return location
 
 
-def open_handle(path: Path, create_mode: int | None = None, start: int | None = None) -> tuple[int, Location]:
+def open_handle(path: Path, create_mode: int | None = None, start: int | None = None) -> tuple[Descriptor, Location]:
     """An O_PATH descriptor, which the caller closes, and where it is.
 
     With `create_mode`, a missing file is made. A relative path begins at the directory `start`.
     """
     try:
-        handle = os.open(path, os.O_PATH, dir_fd=start)
+        handle = open_descriptor(path, os.O_PATH, dir_fd=start)
     except FileNotFoundError:
         handle = _open_from_parent(os.fsencode(path), create_mode, start)
     except OSError:
@@ -122,12 +123,12 @@ def open_handle(path: Path, create_mode: int | None = None, start: int | None = 
             if mount_table.has_lost_mounts() and os.path.isabs(path):
                 mount_table.holding(os.path.normpath(os.fsencode(path)))
     except BaseException:
-        os.close(handle)
+        handle.close()
         raise
     return handle, location
 
 
-def open_making_parents(path: str) -> tuple[int, Location]:
+def open_making_parents(path: str) -> tuple[Descriptor, Location]:
     """As `os.makedirs`, but never under a mount that has gone."""
     return outlasting_deletions(lambda: _open_making_parents(path))
 
@@ -143,7 +144,7 @@ def outlasting_deletions(attempt: Callable[[], T]) -> T:
     return attempt()
 
 
-def _open_making_parents(path: str) -> tuple[int, Location]:
+def _open_making_parents(path: str) -> tuple[Descriptor, Location]:
     try:
         return open_handle(path)
     except FileNotFoundError:
@@ -158,11 +159,11 @@ def _open_making_parents(path: str) -> tuple[int, Location]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        os.close(parent)
+        parent.close()
     return open_handle(path)
 
 
-def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -> int:
+def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -> Descriptor:
     """A file counts as missing, and is made, only in a directory whose mount has been checked."""
     directory = os.path.dirname(path.rstrip(b"/"))
     name = path[len(directory) :].lstrip(b"/")
@@ -177,7 +178,7 @@ def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -
             if create_mode is not None:
                 _create(name, create_mode, parent)
             try:
-                return os.open(name, os.O_PATH, dir_fd=parent)
+                return open_descriptor(name, os.O_PATH, dir_fd=parent)
             except FileNotFoundError:
                 if (target := _link_target(name.rstrip(b"/"), parent)) is not None:
                     break
@@ -186,7 +187,7 @@ def _open_from_parent(path: bytes, create_mode: int | None, start: int | None) -
                     raise
         return open_handle(target, create_mode, parent)[0]
     finally:
-        os.close(parent)
+        parent.close()
 
 
 def _create(name: bytes, mode: int, parent: int) -> None:
@@ -197,7 +198,7 @@ def _create(name: bytes, mode: int, parent: int) -> None:
     except FileExistsError:
         pass
     except OSError:
-        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode, dir_fd=parent))
+        open_descriptor(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode, dir_fd=parent).close()
 
 
 def _link_target(name: bytes, parent: int) -> bytes | None:
@@ -230,17 +231,17 @@ def _refuse_if_detached(location: Location) -> None:
 
 def _is_at_its_path(location: Location) -> bool:
     try:
-        handle = os.open(location.path, os.O_PATH)
+        handle = open_descriptor(location.path, os.O_PATH)
     except OSError:
         return False
     try:
         return _identity_of(handle) == location.identity
     finally:
-        os.close(handle)
+        handle.close()
 
 
-def open_special_file(mount: MountId, name: bytes, flags: int) -> int:
+def open_special_file(mount: MountId, name: bytes, flags: int) -> Descriptor:
     try:
-        return os.open(mount.point + b"/.spillfs/" + name, flags)
+        return open_descriptor(mount.point + b"/.spillfs/" + name, flags)
     except FileNotFoundError:
         raise mount_is_gone(mount.point) from None

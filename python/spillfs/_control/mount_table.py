@@ -45,13 +45,12 @@ class _MountTable:
             if inherited >= 0:
                 os.close(inherited)
             self._descriptor = os.open("/proc/self/mountinfo", os.O_RDONLY)
+            self._changes = select.poll()
+            self._changes.register(self._descriptor, select.POLLPRI)
             self._process, self._is_current = os.getpid(), False
-        # A poll object refuses a second call during the first, which a signal's handler can make.
-        changes = select.poll()
-        changes.register(self._descriptor, select.POLLPRI)
         # The kernel tells of a change once, so a read that fails or is interrupted must be made again.
         was_current, self._is_current = self._is_current, False
-        if changes.poll(0) or not was_current:
+        if self._changes.poll(0) or not was_current:
             self._read()
             self.generation += 1
         self._is_current = True
@@ -60,15 +59,14 @@ class _MountTable:
         with open("/proc/self/mountinfo", "rb") as table:
             rows = [line.split() for line in table]
         mounts: dict[bytes, MountId | None] = {}
-        devices = set()
+        self._devices = set()
         for row in rows:
             point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), row[4])
             major, minor = map(int, row[2].split(b":"))
-            devices.add((major, minor))
+            self._devices.add((major, minor))
             kind, source = row[row.index(b"-") + 1 :][:2]
             is_ours = kind.startswith(b"fuse") and source == b"spillfs"
             mounts[point + b"/"] = MountId(point, (major, minor)) if is_ours else None
-        self._devices = devices
         ours = tuple(prefix for prefix, mount in mounts.items() if mount)
         self._mounts = sorted((item for item in mounts.items() if item[0].startswith(ours)), key=lambda m: -len(m[0]))
         self._gone_prefixes = list(self._used_prefixes.difference(ours))

@@ -6,7 +6,6 @@ import bisect
 import contextlib
 import operator
 import os
-import threading
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -55,56 +54,35 @@ class _ByStart:
 
 
 class _Table:
-    """A signal's handler can start a transfer at any step of these methods, and the guard lets it in. So each step
-    leaves the table true, and the handler only reads it, and sets its transfer aside for the next call of `add`.
-    """
+    """Each step of its methods leaves it true, so that Ctrl-C loses no earlier transfer."""
 
     def __init__(self) -> None:
         #: Each file's transfers, by whether they write and by the bits of their length.
         self._by_file: dict[object, dict[tuple[bool, int], _ByStart]] = {}
-        self._set_aside: list[Started] = []
-        self._in_use = threading.Lock()
         self._until_sweep = 0
 
-    def _reading(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self._in_use.locked() else self._in_use
-
     def preceding(self, identity: object, is_write: bool, start: int, end: int) -> list[Started]:
-        with self._reading():
-            earlier = [
-                one
-                for one in self._set_aside.copy()
-                if one.location.lasting_identity == identity and (one.is_write or is_write)
-            ]
-            for (are_writes, _), some in self._by_file.get(identity, {}).items():
-                if are_writes or is_write:
-                    earlier += some.overlapping(start, end)
-                if are_writes and not is_write:
-                    # A write further on may be what makes the file long enough.
-                    earlier += [one for one in some.transfers[-1:] if one.start >= end]
-            return earlier
+        earlier = []
+        for (are_writes, _), some in self._by_file.get(identity, {}).items():
+            if are_writes or is_write:
+                earlier += some.overlapping(start, end)
+            if are_writes and not is_write:
+                # A write further on may be what makes the file long enough.
+                earlier += [one for one in some.transfers[-1:] if one.start >= end]
+        return earlier
 
     def all(self) -> list[Started]:
-        with self._reading():
-            lists = [some.transfers for on_file in self._by_file.values() for some in on_file.values()]
-            return [one for transfers in [self._set_aside, *lists] for one in transfers]
+        return [one for on_file in self._by_file.values() for some in on_file.values() for one in some.transfers]
 
     def add(self, started: Started, awaited: Container[Operation[Result]]) -> None:
-        if self._in_use.locked():
-            self._set_aside.append(started)
-            return
-        with self._in_use:
-            while self._set_aside:
-                self._insert(self._set_aside[0])
-                del self._set_aside[0]
-            for (are_writes, _), some in self._insert(started).items():
-                if are_writes or started.is_write:
-                    # A write replaces the transfers that it covers and waits for, since later ones will wait for it.
-                    some.drop_near(started.start, started.end, awaited if started.is_write else ())
-            # Sweeping only when the transfers have doubled keeps the cost constant.
-            self._until_sweep -= 1
-            if self._until_sweep < 0:
-                self._until_sweep = 64 + self._sweep()
+        for (are_writes, _), some in self._insert(started).items():
+            if are_writes or started.is_write:
+                # A write replaces the transfers that it covers and waits for, since later ones will wait for it.
+                some.drop_near(started.start, started.end, awaited if started.is_write else ())
+        # Sweeping only when the transfers have doubled keeps the cost constant.
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
+            self._until_sweep = 64 + self._sweep()
 
     def _insert(self, started: Started) -> dict[tuple[bool, int], _ByStart]:
         on_file = self._by_file.setdefault(started.location.lasting_identity, {})

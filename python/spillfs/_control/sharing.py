@@ -14,6 +14,7 @@ import socket
 from collections.abc import Callable
 from typing import TypeVar
 
+from .._base.descriptor import open_descriptor
 from .._base.errors import TransferError, about
 from .._memory.shared import SharedRange
 from .connection import Connection
@@ -90,11 +91,8 @@ def _register_by_socket(connection: Connection, descriptor: int) -> int:
     name, token = f"socket-{secrets.token_hex(16)}", secrets.token_hex(16).encode()
     with socket.socket(socket.AF_UNIX) as listener:
         # The path of a socket has at most 107 bytes.
-        directory = os.open(connection.point + b"/.spillfs", os.O_PATH)
-        try:
+        with open_descriptor(connection.point + b"/.spillfs", os.O_PATH) as directory:
             listener.bind(f"/proc/self/fd/{directory}/{name}")
-        finally:
-            os.close(directory)
         listener.listen()
         command = b"register-socket %b %b" % (name.encode(), token)
         ticket = connection.send(command, connection.name, lambda fields: int(fields[b"buffer"]))

@@ -85,11 +85,6 @@ class BufferPool:
         return self._allocate_for(Use.BUFFER, parse_size(nbytes, "nbytes"))
 
     def _allocate_for(self, use: Use, nbytes: int) -> Buffer:
-        # A signal's handler may have suspended a call that is changing this pool, so it gets a pool of its own.
-        pool = ExactPool(self.limit) if _guard.is_held_by_this_thread() else self
-        return pool._new_buffer(use, nbytes)
-
-    def _new_buffer(self, use: Use, nbytes: int) -> Buffer:
         length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
         block = self._try_allocate(length, use) or self._allocate_patiently(length, use)
         memory = (ctypes.c_ubyte * length).from_address(block.address)
@@ -262,7 +257,7 @@ def _drop(dropped: collections.deque[_Block], block: _Block, _pool: BufferPool) 
 
 def _before_fork() -> None:
     """Holds the lock until the fork is over, so that the child finds no segment half made."""
-    _guard.lock.acquire()
+    _guard.bare_lock.acquire()
     for pool in list(_pools):
         pool._stop_sharing_ordinary_memory()
 
@@ -273,7 +268,7 @@ def _after_fork_in_child() -> None:
 
 
 os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _guard.lock.release(), after_in_child=_after_fork_in_child
+    before=_before_fork, after_in_parent=lambda: _guard.bare_lock.release(), after_in_child=_after_fork_in_child
 )
 _default = BufferPool()
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, Literal
 
+from .._base.descriptor import open_descriptor
 from .._base.errors import about
 from .._base.operation import Operation, Result, let_end
 from .._control.location import Path, open_handle
@@ -61,12 +62,8 @@ def load(
 
 def _has_header(path: str) -> bool:
     """Any name will do for a safetensors file. Its first eight bytes, a length, always have a zero, and JSON none."""
-    handle, _ = open_handle(path)
-    try:
-        with open(f"/proc/self/fd/{handle}", "rb") as file:
-            return 0 in file.read(8)
-    finally:
-        os.close(handle)
+    with open_handle(path)[0] as handle, open(f"/proc/self/fd/{handle}", "rb") as file:
+        return 0 in file.read(8)
 
 
 def _check_names(path: str, chosen: list[str], known: Container[str]) -> None:
@@ -77,15 +74,10 @@ def _check_names(path: str, chosen: list[str], known: Container[str]) -> None:
 def _load_file(path: str, names: list[str] | None, device: object, framework: str | None) -> dict[str, Any]:
     await_saves(path)
     try:
-        handle, _ = open_handle(path)
-        try:
-            descriptor = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-        finally:
-            os.close(handle)
-        try:
+        with open_handle(path)[0] as handle:
+            descriptor = open_descriptor(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+        with descriptor:
             return _load(descriptor, path, names, device, framework)
-        finally:
-            os.close(descriptor)
     except OSError as error:
         raise about(path, error) from None
 

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 
+from .._base.descriptor import Descriptor, duplicate, open_descriptor
 from .._control import leftovers
 from .._control.location import open_making_parents
 
@@ -19,7 +20,8 @@ class Draft:
     """It has no name, so a process that is killed leaves nothing. Where that cannot be, it has a hidden one."""
 
     def __init__(self) -> None:
-        self.directory = self.file = -1
+        self.directory: int = -1
+        self.file: int = -1
         self._hidden_name: str | None = None
         self._maker = os.getpid()
 
@@ -27,12 +29,12 @@ class Draft:
         """Makes missing parents. Whatever happens, the caller closes it."""
         self.directory, self._location = open_making_parents(directory)
         try:
-            self.file = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=self.directory)
+            self.file = open_descriptor(".", os.O_WRONLY | os.O_TMPFILE, 0o666, dir_fd=self.directory)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
                 raise
             name = self._hide()
-            self.file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self.directory)
+            self.file = open_descriptor(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self.directory)
             leftovers.lock(self.file, self._location)
 
     def _hide(self) -> str:
@@ -46,7 +48,7 @@ class Draft:
 
     def finish_writing(self) -> None:
         """On a mount, this is where a lost write is reported."""
-        os.close(os.dup(self.file))
+        duplicate(self.file).close()
 
     def _link(self, name: str) -> None:
         os.link(f"/proc/self/fd/{self.file}", name, dst_dir_fd=self.directory)
@@ -69,11 +71,8 @@ class Draft:
         self._hidden_name = None
 
     def sync_directory(self) -> None:
-        descriptor = os.open(".", os.O_RDONLY, dir_fd=self.directory)
-        try:
+        with open_descriptor(".", os.O_RDONLY, dir_fd=self.directory) as descriptor:
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
     def close(self) -> None:
         if self._hidden_name is not None and self._maker == os.getpid():
@@ -81,7 +80,8 @@ class Draft:
                 os.unlink(self._hidden_name, dir_fd=self.directory)
         descriptors, self.file, self.directory, self._hidden_name = (self.file, self.directory), -1, -1, None
         for descriptor in descriptors:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
+            if isinstance(descriptor, Descriptor):
+                with contextlib.suppress(OSError):
+                    descriptor.close()
 
     __del__ = close

@@ -9,6 +9,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator
 
+from .._base.descriptor import Descriptor, open_descriptor
 from .._base.errors import failure
 from .._base.operation import Result, in_parallel
 from .._memory.region import Memory
@@ -51,13 +52,8 @@ def move(request: Request, descriptor: int, memory: Memory, *, try_direct: bool)
     return Result(request.nbytes, "file")
 
 
-@contextlib.contextmanager
-def _reopened(descriptor: int, for_writing: bool, flags: int = 0) -> Iterator[int]:
-    again = os.open(f"/proc/self/fd/{descriptor}", (os.O_WRONLY if for_writing else os.O_RDONLY) | flags)
-    try:
-        yield again
-    finally:
-        os.close(again)
+def _reopened(descriptor: int, for_writing: bool, flags: int = 0) -> Descriptor:
+    return open_descriptor(f"/proc/self/fd/{descriptor}", (os.O_WRONLY if for_writing else os.O_RDONLY) | flags)
 
 
 def _move_piece(request: Request, descriptor: int, view: memoryview, offset: int) -> None:

@@ -107,7 +107,7 @@ def _attempt(direction: Direction, directory: Path, items: Sequence[Item], outco
 def _directory_for(direction: Direction, directory: Path) -> Location | None:
     if direction is Direction.WRITE:
         handle, location = open_making_parents(os.fsdecode(directory))
-        os.close(handle)
+        handle.close()
         return location
     with contextlib.suppress(FileNotFoundError):
         return locate(directory)

@@ -151,7 +151,7 @@ def _open_and_start(request: Request, path: Path, job: _Job) -> Operation[Result
     try:
         return _start(request, location, job, handle, is_callers=False)
     finally:
-        os.close(handle)
+        handle.close()
 
 
 def _start(request: Request, location: Location, job: _Job, descriptor: int, *, is_callers: bool) -> Operation[Result]:

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 
+from .._base.descriptor import Descriptor, duplicate, open_descriptor
 from .._base.errors import TransferError, about, failure
 from .._base.operation import Operation, Result
 from .._control import order
@@ -30,13 +31,15 @@ class ThreadedTransfer:
         self.earlier: list[Operation[Result]] = []
         self._connection: Connection | None = None
         #: Opened ahead, so that the caller may close, rename or remove the file meanwhile.
-        self._descriptor: int | None = None
+        self._descriptor: Descriptor | None = None
         self._has_path = True
 
     def open_handle(self, handle: int, connection: Connection | None) -> None:
         """Never by path, which may lead under the mount by now."""
         self._connection = connection
-        self._descriptor = os.open(f"/proc/self/fd/{handle}", os.O_WRONLY if self.request.is_write else os.O_RDONLY)
+        self._descriptor = open_descriptor(
+            f"/proc/self/fd/{handle}", os.O_WRONLY if self.request.is_write else os.O_RDONLY
+        )
 
     def open_descriptor(self, descriptor: int, connection: Connection | None) -> None:
         self._connection, self._has_path = connection, False
@@ -44,9 +47,9 @@ class ThreadedTransfer:
         access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _ACCESS
         if self.location.mount is not None and access != os.O_RDONLY:
             with contextlib.suppress(OSError):
-                self._descriptor = os.open(f"/proc/self/fd/{descriptor}", access)
+                self._descriptor = open_descriptor(f"/proc/self/fd/{descriptor}", access)
         if self._descriptor is None:
-            self._descriptor = os.dup(descriptor)
+            self._descriptor = duplicate(descriptor)
 
     def _open_again(self) -> None:
         # A crash may have taken an expendable file, and any write would then make it anew.
@@ -61,7 +64,7 @@ class ThreadedTransfer:
                 )
             self.open_handle(handle, connection)
         finally:
-            os.close(handle)
+            handle.close()
 
     def run(self) -> Result:
         try:
@@ -80,10 +83,10 @@ class ThreadedTransfer:
             result = self._move(descriptor)
         except BaseException:
             with contextlib.suppress(OSError):
-                os.close(descriptor)
+                descriptor.close()
             raise
         # On a mount, this is where a lost write is reported.
-        os.close(descriptor)
+        descriptor.close()
         return result
 
     def _move_host(self, descriptor: int) -> Result:

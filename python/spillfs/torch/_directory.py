@@ -13,6 +13,7 @@ from concurrent.futures import Future
 
 import torch
 
+from .._base.descriptor import Descriptor, open_descriptor
 from .._base.errors import about
 from .._base.operation import Result
 from .._control import commands, leftovers, sessions
@@ -22,7 +23,7 @@ from ._host_tier import HostTier
 
 _PREFIXES = ("activations", "optimizers", "weights")
 #: By path: the descriptor that holds the directory's lock, and where its parent is.
-_locks: dict[str, tuple[int, Location]] = {}
+_locks: dict[str, tuple[Descriptor, Location]] = {}
 
 
 class SwapDirectory:
@@ -108,12 +109,12 @@ def _make_private_directory(parent: str, prefix: str) -> tuple[str, bool]:
     try:
         leftovers.remove_abandoned(handle, location, _PREFIXES)
         os.mkdir(name, 0o700, dir_fd=handle)
-        _locks[path] = os.open(name, os.O_RDONLY, dir_fd=handle), location
+        _locks[path] = open_descriptor(name, os.O_RDONLY, dir_fd=handle), location
         leftovers.lock(*_locks[path])
     except OSError as error:
         raise OSError(error.errno, error.strerror, parent) from None
     finally:
-        os.close(handle)
+        handle.close()
     return path, location.mount is not None
 
 
@@ -121,7 +122,7 @@ def _unlock(path: str) -> None:
     if held := _locks.pop(path, None):
         leftovers.disown_lock(held[0])
         with contextlib.suppress(OSError):
-            os.close(held[0])
+            held[0].close()
 
 
 def _let_go_of_mounts(inside: bytes | None) -> None:
@@ -133,7 +134,7 @@ def _let_go_of_mounts(inside: bytes | None) -> None:
 def _close_inherited_locks() -> None:
     while _locks:
         with contextlib.suppress(OSError):
-            os.close(_locks.popitem()[1][0])
+            _locks.popitem()[1][0].close()
 
 
 def _remove(path: str, owner: int) -> None:

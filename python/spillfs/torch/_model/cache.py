@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..._base.interrupts import deferring_ctrl_c
+from ..._base.signals import deferring_signals
 from .._directory import SwapDirectory
 from .._heap import HeapTrimmer
 from .._paging import Pager
@@ -50,11 +50,11 @@ class Cache:
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Ctrl-C waits for its end, as it does for one of torch's operators."""
+        """Signals wait for its end, as they do for one of torch's operators."""
         if self.directory.is_inherited:
             raise RuntimeError("a forked child cannot use offloaded weights, since its parent goes on changing them")
         is_nested = self._owner == threading.get_ident()
-        with contextlib.nullcontext() if is_nested else deferring_ctrl_c(), self._lock:
+        with contextlib.nullcontext() if is_nested else deferring_signals(), self._lock:
             try:
                 self._owner = threading.get_ident()
                 self.window.follow_stream()

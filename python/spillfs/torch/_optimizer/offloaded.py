@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..._base.signals import deferring_handlers
 from .._budget import Budget, BudgetRule
 from .._directory import SwapDirectory
 from .._tensors import outside_compilation
@@ -300,6 +301,11 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     def _step_by_chunk(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        with deferring_handlers():
+            self._update_what_is_due()
+        return loss
+
+    def _update_what_is_due(self) -> None:
         self._end_backward()
         store = self._store
         due = [
@@ -312,7 +318,6 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             self._check_pieces(chunk)
         self._stream.directory.mark("optimizer")
         self._update_all(due)
-        return loss
 
     def _end_backward(self) -> None:
         self._group_parameters() if self._updated else self._begin_step()

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..._base.interrupts import deferring_ctrl_c
+from ..._base.signals import deferring_handlers, deferring_signals
 from .._paging import file_mappings, page_out_around
 from .chunk import Chunk, State, is_streamed
 from .grouping import MASTER, group, needs_master
@@ -113,22 +113,23 @@ class StateStore:
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
         """The state counts as failed until this has ended well, wherever an interruption comes."""
-        self.check_usable()
-        self.failure = "it was interrupted"
-        try:
-            with torch.no_grad():
-                yield
-        except BaseException as error:
-            self.failure = f"{type(error).__name__}: {error}"
-            raise
-        self.failure = None
+        with deferring_handlers():
+            self.check_usable()
+            self.failure = "it was interrupted"
+            try:
+                with torch.no_grad():
+                    yield
+            except BaseException as error:
+                self.failure = f"{type(error).__name__}: {error}"
+                raise
+            self.failure = None
 
     def _copy(self, layout: Layout, file: MappedFile | None) -> States:
-        self.stream.finish_writes()
-        self._is_reading = True
-        with torch.inference_mode(False), torch.no_grad():
+        with deferring_handlers(), torch.inference_mode(False), torch.no_grad():
+            self.stream.finish_writes()
+            self._is_reading = True
             copies = layout.copy_to_memory(self.stream) if file is None else layout.copy_to_file(self.stream, file)
-        self._is_reading = False
+            self._is_reading = False
         return copies
 
     def new_file(self) -> MappedFile:
@@ -291,7 +292,7 @@ class StateStore:
         returning |= {each for each in self._deleted if each not in self.loans}
         if returning:
             # To the program this is no change, so an interruption must not cost it the optimizer.
-            with deferring_ctrl_c(), torch.inference_mode(False), self.changing():
+            with deferring_signals(), torch.inference_mode(False), self.changing():
                 self._store(returning, [])
         self._kept_bytes = self._lent_bytes = sum(self._size_of(each) for each in lent)
         self._last = None

@@ -54,7 +54,7 @@ class DaemonTrace:
             except OSError:
                 # The daemon has gone, and what it sent until then is kept.
                 break
-        os.close(self._descriptor)
+        self._descriptor.close()
 
     def stop(self) -> None:
         self._is_over = True
