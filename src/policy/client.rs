@@ -9,7 +9,7 @@ use super::idle_timer::IdleTimer;
 use super::learned::{Learned, Match};
 use super::lookahead::{Conditions, Fetch};
 use super::pause::PauseShare;
-use super::period::tolerance;
+use super::period::{single_step, tolerance};
 use super::plan::Plan;
 use super::working_set::WorkingSet;
 use super::{Access, Forecast, Prediction, PredictorLimits};
@@ -115,6 +115,7 @@ impl ClientModel {
         let Some(period) = self.learned.period.filter(|&period| self.plan.is_none() && period < history.len()) else {
             return;
         };
+        let period = single_step(history, period);
         // The extents of the latest step have no successors yet.
         let (first, end) = (history.end() - history.len(), history.end() - period);
         let ticks = history.tick_at(history.end() - 1, 0, 0).saturating_sub(history.tick_at(end - 1, 0, 0));

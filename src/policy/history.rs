@@ -19,6 +19,8 @@ pub const LONGEST_EXTENT: u64 = GIB;
 pub const PAUSE_DISORDER: u64 = 3;
 /// Beyond one for each block, this many later extents are searched for a block's next use.
 const MOST_SUCCESSORS: u64 = 64;
+/// This many earlier accesses of a block are searched for one that an extent repeats.
+const MOST_PREDECESSORS: usize = 16;
 /// The forecast tick of a block whose overwrite will not pass through the cache.
 pub const NEVER: u64 = u64::MAX / 4;
 /// Estimates of the memory that an entry takes, with the overhead of its tree and the allocator.
@@ -200,6 +202,15 @@ impl History {
     pub fn before(&self, index: u64) -> Option<u64> {
         let distance = u64::from(self.get(index)?.previous);
         index.checked_sub(distance).filter(|&earlier| distance > 0 && earlier >= self.first)
+    }
+
+    /// The recent extents that touched a block of the one at `index` in the same direction, the latest first.
+    pub fn occurrences_before(&self, index: u64) -> impl Iterator<Item = u64> {
+        let earlier = std::iter::successors(self.before(index), |&earlier| self.before(earlier));
+        let is_alike = move |earlier: &u64| {
+            self.get(index).is_some_and(|extent| self.overlaps(*earlier, &extent.addresses(), extent.is_write))
+        };
+        earlier.take(MOST_PREDECESSORS).filter(is_alike)
     }
 
     pub fn overlaps(&self, index: u64, addresses: &Span, is_write: bool) -> bool {

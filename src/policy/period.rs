@@ -7,14 +7,23 @@
 use super::history::History;
 
 const MOST_CANDIDATES: usize = 32;
-/// How many earlier accesses of a block are tried as one period ago.
-const PROPOSALS: usize = 16;
 pub const MOST_DISORDER: u64 = 12;
+/// A longer period is sampled, so that reading the stats holds up no client.
+pub const MOST_EXTENTS_EXAMINED: u64 = 4096;
 const TRUSTED_SCORE: u64 = 20;
 
 /// How far, in extents, an access may be from its place in the last step and still match.
 pub fn tolerance(period: u64) -> u64 {
     (period / 16).min(MOST_DISORDER)
+}
+
+/// The length of one step, given a period that the history holds. After disorder a multiple of the step may lead, since
+/// it tolerates more. That predicts as well, but figures for a step would be too large.
+pub fn single_step(history: &History, period: u64) -> u64 {
+    let sample = (history.end() - period..history.end()).step_by((period / MOST_EXTENTS_EXAMINED + 1) as usize);
+    let distance = |index| history.occurrences_before(index).next().map_or(period, |earlier| index - earlier);
+    let longest = sample.map(distance).max().unwrap_or(1);
+    period / ((period + longest / 2) / longest).max(1)
 }
 
 struct CandidatePeriod {
@@ -76,8 +85,7 @@ impl PeriodDetector {
         let (addresses, is_write) = history.get(now).map(|extent| (extent.addresses(), extent.is_write))?;
         let repeats = |index| index < now && history.overlaps(index, &addresses, is_write);
         self.candidates.retain_mut(|candidate| candidate.judge(now, weight, repeats));
-        let occurrences = std::iter::successors(history.before(now), |&index| history.before(index));
-        for earlier in occurrences.take(PROPOSALS).filter(|&index| repeats(index)) {
+        for earlier in history.occurrences_before(now) {
             let is_explained = self.candidates.iter().any(|candidate| candidate.matched == Some(earlier));
             if !is_explained && self.candidates.len() < MOST_CANDIDATES {
                 self.candidates.push(CandidatePeriod::new(now - earlier, Some(earlier)));

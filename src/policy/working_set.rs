@@ -6,10 +6,9 @@
 use serde::Serialize;
 
 use super::history::History;
+use super::period::MOST_EXTENTS_EXAMINED;
 use crate::base::ranges::{Span, length};
 
-/// A longer step is sampled, so that reading the stats holds up no client.
-const MOST_EXTENTS_EXAMINED: u64 = 4096;
 /// Room is counted for each of this many equal parts of a step.
 const PHASES: usize = 32;
 

@@ -298,3 +298,18 @@ fn the_stats_foretell_what_half_or_twice_the_cache_would_read() {
         assert!((0.85..1.1).contains(&share_of_the_files), "{share_of_the_files}");
     });
 }
+
+/// A period of two steps tolerates more disorder than one of a single step, and so can take the lead.
+#[test]
+fn the_stats_describe_one_step_after_a_read_was_overtaken() {
+    check(|| {
+        let pass = loop_over(1, 32);
+        let (fixture, mut disordered) = (prepared(&pass, Learning::On), pass.clone());
+        disordered[10..15].rotate_left(1);
+        for pass in [&pass, &pass, &pass, &pass, &disordered, &pass, &pass, &pass, &pass] {
+            replay(&fixture, pass);
+        }
+        let step = &stats_of(&fixture.volume)["step"];
+        assert_eq!(["read_bytes", "working_set_bytes"].map(|name| step[name].as_u64().unwrap()), [32 * BLOCK; 2]);
+    });
+}
