@@ -353,6 +353,7 @@ def loaded_and_kept(model, path):
     return lambda: loaded["0.weight"]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize("user", [traced, made_from_an_array, loaded_and_kept])
 def test_other_users_of_a_weight_see_it_change(carry, scratch, user):
     model = linear_layers()

@@ -58,7 +58,10 @@ class Aliases:
         #: The parameters that have an alias which cannot move.
         self.held_in_place: set[torch.Tensor] = set()
         self._movable: dict[torch.Tensor, list[torch.Tensor]] = collections.defaultdict(list)
-        if not self._parameters:
+        # The search takes a good part of a second in a large program. torch cannot resize memory that an array owns.
+        may_be_arrays = not all(parameter.untyped_storage().resizable() for parameter in self._parameters)
+        own = _Users([each for each in self._own.values() if _has_bytes_on(device, each)], [])
+        if not (may_be_arrays or any(map(own.has_unknown_user, self._parameters))):
             return
         objects = gc.get_objects()
         found = {id(it): it for it in objects if type(it) in (torch.Tensor, torch.nn.Parameter)} | self._own
@@ -71,8 +74,7 @@ class Aliases:
                     self._movable[parameter].append(tensor)
                 else:
                     self.held_in_place.add(parameter)
-        # torch cannot resize memory that an array owns.
-        if not all(parameter.untyped_storage().resizable() for parameter in self._parameters):
+        if may_be_arrays:
             for span in _spans_of_arrays(objects):
                 self.held_in_place.update(parameter for parameter, _ in self._overlapping(span))
 
