@@ -62,6 +62,10 @@ def state(number):
     assert all((saved[index]["momentum_buffer"] == index).all() for index in range(12))
 
 
+def open_paths():
+    return [Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()]
+
+
 work, seconds, interrupted = globals()[name], 0, 0
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for number in range(int(count)):
@@ -75,9 +79,13 @@ for number in range(int(count)):
     started = time.perf_counter()
     work(2 * number + 1)
     seconds = time.perf_counter() - started
+if name == "state":
+    optimizer.close()
 spillfs.disconnect()
 assert not [left for left in os.listdir(directory) if "draft" in left]
-gc.collect()
-still_open = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
-assert not [path for path in still_open if path.is_relative_to(directory)], still_open
+deadline = time.monotonic() + 20
+while still_open := [path for path in open_paths() if path.is_relative_to(directory)]:
+    assert time.monotonic() < deadline, still_open
+    gc.collect()
+    time.sleep(0.01)
 print(interrupted)

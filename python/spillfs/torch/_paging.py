@@ -15,6 +15,7 @@ from typing import IO
 import torch
 
 from .._base.interrupts import ForkSafeLock
+from .._base.signals import deferring_signals
 from .._memory.segment import HUGE_PAGE
 
 _MADV_PAGEOUT, _MAP_FIXED = 21, 0x10
@@ -69,32 +70,41 @@ class Pager:
 
     def __init__(self, slack: int) -> None:
         self.slack = slack
-        self._regions: set[Region] = set()
+        #: With the memory that each was given out as.
+        self._regions: dict[Region, weakref.ref[object]] = {}
         self._is_watching = False
         self._lowest = 0
         _pagers.add(self)
 
     def map(self, region: Region) -> memoryview:
         """The region stays mapped for as long as anything refers to the result."""
-        with _guard.lock:
+        with deferring_signals(), _guard.lock:
             region.map()
             memory = (ctypes.c_ubyte * region.nbytes).from_address(region.address)
             weakref.finalize(memory, self._unmap, region).atexit = False
-            self._regions.add(region)
+            self._regions[region] = weakref.ref(memory)
             if not self._is_watching:
                 self._is_watching, self._lowest = True, _mapped_bytes()
                 _thread.start_new_thread(self._keep_paging_out, ())
         return memoryview(memory).cast("B")
 
     def _unmap(self, region: Region) -> None:
+        place = ctypes.c_void_p(region.address), ctypes.c_size_t(region.nbytes)
         with _guard.lock:
-            if region.on_end:
+            if region in self._regions and region.on_end:
                 region.on_end(region)
-            self._regions.discard(region)
-            _libc.munmap(ctypes.c_void_p(region.address), ctypes.c_size_t(region.nbytes))
+            if region in self._regions:
+                del self._regions[region]
+                _libc.munmap(*place)
+
+    def _unmap_abandoned(self) -> None:
+        """Ctrl-C can cut a finalizer short, and Python does not run it again."""
+        for region in [region for region, memory in self._regions.copy().items() if memory() is None]:
+            self._unmap(region)
 
     def _keep_paging_out(self) -> None:
         while True:
+            self._unmap_abandoned()
             with _guard.lock:
                 if not self._regions:
                     self._is_watching = False

@@ -13,6 +13,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..._base.descriptor import duplicate
+from ..._base.signals import deferring_signals
 from .._paging import Pager, Region
 
 _F_GET_SEALS = 1034
@@ -22,7 +24,9 @@ class MappedFile:
     """It grows by a region at a time, and goes with the last tensor that lies in one."""
 
     def __init__(self, directory: str, slack: int) -> None:
-        self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+        # Ctrl-C would otherwise leak the descriptor.
+        with deferring_signals():
+            self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
         self._size, self._pager = 0, Pager(slack)
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
         self._on_change: Callable[[], object] | None = None
@@ -43,7 +47,7 @@ class MappedFile:
 
     def _flush(self) -> None:
         """On a mount, this hands changed pages to the daemon, and is where a lost write is reported."""
-        os.close(os.dup(self._file.fileno()))
+        duplicate(self._file.fileno()).close()
 
     def _is_in_tmpfs(self) -> bool:
         """Only such files have seals."""
