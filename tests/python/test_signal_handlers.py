@@ -4,12 +4,14 @@ import functools
 import itertools
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import pytest
 
 import spillfs
+from spillfs._base.signals import deferring_signals
 from spillfs._control import reading_turns
 from support.handlers import interrupted
 from support.system import MIB, Child
@@ -127,3 +129,13 @@ def test_a_handler_may_save_an_offloaded_model_and_its_optimizer_while_they_trai
     for _ in range(steps):
         step(*plain)
     assert all(map(torch.equal, model.parameters(), plain[0].parameters()))
+
+
+def test_a_child_that_is_forked_while_signals_wait_gets_its_own():
+    def in_child():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return True
+
+    with deferring_signals(), ThreadPoolExecutor() as threads:
+        assert threads.submit(lambda: Child(in_child).result()).result()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -82,3 +83,14 @@ def _deliver(deferrals: list[_Deferral]) -> None:
 def deferring_handlers() -> contextlib.AbstractContextManager[None]:
     """For work that is safe from Ctrl-C, which it defers only if the program has handlers of its own."""
     return deferring_signals() if may_run_handlers() else contextlib.nullcontext()
+
+
+def _stop_deferring() -> None:
+    """A child that another thread has forked never reaches the end of the main thread's block."""
+    for handler in map(_signal.getsignal, _NUMBERS):
+        if isinstance(handler, _Deferral):
+            handler.block.clear()
+            handler.calls.clear()
+
+
+os.register_at_fork(after_in_child=_stop_deferring)
