@@ -9,7 +9,7 @@ use super::idle_timer::IdleTimer;
 use super::learned::{Learned, Match};
 use super::lookahead::{Conditions, Fetch};
 use super::pause::PauseShare;
-use super::period::{single_step, tolerance};
+use super::period::{single_step, tolerance, whole_step};
 use super::plan::Plan;
 use super::working_set::WorkingSet;
 use super::{Access, Forecast, Prediction, PredictorLimits};
@@ -119,9 +119,17 @@ impl ClientModel {
         // The extents of the latest step have no successors yet.
         let (first, end) = (history.end() - history.len(), history.end() - period);
         let ticks = history.tick_at(history.end() - 1, 0, 0).saturating_sub(history.tick_at(end - 1, 0, 0));
-        if now.saturating_sub(self.last_tick) <= 2 * ticks {
-            working_set.add(history, end.saturating_sub(period).max(first)..end, period, ticks, self.limits.block_size);
+        if now.saturating_sub(self.last_tick) > 2 * ticks {
+            return;
         }
+        let (indices, period, ticks) = match whole_step(history, end, period) {
+            Some(step) => {
+                let [start, stop] = [step.start, step.end].map(|index| history.tick_at(index, 0, 0));
+                (step.clone(), length(&step), stop.saturating_sub(start))
+            }
+            None => (end.saturating_sub(period).max(first)..end, period, ticks),
+        };
+        working_set.add(history, indices, period, ticks, self.limits.block_size);
     }
 
     pub fn fetched(&mut self, fetch: &Fetch, blocks: u64) {

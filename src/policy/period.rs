@@ -5,6 +5,7 @@
 //! that of the micro-batches inside it.
 
 use super::history::History;
+use crate::base::ranges::Span;
 
 const MOST_CANDIDATES: usize = 32;
 pub const MOST_DISORDER: u64 = 12;
@@ -24,6 +25,20 @@ pub fn single_step(history: &History, period: u64) -> u64 {
     let distance = |index| history.occurrences_before(index).next().map_or(period, |earlier| index - earlier);
     let longest = sample.map(distance).max().unwrap_or(1);
     period / ((period + longest / 2) / longest).max(1)
+}
+
+/// The extents of one whole step that ends a little before `end`, from one extent up to its repetition. Requests that
+/// overtake each other split extents, so `period` extents may be a little more or less than a step.
+pub fn whole_step(history: &History, end: u64, period: u64) -> Option<Span> {
+    let margin = 2 * tolerance(period);
+    (margin..=2 * margin).filter_map(|back| end.checked_sub(back)).find_map(|last| {
+        let addresses = history.get(last)?.addresses();
+        let is_first = |first: &u64| {
+            (last - first).abs_diff(period) <= margin
+                && history.get(*first).is_some_and(|it| it.addresses() == addresses)
+        };
+        Some(history.occurrences_before(last).find(is_first)?..last)
+    })
 }
 
 struct CandidatePeriod {

@@ -313,3 +313,21 @@ fn the_stats_describe_one_step_after_a_read_was_overtaken() {
         assert_eq!(["read_bytes", "working_set_bytes"].map(|name| step[name].as_u64().unwrap()), [32 * BLOCK; 2]);
     });
 }
+
+#[test]
+fn the_stats_describe_a_whole_step_after_a_read_was_split() {
+    check(|| {
+        let pass = loop_over(1, 32);
+        let (fixture, mut split) = (prepared(&pass, Learning::On), pass.clone());
+        let part = |pages: std::ops::Range<u64>| Access {
+            span: 10 * BLOCK + pages.start * PAGE..10 * BLOCK + pages.end * PAGE,
+            ..read(0, 10)
+        };
+        split.splice(10..11, [part(15..16), part(0..1), part(1..15)]);
+        for (number, pass) in [&pass, &pass, &pass, &pass, &split, &pass, &pass, &pass].into_iter().enumerate() {
+            replay(&fixture, pass);
+            let read_bytes = stats_of(&fixture.volume)["step"]["read_bytes"].as_u64();
+            assert!(number < 3 || read_bytes == Some(32 * BLOCK), "{read_bytes:?} after pass {number}");
+        }
+    });
+}
