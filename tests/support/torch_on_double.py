@@ -119,7 +119,9 @@ class LateOperators(TorchDispatchMode):
             return given[0]
         if self._used > 24 * MIB:
             self.check_operands()
-        if any(span.start < other.stop and other.start < span.stop for span in spans for other in stream.unwritten):
+        is_stale = any(span.start < it.stop and it.start < span.stop for span in spans for it in stream.unwritten)
+        # A result lies in device memory for a moment at its launch, when another thread could run earlier operators.
+        if is_stale or operator._schema.is_mutable:
             stream.synchronize()
         return self._launch(stream, spans, operator, given, named)
 
