@@ -30,13 +30,16 @@ def short_turns(monkeypatch):
     monkeypatch.setattr(reading_turns, "_LONGEST_TURN", 0.002)
 
 
-def test_a_signals_handler_may_make_transfers_during_one(mount):
+@pytest.mark.parametrize("disconnects", [False, True])
+def test_a_signals_handler_may_make_transfers_during_one(mount, disconnects):
     """A timer of real time also interrupts a blocked `read`, which Python then repeats."""
 
     def in_child():
         buffer, routes = spillfs.default_pool().allocate(MIB), []
 
         def handler(*_):
+            if disconnects:
+                spillfs.disconnect()
             routes.append(spillfs.write(mount / "other", buffer).route)
             signal.setitimer(signal.ITIMER_REAL, 0.001)
 
@@ -68,6 +71,20 @@ def test_a_handler_may_run_at_any_line_of_a_transfer(mount, call):
         if both is None:
             break
         assert both[0] == (MIB, "zero-copy") and (mount / "file").read_bytes()[: MIB // 2] == own[: MIB // 2].tobytes()
+    assert step > 100
+
+
+def test_a_handler_may_disconnect_at_any_line_of_a_transfer(mount):
+    data = spillfs.default_pool().array(4096)
+    for step in itertools.count():
+        data[:] = step % 251
+        spillfs.write(mount / "other", data)
+        both = interrupted(
+            lambda: spillfs.write(mount / "file", data), step, spillfs.disconnect, PACKAGE, by_lines=True
+        )
+        assert (mount / "file").read_bytes() == data.tobytes(), step
+        if both is None:
+            break
     assert step > 100
 
 

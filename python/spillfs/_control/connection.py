@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from .._base.descriptor import open_descriptor
 from .._base.errors import TransferError, about, failure
 from .._base.interrupts import RunningFuture, to_the_end
 from .._base.operation import InThread, Operation
@@ -146,8 +147,7 @@ class Connection:
 
     def __init__(self, mount: MountId) -> None:
         self.name = os.fsdecode(mount.point)
-        self._file = open_special_file(mount, b"control", os.O_RDWR)
-        self.descriptor = int(self._file)
+        self.descriptor: int = open_special_file(mount, b"control", os.O_RDWR)
         self.broken: OSError | None = None
         self.point, self.alignment = mount.point, 1
         #: The generation of the mount table at which the daemon last answered.
@@ -169,8 +169,6 @@ class Connection:
         #: What each `read` gave. It is changed only in place, since a suspended `read` still adds to it.
         self._received: list[bytes] = []
         self._turns = ReadingTurns(lambda has_ended: _thread.start_new_thread(self._wake_readers, (has_ended,)))
-        #: Keeps a late greeting from being written to a descriptor that was closed, and may be another file's by now.
-        self._closing = threading.RLock()
         self._user = os.geteuid()
         self._watcher: queue.SimpleQueue[bool] | None = None
         self._watcher_guard = threading.RLock()
@@ -247,8 +245,7 @@ class Connection:
             self._take_replies()
             if is_last or greeting is None or greeting.is_answered():
                 greeting = Ticket(self, b"hello", self.name, dict)
-                with self._closing:
-                    greeting.start()
+                greeting.start()
 
     def _receive(self) -> None:
         try:
@@ -303,17 +300,18 @@ class Connection:
     def close(self) -> None:
         """Lets what is under way finish first."""
         self.read_until(lambda: not self._pending)
-        with self._closing:
-            if self._turns.is_taken:
-                # This thread may have taken that reader's reply, and a blocked read would keep the mount busy.
-                Ticket(self, b"hello", self.name, dict).start()
-            self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
+        if self._turns.is_taken:
+            # This thread may have taken that reader's reply, and a blocked read would keep the mount busy.
+            Ticket(self, b"hello", self.name, dict).start()
+        self.broken = self.broken or OSError(errno.ENOTCONN, f"the connection to {self.name} was closed")
         if self._watcher is not None:
             self._watcher.put(_STOP)
         self.abandon()
 
     def abandon(self) -> None:
         self.broken = self.broken or OSError(errno.ENOTCONN, "the connection belongs to the parent process")
-        self.descriptor = -1
-        with contextlib.suppress(OSError):
-            self._file.close()
+        descriptor, self.descriptor = self.descriptor, -1
+        # Python repeats a read that a signal's handler has interrupted, so its number must not become another file's.
+        # This closes the session, and leaves a descriptor that refuses I/O until its last user has let go of it.
+        with contextlib.suppress(OSError), open_descriptor("/", os.O_PATH) as placeholder:
+            os.dup2(placeholder, descriptor, inheritable=False)
