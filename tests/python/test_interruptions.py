@@ -18,9 +18,12 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.long)])
-@pytest.mark.parametrize("work, count", [("transfers", 2000), ("saves", 400), ("state", 300)])
-def test_a_caught_ctrl_c_harms_nothing_that_follows(mount, work, count, scale):
-    program = [sys.executable, REPOSITORY / "tests/workloads/interrupted.py", mount.path, work, count * scale]
+@pytest.mark.parametrize(
+    "work, count, flags",
+    [("transfers", 2000, ()), ("saves", 400, ()), ("state", 300, ()), ("transfers", 500, ("--own-handler",))],
+)
+def test_a_caught_ctrl_c_harms_nothing_that_follows(mount, work, count, flags, scale):
+    program = [sys.executable, REPOSITORY / "tests/workloads/interrupted.py", mount.path, work, count * scale, *flags]
     assert int(run(*program, env=ENVIRONMENT, timeout=550).stdout) > count * scale / 4
 
 

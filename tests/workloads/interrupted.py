@@ -1,6 +1,10 @@
-"""Raises KeyboardInterrupt at random moments, and checks what follows. usage: interrupted.py DIRECTORY WORK COUNT"""
+"""Raises KeyboardInterrupt at random moments, and checks what follows.
+
+usage: interrupted.py DIRECTORY WORK COUNT [--own-handler]
+"""
 
 import faulthandler
+import functools
 import gc
 import os
 import random
@@ -15,7 +19,7 @@ import numpy
 import spillfs
 from spillfs import aio
 
-directory, name, count = sys.argv[1:]
+directory, name, count, *has_own_handler = sys.argv[1:]
 warnings.simplefilter("ignore")
 # Python drops an exception that is raised in a finalizer.
 sys.unraisablehook = lambda _: None
@@ -67,7 +71,9 @@ def open_paths():
 
 
 work, seconds, interrupted = globals()[name], 0, 0
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+# The package defers a handler of the program's own in more places than Python's.
+own_handler = functools.partial(signal.default_int_handler)
+signal.signal(signal.SIGALRM, own_handler if has_own_handler else signal.default_int_handler)
 for number in range(int(count)):
     faulthandler.dump_traceback_later(60, exit=True)
     try:

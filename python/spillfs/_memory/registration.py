@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
+from .._base.descriptor import Descriptor, open_descriptor
 from .region import memory_of
 from .segment import Segment
 from .shared import SharedRange, shared_range_holding
@@ -54,24 +55,21 @@ def _targets(mapping: _Mapping) -> list[str] | None:
         return None
 
 
-def _open_backing(mapping: _Mapping) -> int:
+def _open_backing(mapping: _Mapping) -> Descriptor:
     """Opens the mapped file through a descriptor of this process, by name, or with privileges through `map_files`."""
     descriptors = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
     for path in [*descriptors, *(_targets(mapping) or ())[:1], mapping.links[0]]:
-        with contextlib.suppress(OSError):
-            handle = os.open(path, os.O_PATH)
-            try:
-                status = os.fstat(handle)
-                if (status.st_dev, status.st_ino) == mapping.backing[:2]:
-                    return os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
-            finally:
-                os.close(handle)
+        with contextlib.suppress(OSError), open_descriptor(path, os.O_PATH) as handle:
+            status = os.fstat(handle)
+            if (status.st_dev, status.st_ino) == mapping.backing[:2]:
+                return open_descriptor(f"/proc/self/fd/{handle}", os.O_RDWR)
     raise ValueError("the memory's file has no name and no open descriptor; register it before closing that")
 
 
 class _RegisteredRange(SharedRange):
     def __init__(self, mapping: _Mapping, owners: object) -> None:
-        super().__init__(mapping.address, mapping.size, _open_backing(mapping), mapping.address + mapping.backing.shift)
+        self._file = _open_backing(mapping)
+        super().__init__(mapping.address, mapping.size, self._file, mapping.address + mapping.backing.shift)
         self.owners, self._mapping, self._targets = owners, mapping, _targets(mapping)
 
     def is_still_mapped(self) -> bool:
@@ -86,9 +84,8 @@ class _RegisteredRange(SharedRange):
 
     def close(self) -> None:
         self.withdraw()
-        descriptor, self.descriptor, self.owners = self.descriptor, -1, None
-        if descriptor >= 0:
-            os.close(descriptor)
+        self.descriptor, self.owners = -1, None
+        self._file.close()
 
 
 class Registration:
