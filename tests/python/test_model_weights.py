@@ -8,6 +8,7 @@ import io
 import json
 import os
 import pickle
+import weakref
 
 import numpy
 import pytest
@@ -347,6 +348,24 @@ def made_from_an_array(model):
     return lambda: arrays["weight"]
 
 
+def by_its_storage(model):
+    storage = model[0].weight.untyped_storage()
+    return lambda: torch.empty(0).set_(storage)
+
+
+def made_from_a_bytearray(model):
+    deep = {"first": {"second": (bytearray(b"1" * 4 * 128 * 128),)}}
+    weight = torch.frombuffer(deep["first"]["second"][0], dtype=torch.float32).view(128, 128)
+    model[0].load_state_dict({"weight": weight}, assign=True)
+    return lambda: numpy.frombuffer(deep["first"]["second"][0])
+
+
+def in_shared_memory(model):
+    descriptor, _ = model[0].weight.share_memory_().untyped_storage()._share_fd_cpu_()
+    view = open(f"/proc/self/fd/{descriptor}", "rb")  # noqa: SIM115
+    return lambda: numpy.fromfile(view, "u1")
+
+
 def loaded_and_kept(model, path):
     spillfs.save(model.state_dict(), path)
     model.load_state_dict(loaded := spillfs.load(path), assign=True)
@@ -354,13 +373,25 @@ def loaded_and_kept(model, path):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
-@pytest.mark.parametrize("user", [traced, made_from_an_array, loaded_and_kept])
+@pytest.mark.parametrize(
+    "user", [traced, made_from_an_array, by_its_storage, made_from_a_bytearray, in_shared_memory, loaded_and_kept]
+)
 def test_other_users_of_a_weight_see_it_change(carry, scratch, user):
     model = linear_layers()
     look = user(model, scratch / "saved") if user is loaded_and_kept else user(model)
     carry(model, spare=0)
     model[0].weight.data.zero_()
     assert not look().any() and type(model[-1].weight) is not torch.nn.Parameter
+
+
+def test_an_array_in_a_local_variable_follows_its_weight_and_the_search_keeps_no_variable_alive(carry):
+    model, array, other = linear_layers(), numpy.ones((128, 128), "f4"), torch.ones(1)
+    model[0].load_state_dict({"weight": torch.from_numpy(array)}, assign=True)
+    carry(model, spare=0)
+    model[0].weight.data.zero_()
+    watched = weakref.ref(other)
+    del other
+    assert not array.any() and watched() is None
 
 
 def test_an_earlier_graph_holds_its_weights_until_backward_and_data_stays_unversioned(carry, scratch):

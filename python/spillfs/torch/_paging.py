@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import mmap
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable
@@ -166,9 +167,9 @@ def page_out_around(tensor: torch.Tensor, mappings: list[range]) -> None:
             _advise(range(max(start - start % mmap.PAGESIZE, mapping.start), min(end, mapping.stop)), _MADV_PAGEOUT)
 
 
-def file_mappings() -> list[range]:
-    """The addresses at which this process maps a file privately, as `torch.load(mmap=True)` does."""
+def file_mappings(permissions: bytes = b"...p") -> list[range]:
+    """The addresses at which this process maps a file. By default privately, as `torch.load(mmap=True)` does."""
     with open("/proc/self/maps", "rb") as maps:
         rows = [line.split() for line in maps]
-    spans = [span.split(b"-") for span, permissions, _, _, inode, *_ in rows if permissions[3:] == b"p" and int(inode)]
+    spans = [span.split(b"-") for span, given, _, _, inode, *_ in rows if re.match(permissions, given) and int(inode)]
     return [range(int(start, 16), int(end, 16)) for start, end in spans]

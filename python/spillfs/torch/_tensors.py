@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -35,9 +35,28 @@ def identity(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """With those that Python has no object for."""
+    # The storage's own Python object is a user too.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
 def is_sole_owner(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor uses it, so that nothing can change it and dropping it frees its memory."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+    return not tensors_on(storage)
+
+
+def bytes_spanned(first: int, itemsize: int, shape: Sequence[int], byte_strides: Iterable[int]) -> range:
+    """From the lowest element to the highest, of an array that has some and whose first element is at `first`."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
+    return range(first + sum(min(it, 0) for it in reaches), first + sum(max(it, 0) for it in reaches) + itemsize)
+
+
+def span_of(tensor: torch.Tensor, first: int) -> range:
+    size = tensor.itemsize
+    if not tensor.numel():
+        return range(first, first)
+    return bytes_spanned(first, size, tensor.shape, [stride * size for stride in tensor.stride()])
 
 
 def is_in_backward() -> bool:

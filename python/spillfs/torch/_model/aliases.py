@@ -9,23 +9,26 @@ import bisect
 import collections
 import gc
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._tensors import identity, is_plain
-
-
-def _addresses(start: int, itemsize: int, shape: Any, byte_strides: Any) -> range:
-    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
-    return range(start + sum(min(it, 0) for it in reaches), start + sum(max(it, 0) for it in reaches) + itemsize)
+from ..._memory.shared import shared_range_holding
+from .._paging import file_mappings
+from .._tensors import identity, is_plain, span_of, tensors_on
+from .arrays import local_values, spans_of_arrays
 
 
 def _span_of(tensor: torch.Tensor) -> range:
-    return _addresses(
-        tensor.data_ptr(), tensor.itemsize, tensor.shape, [it * tensor.itemsize for it in tensor.stride()]
-    )
+    return span_of(tensor, tensor.data_ptr())
+
+
+def _storage_references(tensor: torch.Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+#: How references are counted differs between releases of Python and torch.
+_OF_A_STORAGE_THAT_IS_NOT_HELD = _storage_references(torch.empty(1, device="cpu"))
 
 
 def _has_bytes_on(device: torch.device, tensor: torch.Tensor) -> bool:
@@ -58,12 +61,16 @@ class Aliases:
         #: The parameters that have an alias which cannot move.
         self.held_in_place: set[torch.Tensor] = set()
         self._movable: dict[torch.Tensor, list[torch.Tensor]] = collections.defaultdict(list)
+        # Another process may use a shared mapping. Those of our own pools are for the daemon.
+        self._hold(span for span in file_mappings(b".w.s") if not shared_range_holding(span.start, 1))
         # The search takes a good part of a second in a large program. torch cannot resize memory that an array owns.
         may_be_arrays = not all(parameter.untyped_storage().resizable() for parameter in self._parameters)
         own = _Users([each for each in self._own.values() if _has_bytes_on(device, each)], [])
         if not (may_be_arrays or any(map(own.has_unknown_user, self._parameters))):
             return
-        objects = gc.get_objects()
+        in_variables = list(local_values()) if may_be_arrays else []
+        # A storage in this list would count as one that the program holds.
+        objects = [it for it in gc.get_objects() if type(it) is not torch.UntypedStorage]
         found = {id(it): it for it in objects if type(it) in (torch.Tensor, torch.nn.Parameter)} | self._own
         users = _Users([each for each in found.values() if _has_bytes_on(device, each)], objects)
         self.held_in_place.update(filter(users.has_unknown_user, self._parameters))
@@ -75,8 +82,10 @@ class Aliases:
                 else:
                     self.held_in_place.add(parameter)
         if may_be_arrays:
-            for span in _spans_of_arrays(objects):
-                self.held_in_place.update(parameter for parameter, _ in self._overlapping(span))
+            self._hold(spans_of_arrays([*objects, in_variables]))
+
+    def _hold(self, spans: Iterable[range]) -> None:
+        self.held_in_place.update(parameter for span in spans for parameter, _ in self._overlapping(span))
 
     def take(self, parameter: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
         """Each alias that is to move with it, and how many elements after its first the alias begins."""
@@ -96,9 +105,9 @@ class _Users:
         self._named = set(map(id, gc.get_referents(*dictionaries)))
 
     def has_unknown_user(self, tensor: torch.Tensor) -> bool:
-        storage = identity(tensor.untyped_storage())
-        # The storage's own Python object is one user.
-        if torch._C._storage_Use_Count(storage) > self._on_storage[storage] + 1:
+        if _storage_references(tensor) > _OF_A_STORAGE_THAT_IS_NOT_HELD:
+            return True
+        if tensors_on(storage := tensor.untyped_storage()) > self._on_storage[identity(storage)]:
             return True
         known, count = 1 + self._views[id(tensor)], tensor._use_count  # type: ignore[attr-defined]
         if count() > known and tensor.is_leaf and tensor.requires_grad:
@@ -117,13 +126,3 @@ def _is_detached_view(alias: torch.Tensor, parameter: torch.Tensor) -> bool:
     is_ordinary = type(alias) is torch.Tensor and not (alias.requires_grad or alias.is_neg() or alias.is_inference())
     is_aligned = (alias.data_ptr() - parameter.data_ptr()) % parameter.itemsize == 0
     return is_ordinary and alias.dtype == parameter.dtype and is_aligned
-
-
-def _spans_of_arrays(objects: list[object]) -> list[range]:
-    """The collector lists no array, and no dictionary that holds only arrays, but it lists what refers to them."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return []
-    referents = gc.get_referents(*objects)
-    unlisted = [it for it in referents if type(it) in (dict, tuple) and not gc.is_tracked(it)]
-    arrays = (it for it in (*referents, *gc.get_referents(*unlisted)) if type(it) is numpy.ndarray and it.size)
-    return [_addresses(it.ctypes.data, it.itemsize, it.shape, it.strides) for it in arrays]

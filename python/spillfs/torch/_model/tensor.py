@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .._tensors import identity, is_in_backward, outside_compilation
+from .._tensors import identity, is_in_backward, outside_compilation, span_of
 from .cache import Cache
 from .mapping import mapping_of
 from .record import Record, Want
@@ -168,9 +168,7 @@ class StoredTensor(torch.Tensor):
     @property
     def span(self) -> range:
         """Of its record's bytes, from its first element to its last."""
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
-        start = int(self.storage_offset()) * self.itemsize
-        return range(start, start + (last + 1) * self.itemsize if self.numel() else start)
+        return span_of(self, int(self.storage_offset()) * self.itemsize)
 
     @property
     def is_whole(self) -> bool:

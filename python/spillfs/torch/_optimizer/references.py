@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._tensors import tensors_on
 from .chunk import State
 from .shards import spec_of
 
@@ -24,23 +25,15 @@ def is_shared(holder: dict[Any, Any], key: object, known: int = 0) -> bool:
     return _references(holder, key) > _ONLY_THE_HOLDER + known
 
 
-def _storage_users(tensor: torch.Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata))
-
-
-_ONLY_THE_TENSOR = _storage_users(torch.empty(1, device="cpu"))
-
-
 def has_views(tensor: Any) -> bool:
     if spec_of(tensor) is not None:
         return _references({None: tensor._local_tensor}, None) > _ONLY_THE_HOLDER + 1 or has_views(tensor._local_tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return False
     if tensor._base is None:
-        return _storage_users(tensor) > _ONLY_THE_TENSOR
+        return tensors_on(tensor.untyped_storage()) > 1
     # A view holds its base, as the result of `torch.zeros(n).view(shape)` does.
-    return _storage_users(tensor) > _ONLY_THE_TENSOR + 1 or _base_references(tensor) > _ONLY_THE_VIEW
+    return tensors_on(tensor.untyped_storage()) > 2 or _base_references(tensor) > _ONLY_THE_VIEW
 
 
 def _base_references(view: torch.Tensor) -> int:
