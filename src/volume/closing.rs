@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::Handle;
 use super::commits::{Closer, Event};
-use crate::base::error::{Errno, Result};
+use crate::base::error::Result;
 use crate::base::ranges::{EVERYTHING, Span};
 use crate::base::task;
 
@@ -64,11 +64,8 @@ impl Handle {
         let (commits, file, id) = (self.volume.commits.clone(), self.file.clone(), self.id);
         let finished = self.descriptors.is_closed().then(|| commits.finish_writer(&file, id).ok()).flatten();
         task::spawn(async move {
-            match commits.release(&file, id, finished.unwrap_or(Closer::Bystander)).await {
-                // A file that was deleted meanwhile has nothing left to commit.
-                Err(error) if error.errno == Errno::STALE && file.stored.entry.is_deleted() => {}
-                Err(error) => tracing::error!("{}: {error}", file.stored.entry.describe()),
-                Ok(()) => {}
+            if let Err(error) = commits.release(&file, id, finished.unwrap_or(Closer::Bystander)).await {
+                tracing::error!("{}: {error}", file.stored.entry.describe());
             }
         });
     }

@@ -100,3 +100,17 @@ def test_a_log_that_takes_nothing_stops_nothing(volume):
         repeat_a_failing_command(mount, 100)
         mount.stop()
     assert daemon.wait() == 0
+
+
+def test_closing_a_file_that_is_already_gone_from_the_store_logs_no_error(volume):
+    mount = volume().start("--flush", "lazy")
+    # With nowhere to retain an unlinked file, the daemon deletes it before the close, and not in a race with that.
+    next(mount.stores[0].rglob("unlinked")).rmdir()
+    for _ in range(20):
+        descriptor = os.open(mount / "file", os.O_CREAT | os.O_WRONLY)
+        for _ in range(3):
+            os.write(descriptor, bytes(5000))
+        os.unlink(mount / "file")
+        errno_of(os.close, descriptor)
+    mount.stop()
+    assert "): Stale file handle" not in mount.log()

@@ -106,6 +106,14 @@ impl Commits {
 
     /// Call this when the writable handle with that id is dropped.
     pub async fn release(&self, file: &Arc<CachedFile>, id: u64, closer: Closer) -> Result<()> {
+        match self.commit_released(file, id, closer).await {
+            // The file has been deleted from the store, so there is nothing left to commit.
+            Err(error) if error.errno == Errno::STALE && file.stored.entry.is_unlinked() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    async fn commit_released(&self, file: &Arc<CachedFile>, id: u64, closer: Closer) -> Result<()> {
         task::leave_io_thread().await;
         let stored = &file.stored;
         // Claiming the whole file would hold up every later write, and the unfinished writers will commit it anyway.
