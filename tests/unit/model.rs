@@ -70,6 +70,8 @@ pub struct File {
     unfinished: BTreeSet<usize>,
     after_crash: Vec<AfterCrash>,
     after_power_loss: Vec<Outcome>,
+    /// An fsync commits as a close does, and only then syncs. This is what a power loss between the two may leave.
+    pub in_mid_fsync: Vec<Outcome>,
 }
 
 fn add<T: PartialEq>(set: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
@@ -89,7 +91,7 @@ impl File {
     pub fn new(flush: FlushMode) -> Self {
         let (contents, unfinished) = Default::default();
         let (after_crash, after_power_loss) = (vec![AfterCrash::Current], vec![Some(Contents::default())]);
-        Self { contents, has_failed: false, flush, unfinished, after_crash, after_power_loss }
+        Self { contents, has_failed: false, flush, unfinished, after_crash, after_power_loss, in_mid_fsync: Vec::new() }
     }
 
     pub fn after_crash(&self) -> Vec<Outcome> {
@@ -205,6 +207,7 @@ impl File {
     pub fn sync(&mut self, writer: Option<usize>) {
         if writer.is_some() {
             self.finish(writer);
+            self.in_mid_fsync.extend(self.after_power_loss.iter().cloned());
         }
         self.write_out();
         self.after_power_loss = self.after_crash();

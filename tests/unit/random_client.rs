@@ -107,6 +107,7 @@ pub type Names = BTreeMap<String, Vec<Option<usize>>>;
 pub enum Ending {
     Crash,
     PowerLoss,
+    PowerLossInLastStep,
 }
 
 pub struct RandomClient {
@@ -135,9 +136,12 @@ impl RandomClient {
     }
 
     pub fn allowed_under(&self, names: &Names, ending: Ending) -> Allowed {
-        let loses_power = ending == Ending::PowerLoss;
+        let loses_power = ending != Ending::Crash;
         let outcomes = |file: &Option<usize>| match file.map(|file| &self.files[file]) {
             None => vec![None],
+            Some(file) if ending == Ending::PowerLossInLastStep => {
+                file.after_power_loss().into_iter().chain(file.in_mid_fsync.iter().cloned()).map(Some).collect()
+            }
             Some(file) if loses_power => file.after_power_loss().into_iter().map(Some).collect(),
             Some(file) => file.after_crash().into_iter().map(Some).collect(),
         };
@@ -155,6 +159,7 @@ impl RandomClient {
     }
 
     pub fn step(&mut self, fixture: &TestVolume) {
+        self.files.iter_mut().for_each(|file| file.in_mid_fsync.clear());
         let rng = &mut self.mover.rng;
         if fixture.setup.is_elastic && rng.bool() {
             let (cache, size) = (fixture.volume.cache(), fixture.setup.cache_size);

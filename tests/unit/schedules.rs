@@ -67,7 +67,8 @@ fn call_alone(fixture: &TestVolume, loses_power: bool) -> RandomClient {
         client.step(fixture);
         if let Some(after) = fixture.after_planned_power_cut() {
             // A file is synced before its directory.
-            for later in [client.allowed_under(&names_before, Ending::PowerLoss), client.allowed(Ending::PowerLoss)] {
+            for names in [&names_before, &client.names] {
+                let later = client.allowed_under(names, Ending::PowerLossInLastStep);
                 allowed.iter_mut().zip(later).for_each(|((_, before), (_, later))| before.extend(later));
             }
             check_outcomes(fixture, &after, &client, &allowed);
