@@ -210,9 +210,7 @@ impl StoredFile {
     fn set_length(&self, file: &OwnedFd, wanted: u64) -> Result<bool> {
         let actual = fs::fstat(file)?.st_size as u64;
         if actual != wanted {
-            let no_writes = (wanted > actual).then(|| self.keeping_writes_out(actual));
-            fs::ftruncate(file, wanted)?;
-            drop(no_writes);
+            self.truncate_lane(file, actual, wanted)?;
             if !wanted.is_multiple_of(PAGE) {
                 // The filesystem zeroes the rest of the last block through the page cache. Write that page out and drop it,
                 // since all other I/O on the file is direct.
@@ -221,6 +219,11 @@ impl StoredFile {
             }
         }
         Ok(actual > wanted)
+    }
+
+    fn truncate_lane(&self, file: &OwnedFd, actual: u64, wanted: u64) -> rustix::io::Result<()> {
+        let _no_writes = (wanted > actual).then(|| self.keeping_writes_out(actual));
+        fs::ftruncate(file, wanted)
     }
 
     /// Hold this while a lane of that length is lengthened. If it ends inside a page, ext4 zeroes the rest of that page
@@ -233,10 +236,7 @@ impl StoredFile {
     /// Lengthens the lanes that are too short for a file of `size` bytes.
     pub(super) fn grow(&self, size: u64) -> Result<()> {
         let lengthen = |file: &OwnedFd, wanted: u64| match fs::fstat(file)?.st_size as u64 {
-            actual if actual < wanted => {
-                let _no_writes = self.keeping_writes_out(actual);
-                fs::ftruncate(file, wanted)
-            }
+            actual if actual < wanted => self.truncate_lane(file, actual, wanted),
             _ => Ok(()),
         };
         if self.layout().is_striped() {

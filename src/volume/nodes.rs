@@ -211,6 +211,7 @@ impl Nodes {
             });
             match forgotten {
                 Some(pages) => self.drop_leftovers_later(id, pages),
+                None if spans.is_empty() => {}
                 None => self.drop_pages_later(id, spans),
             }
         }
