@@ -110,6 +110,10 @@ impl Cache {
                 failure = failure.or(result.err().filter(|_| file.stored.may_hold_data(edge)));
             }
         }
+        if failure.is_none() && !taken.valid.covers(&edges[0]) && file.stored.has_lost_any(&edges[0]) {
+            task::leave_io_thread().await;
+            failure = file.stored.make_losses_durable().err();
+        }
         if let Some(error) = failure {
             self.put_back(taken);
             return Err(error);

@@ -68,10 +68,7 @@ impl StoredFile {
                 before.synced_size == now.synced_size && store.epochs.awaits_sync(before.epoch)
             });
             if unsynced != before && !only_changes_epoch && !is_new && !is_recovery {
-                let synced = self.entry.descriptor().and_then(|head| store.engine.backend().sync_now(&head));
-                synced.inspect_err(|_| self.entry.record.lock().unsynced = before).map_err(|error| {
-                    Error::io(format!("{}: cannot record the change durably: {error}", store.set.describe(0)))
-                })?;
+                self.sync_record().inspect_err(|_| self.entry.record.lock().unsynced = before)?;
             }
             // A sync of the volume that began meanwhile may have missed this record.
             if store.epochs.awaits_sync(epoch) {
@@ -86,6 +83,25 @@ impl StoredFile {
         store.set.is_durable
             && backing.write_state.intent_so_far(self.size()).keep > 0
             && !store.epochs.distrusts_whole(unsynced)
+    }
+
+    /// Call this before an append puts zeros in the place of the lost bytes in its first page. A power loss could
+    /// otherwise bring back the record from before the loss, which takes those zeros for synced data.
+    pub fn make_losses_durable(&self) -> Result<()> {
+        let backing = self.backing.lock();
+        if !self.may_outlast_power_loss(&backing) {
+            return Ok(());
+        }
+        let lost = self.lost();
+        self.entry.update_record(|record| record.lost.extend(lost.iter()))?;
+        self.sync_record()
+    }
+
+    fn sync_record(&self) -> Result<()> {
+        let store = self.store();
+        let synced = self.entry.descriptor().and_then(|head| store.engine.backend().sync_now(&head));
+        synced
+            .map_err(|error| Error::io(format!("{}: cannot record the change durably: {error}", store.set.describe(0))))
     }
 
     /// Records the intent that `plan` gives for the file as it is, after any recovery that is still due.

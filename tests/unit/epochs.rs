@@ -1,8 +1,10 @@
 //! Files that nobody syncs come to survive a power loss, and a sync that fails is not forgotten.
 
+use super::drive::Behaviour;
 use super::test_volume::{Setup, TestVolume, within};
 use crate::base::error::Errno;
 use crate::base::task::block_on;
+use crate::engine::Operation;
 use crate::store::{EPOCH_LENGTH, YOUNG_EPOCHS};
 
 const LARGE: usize = 300_000;
@@ -78,6 +80,28 @@ fn what_a_failed_sync_may_have_dropped_is_lost() {
         for volume in [fixture, &fixture.crashed(), &fixture.after_power_loss()] {
             assert_eq!(["new", "appended"].map(|name| volume.contents(name).unwrap_err().errno), [Errno::IO; 2]);
             assert_eq!(["synced", "later"].map(|name| volume.contents(name).unwrap().len()), [3, 5]);
+        }
+    });
+}
+
+#[test]
+fn an_append_after_a_failed_one_does_not_turn_synced_bytes_into_zeros() {
+    on_each_layout(|fixture| {
+        let file = fixture.writer("file");
+        file.write(0, &[1; 3000]).and_then(|()| file.sync()).unwrap();
+        let fails_only = Some((0, Operation::Write));
+        fixture.drive.freeze().behaviour = Behaviour { errors: 1000, fails_only, ..Behaviour::default() };
+        let failed = file.write(3000, &[2; 100]).and_then(|()| file.close());
+        fixture.drive.freeze().behaviour = Behaviour::default();
+        // The file's one stripe may be on another drive.
+        assert!(failed.is_err() || fixture.setup.stores > 1);
+        file.write(3100, &[3; 100]).unwrap();
+        assert_eq!(file.close().is_err(), failed.is_err());
+        for _ in 0..20 {
+            match fixture.after_power_loss().contents("file") {
+                Ok(bytes) => assert!(bytes == [1; 3000], "wrong bytes"),
+                Err(error) => assert_eq!(error.errno, Errno::IO),
+            }
         }
     });
 }

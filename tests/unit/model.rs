@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::base::ranges::Ranges;
 use crate::volume::FlushMode;
 
 const ZERO: u32 = 1;
@@ -30,6 +31,10 @@ impl Contents {
 
     pub fn is(&self, bytes: &[u8]) -> bool {
         self.len() == bytes.len() && self.allows(0, bytes)
+    }
+
+    pub fn differences(&self, bytes: &[u8]) -> Ranges {
+        (0..bytes.len() as u64).filter(|&at| !self.allows(at, &[bytes[at as usize]])).map(|at| at..at + 1).collect()
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8], is_certain: bool) {

@@ -119,10 +119,14 @@ fn check_outcomes(before: &TestVolume, after: &TestVolume, client: &RandomClient
             Err(error) if error.errno == Errno::NOENT => outcomes.contains(&None),
             Err(error) => error.errno == Errno::IO && (has_lost_data || outcomes.contains(&Some(None))),
         };
-        let sizes: Vec<_> =
-            outcomes.iter().map(|file| file.as_ref().map(|read| read.as_ref().map(Contents::len))).collect();
-        let found = found.map(|bytes| bytes.len());
-        assert!(is_allowed, "{name} gave {found:?}, not one of {sizes:?}, after:\n{}", client.log.join("\n"));
+        if !is_allowed {
+            let bytes = found.as_deref().unwrap_or_default();
+            let describe = |contents: &Contents| (contents.len(), contents.differences(bytes));
+            let described: Vec<_> =
+                outcomes.iter().map(|file| file.as_ref().map(|read| read.as_ref().map(describe))).collect();
+            let (found, log) = (found.map(|bytes| bytes.len()), client.log.join("\n"));
+            panic!("{name} gave {found:?}; the allowed sizes, with where it differs, are {described:?}, after:\n{log}");
+        }
     }
     assert!(after.volume.store.checksum_failures.get() == 0, "a false alarm after:\n{}", client.log.join("\n"));
 }
