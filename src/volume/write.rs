@@ -132,7 +132,10 @@ impl QueuedWrite {
             return Ok(());
         }
         let (stored, pages, size_before) = (&handle.file.stored, widen(&span, PAGE), handle.size());
-        let lose = |error: &Error| stored.lose(&span.clone().into(), error);
+        let lose = async |error: &Error| {
+            task::leave_io_thread().await;
+            stored.lose(&span.clone().into(), error);
+        };
         let must_read = [pages.start..span.start, span.end..pages.end].iter().any(|edge| stored.may_hold_data(edge));
         // A file with lost data is never acknowledged early: an open right after the reply must find the loss cleared.
         let is_early = !must_read && !stored.has_lost_any(&EVERYTHING) && claim.follows_only_writes();
@@ -145,7 +148,7 @@ impl QueuedWrite {
         if let Err(error) = handle.prepare_write(&span, Some(writer)).await {
             if is_mapped {
                 let _claim = claim.granted().await;
-                lose(&error.clone().while_doing("a mapped write was refused"));
+                lose(&error.clone().while_doing("a mapped write was refused")).await;
             }
             return Err(error);
         }
@@ -163,7 +166,7 @@ impl QueuedWrite {
         if let Err(error) = &copied
             && (is_early || is_mapped)
         {
-            lose(error);
+            lose(error).await;
         }
         copied
     }

@@ -2,7 +2,9 @@
 
 use super::drive::Behaviour;
 use super::test_volume::{Setup, TestVolume, within};
+use crate::base::blocking_limit::BlockingLimit;
 use crate::base::error::Errno;
+use crate::base::ranges::EVERYTHING;
 use crate::base::task::block_on;
 use crate::engine::Operation;
 use crate::volume::{AccessMode, Changes, Destination, FlushMode, Hint, OpenMode, Source};
@@ -49,6 +51,24 @@ fn a_lost_write_fails_everything_until_it_is_rewritten() {
         assert!(file.close().is_err(), "one byte is still lost");
         file.write(2 * BLOCK as u64 - 1, &[3]).and_then(|()| file.close()).unwrap();
         assert_eq!(fixture.contents("file").unwrap(), [[1; BLOCK], [3; BLOCK], [1; BLOCK]].concat());
+    });
+}
+
+/// A parked write hears of the failure on an I/O thread, which must not save the record.
+#[test]
+fn a_mapped_write_is_lost_if_the_rest_of_its_page_cannot_be_read() {
+    on(Setup::default(), |fixture| {
+        fixture.put("file", &[1; 20 * BLOCK]);
+        let file = fixture.writer("file");
+        block_on(file.handle().hint(Hint::Evict, &EVERYTHING)).unwrap();
+        let fails_only = Some((0, Operation::Read));
+        fixture.drive.freeze().behaviour =
+            Behaviour { errors: 1000, fails_only, delays: 1000, reorders: true, ..Behaviour::default() };
+        for offset in (0..20 * BLOCK as u64).step_by(BLOCK) {
+            let parked = file.write_on(&BlockingLimit::new(0), Source::Mapping, offset, &[2; 10]);
+            assert_eq!(parked.unwrap_err().errno, Errno::IO);
+            assert!(file.read(offset, 1).unwrap_err().to_string().contains("were lost"));
+        }
     });
 }
 

@@ -215,9 +215,13 @@ impl Opened {
     }
 
     pub fn write_from(&self, source: Source, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.write_on(&BlockingLimit::new(1), source, offset, bytes)
+    }
+
+    pub fn write_on(&self, threads: &BlockingLimit, source: Source, offset: u64, bytes: &[u8]) -> Result<()> {
         let (reply, replied) = mpsc::channel();
         let queued = self.handle().queue_write(WriteRequest { offset, source, syncs: false }, bytes.len() as u64)?;
-        queued.run(bytes, &BlockingLimit::new(1), move |result| reply.send(result).unwrap());
+        queued.run(bytes, threads, move |result| reply.send(result).unwrap());
         replied.recv().unwrap()
     }
 
