@@ -284,10 +284,10 @@ impl RandomClient {
                 file.begin_write((!is_transfer).then_some(*number), start);
                 file.contents.write(span.start, &bytes, result.is_ok());
                 let unclosed = file.clone();
-                if is_transfer && is_named {
+                if is_transfer {
                     file.close(None);
                 }
-                if result.is_err() {
+                if result.is_err() || !is_named {
                     file.or_as(&unclosed);
                 }
                 result
