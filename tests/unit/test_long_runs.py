@@ -23,4 +23,4 @@ def test_schedules(first_seed):
 
 
 def test_the_fuzzer():
-    run_unit_tests("tests::parser", fuzz_lines=5_000_000)
+    run_unit_tests("mutated_lines_get_one_line_of_reply", fuzz_lines=5_000_000)
