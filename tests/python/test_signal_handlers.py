@@ -1,5 +1,6 @@
 """Calls that a signal's handler makes while another call is under way, as when a job saves on SIGTERM."""
 
+import errno
 import functools
 import itertools
 import os
@@ -14,7 +15,7 @@ import spillfs
 from spillfs._base.signals import deferring_signals
 from spillfs._control import reading_turns
 from support.handlers import interrupted
-from support.system import MIB, Child
+from support.system import MIB, Child, errno_of
 
 PACKAGE = os.path.dirname(spillfs.__file__)
 CALLS = {
@@ -46,7 +47,7 @@ def test_a_signals_handler_may_make_transfers_during_one(mount, disconnects):
         signal.signal(signal.SIGALRM, handler)
         handler()
         while len(routes) < 100:
-            spillfs.write(mount / "file", buffer)
+            assert errno_of(spillfs.write, mount / "file", buffer) in (None, errno.ENOTCONN if disconnects else None)
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         # This waits for the reply to every command.
         spillfs.disconnect()
