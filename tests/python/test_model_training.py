@@ -363,6 +363,16 @@ def test_a_budget_that_is_too_small_changes_nothing_and_names_one_that_does(moun
     assert os.listdir(mount) == [] and fit(model, optimizer) == outcome(plain)
 
 
+@pytest.mark.filterwarnings("error:the optimizer's budget")
+def test_the_least_budget_holds_the_state_of_a_weight_that_cannot_be_cut(carry):
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, 3) for _ in range(8))).to(memory_format=torch.channels_last)
+    model, optimizer = carry(model, optim.AdamW(model.parameters()), spare=0)
+    for _ in range(2):
+        model(torch.ones(1, 64, 17, 17)).sum().backward()
+        optimizer.step()
+    assert report(model).traffic["optimizer"].written_bytes
+
+
 def test_an_optimizer_that_was_left_out_is_pointed_out_and_exact(carry):
     def wrap(model, optimizer):
         return carry(model), optimizer

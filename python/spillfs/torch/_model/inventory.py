@@ -82,11 +82,10 @@ class Inventory:
         trained = [parameter for parameter in self.storable if parameter in self.trained]
         largest_state = max(map(self._state_of, self.trained), default=0)
         least, most = _LEAST_FOR_CUT_STATE
-        if is_elementwise(self._optimizer):
-            least_for_state = max(least, min(largest_state, most))
-        else:
-            # Its state for one parameter, a buffer of that size, and about as much in temporaries.
-            least_for_state = max(least, 4 * largest_state)
+        may_cut = is_elementwise(self._optimizer)
+        uncut = [each for each in self.trained if not (may_cut and each.is_contiguous())]
+        # The state of one that cannot be cut, a buffer of that size, and about as much in temporaries.
+        least_for_state = max(least, min(largest_state, most), *(4 * self._state_of(each) for each in uncut))
         # Backward holds the first gradient of a tied weight while it makes the second.
         in_making = [each.nbytes * min(len(self.names[each]), 2) for each in trained]
         return dataclasses.replace(

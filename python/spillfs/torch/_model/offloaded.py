@@ -38,8 +38,9 @@ def check_budget(budget: int, inventory: Inventory) -> None:
     needs = inventory.needs()
     if budget < (least := needs.least_budget):
         unit, letter = (1 << 20, "M") if least > 8 << 20 else (1 << 10, "K")
+        given = readable(budget) if budget >= 1 << 20 else f"{budget:,} bytes"
         message = (
-            f"a budget of {readable(budget)} is too small to {'train' if needs.is_training else 'run'} this model; "
+            f"a budget of {given} is too small to {'train' if needs.is_training else 'run'} this model; "
             f'the least that would do is budget="{math.ceil(least / unit)}{letter}"'
         )
         if held := [inventory.names[parameter][0] for parameter in inventory.held_in_place]:
