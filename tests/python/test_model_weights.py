@@ -1,11 +1,14 @@
 """Weights on the drive: filling a model, running it, touching its weights, and saving it."""
 
+import array
 import collections
 import copy
 import errno
 import functools
+import gc
 import io
 import json
+import mmap
 import os
 import pickle
 import weakref
@@ -353,11 +356,25 @@ def by_its_storage(model):
     return lambda: torch.empty(0).set_(storage)
 
 
+def over(model, buffer):
+    model[0].load_state_dict({"weight": torch.frombuffer(buffer, dtype=torch.float32).view(128, 128)}, assign=True)
+    model[0].weight.data.fill_(1)
+    return buffer
+
+
 def made_from_a_bytearray(model):
-    deep = {"first": {"second": (bytearray(b"1" * 4 * 128 * 128),)}}
-    weight = torch.frombuffer(deep["first"]["second"][0], dtype=torch.float32).view(128, 128)
-    model[0].load_state_dict({"weight": weight}, assign=True)
+    deep = {"first": {"second": (over(model, bytearray(64 * KIB)),)}}
     return lambda: numpy.frombuffer(deep["first"]["second"][0])
+
+
+def made_from_a_mapping(model):
+    return functools.partial(numpy.frombuffer, over(model, mmap.mmap(-1, 64 * KIB, flags=mmap.MAP_PRIVATE)))
+
+
+def in_an_array_of_objects(model):
+    holder = numpy.empty(1, object)
+    holder[0] = over(model, array.array("b", bytes(64 * KIB)))
+    return lambda: numpy.frombuffer(holder[0])
 
 
 def in_shared_memory(model):
@@ -374,7 +391,11 @@ def loaded_and_kept(model, path):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize(
-    "user", [traced, made_from_an_array, by_its_storage, made_from_a_bytearray, in_shared_memory, loaded_and_kept]
+    "user",
+    [
+        *(traced, made_from_an_array, by_its_storage, made_from_a_bytearray, made_from_a_mapping),
+        *(in_an_array_of_objects, in_shared_memory, loaded_and_kept),
+    ],
 )
 def test_other_users_of_a_weight_see_it_change(carry, scratch, user):
     model = linear_layers()
@@ -384,7 +405,28 @@ def test_other_users_of_a_weight_see_it_change(carry, scratch, user):
     assert not look().any() and type(model[-1].weight) is not torch.nn.Parameter
 
 
-def test_an_array_in_a_local_variable_follows_its_weight_and_the_search_keeps_no_variable_alive(carry):
+def test_frozen_objects_follow_their_weights_too(carry):
+    model = linear_layers()
+    look, states = made_from_an_array(model), [model[1:].state_dict()]
+    gc.freeze()
+    try:
+        carry(model, spare=0)
+    finally:
+        gc.unfreeze()
+    model[0].weight.data.zero_(), model[1].weight.data.zero_()
+    assert not look().any() and not states[0]["1.weight"].any() and type(model[1].weight) is not torch.nn.Parameter
+
+
+def test_an_array_that_only_its_weight_refers_to_keeps_nothing_in_memory(carry, scratch):
+    numpy.save(scratch / "array.npy", numpy.ones((128, 128), "f4"))
+    model = linear_layers()
+    model[0].weight.data = torch.from_numpy(numpy.load(scratch / "array.npy", mmap_mode="c"))
+    model[1].weight.data = torch.from_numpy(pickle.loads(pickle.dumps(numpy.ones((128, 128), "f4"), 5)))
+    assert torch.nn.Parameter not in map(type, carry(model, spare=0).parameters())
+
+
+def test_an_array_in_a_local_variable_follows_its_weight_and_the_search_keeps_no_variable_alive(carry, request):
+    gc.disable(), request.addfinalizer(gc.enable)
     model, array, other = linear_layers(), numpy.ones((128, 128), "f4"), torch.ones(1)
     model[0].load_state_dict({"weight": torch.from_numpy(array)}, assign=True)
     carry(model, spare=0)

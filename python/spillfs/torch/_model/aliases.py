@@ -16,7 +16,7 @@ import torch
 from ..._memory.shared import shared_range_holding
 from .._paging import file_mappings
 from .._tensors import identity, is_plain, span_of, tensors_on
-from .arrays import local_values, spans_of_arrays
+from .objects import Objects
 
 
 def _span_of(tensor: torch.Tensor) -> range:
@@ -68,11 +68,9 @@ class Aliases:
         own = _Users([each for each in self._own.values() if _has_bytes_on(device, each)], [])
         if not (may_be_arrays or any(map(own.has_unknown_user, self._parameters))):
             return
-        in_variables = list(local_values()) if may_be_arrays else []
-        # A storage in this list would count as one that the program holds.
-        objects = [it for it in gc.get_objects() if type(it) is not torch.UntypedStorage]
-        found = {id(it): it for it in objects if type(it) in (torch.Tensor, torch.nn.Parameter)} | self._own
-        users = _Users([each for each in found.values() if _has_bytes_on(device, each)], objects)
+        objects = Objects()
+        found = {id(it): it for it in objects.all if type(it) in (torch.Tensor, torch.nn.Parameter)} | self._own
+        users = _Users([each for each in found.values() if _has_bytes_on(device, each)], objects.all)
         self.held_in_place.update(filter(users.has_unknown_user, self._parameters))
         for tensor in (each for each in users.tensors if id(each) not in self._own and each.numel()):
             for parameter, outer in self._overlapping(span := _span_of(tensor)):
@@ -82,7 +80,7 @@ class Aliases:
                 else:
                     self.held_in_place.add(parameter)
         if may_be_arrays:
-            self._hold(spans_of_arrays([*objects, in_variables]))
+            self._hold(objects.spans_of_buffers())
 
     def _hold(self, spans: Iterable[range]) -> None:
         self.held_in_place.update(parameter for span in spans for parameter, _ in self._overlapping(span))
