@@ -20,7 +20,7 @@ use crate::policy::{Allowance, Situation};
 /// Without an access for this long, everything that is clean is offered to the kernel.
 const IDLE_AFTER: Duration = Duration::from_secs(30);
 const INTERVAL_AT_FIXED_SIZE: Duration = Duration::from_secs(1);
-/// How often the memory of deleted files is given back.
+/// How often memory that has been freed is given back.
 const TIDYING_INTERVAL: Duration = Duration::from_secs(5);
 /// The bookkeeping of so many blocks is worth a search of the heap for free pages.
 const BLOCKS_WORTH_A_TRIM: u64 = 8192;
@@ -46,6 +46,10 @@ struct Watch {
     most_used: u64,
     /// The most blocks that the cache has had since the heap was last trimmed.
     most_blocks: u64,
+    /// When the heap was last trimmed because the cache had to shrink.
+    trimmed_to_shrink: Option<Instant>,
+    /// Whether the heap has been trimmed since the latest access, because no other came.
+    is_trimmed_at_rest: bool,
 }
 
 /// A sum of the bytes that the kernel has taken, which fades.
@@ -99,6 +103,8 @@ impl Sizer {
             tidied: now,
             most_used: 0,
             most_blocks: 0,
+            trimmed_to_shrink: None,
+            is_trimmed_at_rest: false,
         };
         self.decide(&mut watch);
         start_thread(move || {
@@ -120,7 +126,7 @@ impl Sizer {
             (watch.tidied, watch.most_used) = (Instant::now(), 0);
         }
         if cache.now() != watch.last_access.0 {
-            watch.last_access = (cache.now(), Instant::now());
+            (watch.last_access, watch.is_trimmed_at_rest) = ((cache.now(), Instant::now()), false);
         } else if watch.last_access.1.elapsed() > IDLE_AFTER {
             cache.pool.offer_all();
         }
@@ -154,17 +160,30 @@ impl Sizer {
         };
         let size = size.saturating_add(core).min(pool.shape.ceiling);
         self.size.store(size, Relaxed);
+        self.trim_heap_if_due(watch);
         let has_more_to_evict = task::scope(|| {
             self.nodes.mapped_files.set_limit((size / 2).min(size - core));
             self.nodes.trim_mapped_files();
             cache.resize(size.saturating_sub(self.nodes.mapped_files.bytes()), most_held, most_kept)
         });
         self.prefetcher.follow_cache_size();
-        watch.most_blocks = watch.most_blocks.max(cache.block_count());
-        if cache.block_count() + BLOCKS_WORTH_A_TRIM < watch.most_blocks {
-            release_freed_memory();
-            watch.most_blocks = cache.block_count();
-        }
         if has_more_to_evict { Duration::ZERO } else { interval }
+    }
+
+    /// The copies of parked writes and the bookkeeping of evicted blocks leave free pages in the heap. They go back
+    /// before the cache shrinks, when the volume comes to rest, and when many blocks have gone.
+    fn trim_heap_if_due(&self, watch: &mut Watch) {
+        let (cache, is_long_ago) = (&self.cache, |time: Instant| time.elapsed() > TIDYING_INTERVAL);
+        let must_shrink = cache.pool.taken_bytes() + self.nodes.mapped_files.bytes() > self.size();
+        watch.most_blocks = watch.most_blocks.max(cache.block_count());
+        if must_shrink && watch.trimmed_to_shrink.is_none_or(is_long_ago) {
+            watch.trimmed_to_shrink = Some(Instant::now());
+        } else if is_long_ago(watch.last_access.1) && !watch.is_trimmed_at_rest {
+            watch.is_trimmed_at_rest = true;
+        } else if cache.block_count() + BLOCKS_WORTH_A_TRIM >= watch.most_blocks {
+            return;
+        }
+        release_freed_memory();
+        watch.most_blocks = cache.block_count();
     }
 }

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import spillfs
+from support.memory import SpareMemory, anonymous_memory
 from support.system import MIB, errno_of, is_running, needs_root, noise, run, wait_until
 
 DATA = noise(3 * MIB)
@@ -49,6 +50,29 @@ def test_writers_to_a_frozen_drive_leave_the_mount_usable(volume, drive):
     for index, file in enumerate(files):
         os.close(file)
         assert (mount / f"file{index}").read_bytes() == 8 * DATA
+
+
+@needs_root
+@pytest.mark.parametrize("occasion", ["rest", "shortage"])
+def test_the_memory_of_writes_that_waited_is_given_back(volume, drive, scratch, occasion):
+    spare, store = SpareMemory(scratch / "meminfo", 1 << 40), drive("128M")
+    mount = spare.start(volume([store / "store"]), "--flush", "lazy")
+    files = [os.open(mount / f"file{index}", os.O_WRONLY | os.O_CREAT) for index in range(60)]
+    with ThreadPoolExecutor(len(files)) as threads, frozen(store):
+        writers = [threads.submit(os.write, file, DATA[:MIB]) for file in files]
+        wait_until(lambda: anonymous_memory(mount) > (32 + 50) * MIB)
+    assert [writer.result() for writer in writers] == [MIB] * len(files)
+    for file in files:
+        os.close(file)
+    if occasion == "shortage":
+        spare.set(0)
+
+    def holds_little_beside_the_cache():
+        if occasion == "shortage":
+            (mount / "file0").read_bytes()
+        return anonymous_memory(mount) < mount.stats()["cache"]["memory_bytes"] + 32 * MIB
+
+    wait_until(holds_little_beside_the_cache)
 
 
 @needs_root
