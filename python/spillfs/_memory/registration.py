@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
+from .._base import address_space
 from .._base.descriptor import Descriptor, open_descriptor
 from .region import memory_of
 from .segment import Segment
@@ -33,18 +34,14 @@ def _mappings_of(address: int, size: int) -> list[_Mapping]:
     """The shared, writable mappings that make up the range, joined where contiguous. Empty unless they cover it all."""
     mappings: list[_Mapping] = []
     covered = address
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, offset, device, inode = line.split()[:5]
-            start, end = (int(bound, 16) for bound in span.split(b"-"))
-            if start <= covered < min(end, address + size) and permissions[1::2] == b"ws":
-                major, minor = (int(part, 16) for part in device.split(b":"))
-                backing = _Backing(os.makedev(major, minor), int(inode), int(offset, 16) - start)
-                first, links = covered, [f"/proc/self/map_files/{start:x}-{end:x}"]
-                if mappings and mappings[-1].backing == backing:
-                    first, links = mappings[-1].address, mappings.pop().links + links
-                covered = min(end, address + size)
-                mappings.append(_Mapping(first, covered - first, backing, links))
+    for each in address_space.mappings():
+        if each.is_shared and each.is_writable and covered in (span := each.addresses) and covered < address + size:
+            backing = _Backing(each.device, each.inode, each.offset - span.start)
+            first, links = covered, [f"/proc/self/map_files/{span.start:x}-{span.stop:x}"]
+            if mappings and mappings[-1].backing == backing:
+                first, links = mappings[-1].address, mappings.pop().links + links
+            covered = min(span.stop, address + size)
+            mappings.append(_Mapping(first, covered - first, backing, links))
     return mappings if covered == address + size else []
 
 

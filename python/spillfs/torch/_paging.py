@@ -7,7 +7,6 @@ import ctypes
 import dataclasses
 import mmap
 import os
-import re
 import time
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import IO
 
 import torch
 
+from .._base import address_space
 from .._base.interrupts import ForkSafeLock
 from .._base.signals import deferring_signals
 from .._memory.segment import HUGE_PAGE
@@ -53,17 +53,8 @@ class Region:
         return range(self.address, self.address + self.nbytes)
 
     def has_private_changes(self) -> bool:
-        if not self.is_private:
-            return False
-        with open("/proc/self/smaps", "rb") as smaps:
-            is_inside = False
-            for name, value, *_ in map(bytes.split, smaps):
-                if not name.endswith(b":"):
-                    start, end = (int(bound, 16) for bound in name.split(b"-"))
-                    is_inside = start < self.addresses.stop and self.address < end
-                elif is_inside and name in (b"Anonymous:", b"Swap:") and int(value):
-                    return True
-        return False
+        changed = (each.addresses for each, is_changed in address_space.private_file_mappings() if is_changed)
+        return self.is_private and any(it.start < self.addresses.stop and self.address < it.stop for it in changed)
 
 
 class Pager:
@@ -167,9 +158,6 @@ def page_out_around(tensor: torch.Tensor, mappings: list[range]) -> None:
             _advise(range(max(start - start % mmap.PAGESIZE, mapping.start), min(end, mapping.stop)), _MADV_PAGEOUT)
 
 
-def file_mappings(permissions: bytes = b"...p") -> list[range]:
-    """The addresses at which this process maps a file. By default privately, as `torch.load(mmap=True)` does."""
-    with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split() for line in maps]
-    spans = [span.split(b"-") for span, given, _, _, inode, *_ in rows if re.match(permissions, given) and int(inode)]
-    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+def file_mappings() -> list[range]:
+    """The addresses at which this process maps a file privately, as `torch.load(mmap=True)` does."""
+    return [each.addresses for each in address_space.mappings() if each.inode and not each.is_shared]

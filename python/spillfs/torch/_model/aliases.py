@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from ..._base import address_space
 from ..._memory.shared import shared_range_holding
-from .._paging import file_mappings
 from .._tensors import identity, is_plain, span_of, tensors_on
 from .objects import Objects
 
@@ -62,7 +62,8 @@ class Aliases:
         self.held_in_place: set[torch.Tensor] = set()
         self._movable: dict[torch.Tensor, list[torch.Tensor]] = collections.defaultdict(list)
         # Another process may use a shared mapping. Those of our own pools are for the daemon.
-        self._hold(span for span in file_mappings(b".w.s") if not shared_range_holding(span.start, 1))
+        shared = (it.addresses for it in address_space.mappings() if it.inode and it.is_shared and it.is_writable)
+        self._hold(span for span in shared if not shared_range_holding(span.start, 1))
         # The search takes a good part of a second in a large program. torch cannot resize memory that an array owns.
         may_be_arrays = not all(parameter.untyped_storage().resizable() for parameter in self._parameters)
         own = _Users([each for each in self._own.values() if _has_bytes_on(device, each)], [])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._base import address_space
 from ..._base.errors import about
 from ..._safetensors import header, shards
 from ..._safetensors.save import await_saves
@@ -117,21 +118,12 @@ class MappedCheckpoints:
     """The files that `from_pretrained` has mapped, whose weights can be read where they lie too."""
 
     def __init__(self) -> None:
-        self._unchanged: list[tuple[range, int, int, str]] = []
+        self._unchanged = [
+            (each.addresses, each.offset, each.inode, each.path)
+            for each, is_changed in address_space.private_file_mappings()
+            if not is_changed and each.path.endswith(".safetensors")
+        ]
         self._files: dict[str, CheckpointFile] = {}
-        with open("/proc/self/smaps", "rb") as smaps:
-            mapping = None
-            for fields in (line.rstrip(b"\n").split(None, 5) for line in smaps):
-                if not fields[0].endswith(b":"):
-                    is_ours = fields[1].endswith(b"p") and fields[-1].endswith(b".safetensors")
-                    addresses = range(*(int(bound, 16) for bound in fields[0].split(b"-")))
-                    mapping = (
-                        (addresses, int(fields[2], 16), int(fields[4]), os.fsdecode(fields[-1])) if is_ours else None
-                    )
-                elif mapping and fields[0] in (b"Anonymous:", b"Swap:") and int(fields[1]):
-                    mapping = None
-                elif mapping and fields[0] == b"VmFlags:":
-                    self._unchanged.append(mapping)
 
     def source_of(self, tensor: torch.Tensor) -> Source | None:
         start = tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0
