@@ -29,7 +29,7 @@ impl FromStr for CacheSize {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim().eq_ignore_ascii_case("auto") {
             true => Ok(Self::Auto),
-            false => parse_size(text).map(Self::Fixed).map_err(|why| format!("{why}, or \"auto\"")),
+            false => parse_size(text).map(Self::Fixed).map_err(|why| format!("{why}; \"auto\" is also allowed")),
         }
     }
 }

@@ -152,7 +152,7 @@ impl Doctor {
             let finding = |errors| format!("store \"{}\" has had {errors} drive errors", path_of(store));
             faults.extend(count(&store["errors"]).map(|errors| (finding(errors), CHECK_DRIVE)));
         }
-        let rewrite = "rewrite or remove the files that the daemon's log names";
+        let rewrite = "rewrite or remove the files that the daemon's log names; this count lasts until the next mount";
         let [damaged, lost] = ["checksum_failures", "lost_bytes"].map(|field| count(&stats["faults"][field]));
         faults.extend(damaged.map(|failures| (format!("there were {failures} checksum failures"), rewrite)));
         faults.extend(lost.map(|bytes| (format!("{} of data was lost", format_size(bytes)), rewrite)));

@@ -79,6 +79,9 @@ impl Handle {
                 for unpinned in cache.pinned(file, &pages).gaps(&pages) {
                     cache.discard(file, &unpinned).await;
                 }
+                if within() == (0..self.size()) {
+                    self.volume.nodes.evict_mapped_file(file.id);
+                }
             }
         }
         if hint == Hint::Flush {
@@ -132,10 +135,10 @@ fn files_below(
     while let Some((directory, directory_path)) = directories.pop() {
         let mut listed = directory.list().unwrap_or_default();
         listed.sort_by(|a, b| a.name.cmp(&b.name));
-        // Only a file that the cache knows has anything to evict, flush or unpin.
+        // Only a file that is cached has anything to evict, flush or unpin.
+        let is_cached = |id| volume.cache.find(id).is_some() || volume.nodes.mapped_files.contains(id);
         let is_of_use = |kind, id| {
-            kind == FileType::Directory
-                || (kind == FileType::RegularFile && (hint.loads() || volume.cache.find(id).is_some()))
+            kind == FileType::Directory || (kind == FileType::RegularFile && (hint.loads() || is_cached(id)))
         };
         for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
             let Ok(entry) = directory.lookup(&item.name) else { continue };

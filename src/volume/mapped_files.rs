@@ -44,6 +44,10 @@ impl MappedFiles {
         self.bytes.get()
     }
 
+    pub fn contains(&self, id: u64) -> bool {
+        self.files.lock().contains(&id)
+    }
+
     pub fn note_close(&self, id: u64, bytes: u64) {
         let mut files = self.files.lock();
         let before = files.put(id, Kept { bytes, closed: Instant::now() }).map_or(0, |kept| kept.bytes);

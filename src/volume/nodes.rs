@@ -197,23 +197,34 @@ impl Nodes {
     pub(super) fn trim_mapped_files(&self) {
         let _alone = self.mapped_files.trimming.lock();
         for (id, bytes) in self.mapped_files.due_for_trimming() {
-            let Some(entry) = self.known(id) else { continue };
-            let (spans, forgotten) = self.update(&entry, |node| match node.kernel_pages.clone() {
-                Some(pages) if node.kernel_handles == 0 && bytes < pages.bytes() => {
-                    let spans = pages.trim(bytes);
-                    self.mapped_files.note_trimmed(id, pages.bytes());
-                    (spans, None)
-                }
-                _ => {
-                    self.mapped_files.remove(id);
-                    (Vec::new(), self.forget_pages(id, node))
-                }
-            });
-            match forgotten {
-                Some(pages) => self.drop_leftovers_later(id, pages),
-                None if spans.is_empty() => {}
-                None => self.drop_pages_later(id, spans),
+            self.trim_mapped_file(id, bytes);
+        }
+    }
+
+    pub(super) fn evict_mapped_file(&self, id: u64) {
+        let _alone = self.mapped_files.trimming.lock();
+        if self.mapped_files.contains(id) {
+            self.trim_mapped_file(id, u64::MAX);
+        }
+    }
+
+    fn trim_mapped_file(&self, id: u64, bytes: u64) {
+        let Some(entry) = self.known(id) else { return };
+        let (spans, forgotten) = self.update(&entry, |node| match node.kernel_pages.clone() {
+            Some(pages) if node.kernel_handles == 0 && bytes < pages.bytes() => {
+                let spans = pages.trim(bytes);
+                self.mapped_files.note_trimmed(id, pages.bytes());
+                (spans, None)
             }
+            _ => {
+                self.mapped_files.remove(id);
+                (Vec::new(), self.forget_pages(id, node))
+            }
+        });
+        match forgotten {
+            Some(pages) => self.drop_leftovers_later(id, pages),
+            None if spans.is_empty() => {}
+            None => self.drop_pages_later(id, spans),
         }
     }
 

@@ -30,6 +30,7 @@ pub struct Sizer {
     nodes: Arc<Nodes>,
     prefetcher: Arc<Prefetcher>,
     size: AtomicU64,
+    peak_taken_bytes: AtomicU64,
 }
 
 /// What the sizer's thread remembers from one decision to the next.
@@ -72,12 +73,23 @@ impl Reclaims {
 
 impl Sizer {
     pub(super) fn new(cache: Arc<Cache>, nodes: Arc<Nodes>, prefetcher: Arc<Prefetcher>) -> Self {
-        Self { size: cache.pool.size().into(), cache, nodes, prefetcher }
+        Self { size: cache.pool.size().into(), peak_taken_bytes: AtomicU64::new(0), cache, nodes, prefetcher }
     }
 
     /// The most that the pool and the pages of mapped files may take now.
     pub(super) fn size(&self) -> u64 {
         self.size.load(Relaxed)
+    }
+
+    /// By the pool and the pages of mapped files.
+    pub(super) fn taken_bytes(&self) -> u64 {
+        self.cache.pool.taken_bytes() + self.nodes.mapped_files.bytes()
+    }
+
+    /// Gives the most that has been taken so far.
+    pub(super) fn update_peak(&self) -> u64 {
+        let taken = self.taken_bytes().max(self.cache.pool.peak_taken_bytes());
+        self.peak_taken_bytes.fetch_max(taken, Relaxed).max(taken)
     }
 
     /// Call it before the first access.
@@ -118,6 +130,7 @@ impl Sizer {
     fn decide_and_wait(&self, watch: &mut Watch) {
         let (cache, more_is_mapped) = (&self.cache, self.nodes.mapped_files.has_grown.listen());
         let next_decision = Instant::now() + self.decide(watch);
+        self.update_peak();
         watch.most_used = watch.most_used.max(cache.stats.used_bytes.get());
         if watch.tidied.elapsed() > TIDYING_INTERVAL {
             if cache.pool.shape.offers_frames {
@@ -174,7 +187,7 @@ impl Sizer {
     /// before the cache shrinks, when the volume comes to rest, and when many blocks have gone.
     fn trim_heap_if_due(&self, watch: &mut Watch) {
         let (cache, is_long_ago) = (&self.cache, |time: Instant| time.elapsed() > TIDYING_INTERVAL);
-        let must_shrink = cache.pool.taken_bytes() + self.nodes.mapped_files.bytes() > self.size();
+        let must_shrink = self.taken_bytes() > self.size();
         watch.most_blocks = watch.most_blocks.max(cache.block_count());
         if must_shrink && watch.trimmed_to_shrink.is_none_or(is_long_ago) {
             watch.trimmed_to_shrink = Some(Instant::now());

@@ -39,14 +39,13 @@ pub fn stats_of(volume: &Volume) -> Value {
     let (unlinked_files, unlinked_bytes) = volume.store.unlinked_usage();
     let flush = counters.flush_latency.summary();
     let pool = &volume.cache.pool;
-    let mapped_bytes = volume.nodes.mapped_files.bytes();
     let memory = json!({
         "size_bytes": volume.sizer.size().max(pool.size()),
-        "memory_bytes": pool.taken_bytes() + mapped_bytes,
-        "peak_memory_bytes": pool.peak_taken_bytes().max(pool.taken_bytes() + mapped_bytes),
+        "memory_bytes": volume.sizer.taken_bytes(),
+        "peak_memory_bytes": volume.sizer.update_peak(),
         "offered_bytes": pool.taken_bytes().saturating_sub(pool.shape.core + pool.kept_bytes()),
         "reclaimed_bytes": pool.reclaimed_bytes(),
-        "mapped_bytes": mapped_bytes,
+        "mapped_bytes": volume.nodes.mapped_files.bytes(),
     });
     let predictor = &volume.prefetcher.predictor;
     json!({

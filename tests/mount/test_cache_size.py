@@ -172,8 +172,27 @@ def test_a_file_that_is_mapped_for_each_tensor_is_moved_about_once(volume):
         read_each_tensor(mount / "shard", data)
     assert mount.stats()["mount"]["read_bytes"] <= 1.5 * len(data)
     wait_until(lambda: cache_of(mount)["mapped_bytes"] == len(data))
+    taken = cache_of(mount)["memory_bytes"]
     (mount / "shard").unlink()
     wait_until(lambda: cache_of(mount)["mapped_bytes"] == 0)
+    assert cache_of(mount)["peak_memory_bytes"] >= taken
+
+
+@keeps_mapped_files
+@pytest.mark.parametrize("target", ["shard", "."])
+def test_evicting_a_mapped_file_drops_its_pages(mount, target):
+    (mount / "shard").write_bytes(data := noise(8 * MIB))
+    for _ in range(2):
+        read_each_tensor(mount / "shard", data)
+    wait_until(lambda: cache_of(mount)["mapped_bytes"] == len(data))
+
+    def is_evicted():
+        """The kernel reports the last close some time after it has returned."""
+        mount.ctl("evict", target)
+        return cache_of(mount)["mapped_bytes"] == 0 and cached_bytes(mount.path) == 0
+
+    wait_until(is_evicted)
+    assert read_from_drive(mount, lambda: read_each_tensor(mount / "shard", data)) >= len(data)
 
 
 @keeps_mapped_files
