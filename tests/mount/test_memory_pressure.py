@@ -122,3 +122,17 @@ def test_a_second_daemon_gets_its_share(groups, volume):
     smaller, larger = sorted(cache_of(mount)["memory_bytes"] for mount in (first, second))
     first.stop(), second.stop()
     assert 160 * MIB < smaller <= larger < 1.25 * smaller
+
+
+@pytest.mark.parametrize("groups", ["cgroup2"], ids=["v2"], indirect=True)
+def test_most_of_a_loop_over_more_than_the_memory_is_served_from_the_cache(groups, volume):
+    """A page cache would read all of it from the drive. Nothing in a guest reclaims offered memory before it must."""
+    mount = start_in(groups[0], volume())
+    append(mount / "file", pieces := take_memory(groups[1], 4096 * MIB) * 3 // 2 // MIB)
+    for _ in range(4):
+        before = mount.drive_bytes("read")
+        require_pieces(mount / "file", pieces)
+    share = (mount.drive_bytes("read") - before) / (pieces * MIB)
+    print(f"{share:.3f} of {pieces} MiB came from the drive")
+    mount.stop()
+    assert share <= 0.45
