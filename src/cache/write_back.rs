@@ -67,19 +67,22 @@ impl Cache {
         self.clean_in_background();
     }
 
-    /// Writes the dirty blocks that are next in line, if their room is likely to be needed or most of the cache is
-    /// dirty. It uses only half of `background_limit`, so that prefetching, which may use all of it, has priority.
+    /// Writes the dirty blocks that are next in line, if their room is likely to be needed, most of the cache is dirty,
+    /// or they keep the pool from shrinking to its size. It uses only half of `background_limit`, so that prefetching,
+    /// which may use all of it, has priority.
     pub(super) fn clean_in_background(self: &Arc<Self>) {
         self.write_excess();
         while !self.writes_behind && self.background_bytes.get() * 2 < self.background_limit() {
             let waiting = self.stats.dirty_bytes.get().saturating_sub(self.writing_bytes.get());
+            let is_over_size = self.pool.shape.core + self.pool.held_bytes() > self.pool.size();
             // Half of what may be dirty is kept free, so that a burst of writes need not wait for the drives.
-            let is_near_limit = self.pool.held_bytes() > self.most_held() / 2;
+            let is_near_limit = is_over_size || self.pool.held_bytes() > self.most_held() / 2;
             let is_short = self.shortage.load(Relaxed) > 0 || waiting > self.pool.size() / 4 * 3;
             if waiting == 0 || !(is_short || is_near_limit) {
                 return;
             }
-            let first_in = |order| self.victim(order, LEAST_IDLE_BLOCKS * self.block_size());
+            let least_idle = if is_over_size { 0 } else { LEAST_IDLE_BLOCKS * self.block_size() };
+            let first_in = |order| self.victim(order, least_idle);
             let victim = first_in(Order::Dirty).or_else(|| is_near_limit.then(|| first_in(Order::Rewritten))?);
             let Some(victim) = victim else { return };
             _ = self.shortage.fetch_update(Relaxed, Relaxed, |bytes| Some(bytes.saturating_sub(self.block_size())));

@@ -210,6 +210,18 @@ def test_the_pages_of_mapped_files_count_towards_a_fixed_cache(volume, files, si
 
 
 @keeps_mapped_files
+@pytest.mark.parametrize("cache", [64, 128])
+def test_dirty_blocks_make_room_for_the_pages_of_mapped_files(volume, cache):
+    mount, data = volume().start("--cache", f"{cache}M", "--flush", "lazy"), noise(MIB) * cache
+    (mount / "file").write_bytes(data)
+    for _ in range(3):
+        read_each_tensor(mount / "file", data, len(data))
+    wait_until(lambda: (now := cache_of(mount))["mapped_bytes"] == len(data) // 2 and now["memory_bytes"] <= len(data))
+    mount.stop()
+    assert (mount.start() / "file").read_bytes() == data
+
+
+@keeps_mapped_files
 def test_a_file_that_is_too_large_to_keep_whole_keeps_a_part_whatever_else_opens_it(mount):
     (mount / "file").write_bytes(data := noise(MIB) * 48)
     for number in range(20):
