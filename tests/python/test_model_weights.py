@@ -25,6 +25,7 @@ import safetensors.torch  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 from spillfs.torch import offload, report  # noqa: E402
+from spillfs.torch._model.report import ModelReport  # noqa: E402
 from support.models import configuration, fit, language_model, least_budget, tokens, values_of  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:the budget is exceeded")
@@ -468,3 +469,8 @@ def test_a_weight_that_is_being_written_is_not_displaced_by_its_source(carry):
         weights[0].copy_(weights[1])
         sums = [weight.sum() for weight in weights]
         assert sums[0] == sums[1]
+
+
+def test_the_report_rounds_no_small_size_to_nothing():
+    report = ModelReport(MIB, {"gradients": 0, "optimizer": 0}, {}, {}, {}, overrun_bytes=5000)
+    assert str(report).endswith("took up to 5 KiB more.")

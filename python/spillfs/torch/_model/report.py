@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from .._report import Traffic
 
 
 def readable(nbytes: float) -> str:
+    if 0 < nbytes < 100 << 10:
+        return f"{math.ceil(nbytes / 2**10)} KiB"
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 10 << 30 else f"{nbytes / 2**20:.{nbytes < 10 << 20:d}f} MiB"
 
 
