@@ -48,8 +48,8 @@ def ceiling():
         plain() as store,
         served_by("bare-filesystem", store.path) as bare,
     ):
-        yield "libaio, new file, to the bare daemon", fio(ours, LIBAIO, "new"), fio(bare, LIBAIO, "new")
-        yield "the bare daemon to ext4", fio(bare, LIBAIO, "new"), fio(drive, FIO, "new")
+        yield "libaio, new file, against the bare daemon", fio(ours, LIBAIO, "new"), fio(bare, LIBAIO, "new")
+        yield "the bare daemon against ext4", fio(bare, LIBAIO, "new"), fio(drive, FIO, "new")
         for place in (ours, bare, drive):
             place.clear()
         for place in (store, drive):
@@ -57,8 +57,8 @@ def ceiling():
         for name, shape in BLOCKS.items():
             for work, verb in (("write", "store"), ("read", "load")):
                 mount, ceiling, ext4 = (blocks(place, verb, *shape) for place in (ours, bare, drive))
-                yield f"{name} files, {work}, to the bare daemon", mount, ceiling
-                yield "the bare daemon to ext4", ceiling, ext4
+                yield f"{name} files, {work}, against the bare daemon", mount, ceiling
+                yield "the bare daemon against ext4", ceiling, ext4
 
 
 def calls_a_file(stores, count=200):

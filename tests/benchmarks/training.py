@@ -77,8 +77,8 @@ def checkpoints(*, only_ours=False):
         if not only_ours:
             yield "torch.save with fsync", save(ours, torch.save), save(drive, torch.save)
             yield "cold torch.load", load(ours, torch.load), load(drive, torch.load)
-        yield "spillfs.save, to safetensors with fsync", save(ours, spillfs.save), save(drive, stock_save)
-        yield "cold spillfs.load, to safetensors", load(ours, spillfs.load), load(drive, stock_load)
+        yield "spillfs.save, against safetensors with fsync", save(ours, spillfs.save), save(drive, stock_save)
+        yield "cold spillfs.load, against safetensors", load(ours, spillfs.load), load(drive, stock_load)
         if not only_ours:
             yield "cold safetensors load", load(ours, stock_load), load(drive, stock_load)
 
