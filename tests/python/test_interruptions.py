@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 
 import spillfs
-from support.system import MIB, REPOSITORY, Child, errno_of, needs_root, run
+from support.system import MIB, REPOSITORY, Child, errno_of, needs_root, run, wait_until
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
 
@@ -25,6 +26,23 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
 def test_a_caught_ctrl_c_harms_nothing_that_follows(mount, work, count, flags, scale):
     program = [sys.executable, REPOSITORY / "tests/workloads/interrupted.py", mount.path, work, count * scale, *flags]
     assert int(run(*program, env=ENVIRONMENT, timeout=550).stdout) > count * scale / 4
+
+
+def test_a_snapshots_file_is_closed_though_ctrl_c_came_before_its_finalizer_began(scratch, monkeypatch):
+    from spillfs.torch._optimizer.mapped import MappedFile
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code is weakref.finalize.__call__.__code__:
+            raise KeyboardInterrupt
+
+    file, dropped = MappedFile(scratch, MIB), []
+    memory, is_alive = file.map(file.reserve(MIB), MIB), weakref.ref(file)
+    monkeypatch.setattr(sys, "unraisablehook", lambda raised: dropped.append(raised.exc_type))
+    sys.setprofile(interrupt)
+    del memory, file
+    sys.setprofile(None)
+    assert dropped == [KeyboardInterrupt]
+    wait_until(lambda: is_alive() is None, 5)
 
 
 def test_a_child_cannot_change_its_parents_buffers(mount):

@@ -62,8 +62,8 @@ class Pager:
 
     def __init__(self, slack: int) -> None:
         self.slack = slack
-        #: With the memory that each was given out as.
-        self._regions: dict[Region, weakref.ref[object]] = {}
+        #: With the finalizer of the memory that each was given out as.
+        self._regions: dict[Region, weakref.finalize[[Region], object]] = {}
         self._is_watching = False
         self._lowest = 0
         _pagers.add(self)
@@ -73,8 +73,8 @@ class Pager:
         with deferring_signals(), _guard.lock:
             region.map()
             memory = (ctypes.c_ubyte * region.nbytes).from_address(region.address)
-            weakref.finalize(memory, self._unmap, region).atexit = False
-            self._regions[region] = weakref.ref(memory)
+            self._regions[region] = weakref.finalize(memory, self._unmap, region)
+            self._regions[region].atexit = False
             if not self._is_watching:
                 self._is_watching, self._lowest = True, _mapped_bytes()
                 _thread.start_new_thread(self._keep_paging_out, ())
@@ -91,8 +91,11 @@ class Pager:
 
     def _unmap_abandoned(self) -> None:
         """Ctrl-C can cut a finalizer short, and Python does not run it again."""
-        for region in [region for region, memory in self._regions.copy().items() if memory() is None]:
-            self._unmap(region)
+        for region, finalizer in self._regions.copy().items():
+            if finalizer.peek() is None:
+                # One that has never begun still holds the region, and with it the file.
+                finalizer()
+                self._unmap(region)
 
     def _keep_paging_out(self) -> None:
         while True:
