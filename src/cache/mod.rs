@@ -72,6 +72,8 @@ pub struct Cache {
     pins: Mutex<residency::Pins>,
     /// The policy's tick.
     now: AtomicU64,
+    /// The pool's size, and what has been taken from that for the pages of mapped files.
+    whole_size: AtomicU64,
     most_held: AtomicU64,
     block_count: Counter,
     writing_bytes: Counter,
@@ -101,6 +103,7 @@ impl Cache {
             files: Arc::default(),
             pins: Mutex::default(),
             now: AtomicU64::new(0),
+            whole_size: AtomicU64::new(0),
             most_held: u64::MAX.into(),
             block_count: Counter::default(),
             writing_bytes: Counter::default(),

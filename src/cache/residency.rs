@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::{StreamExt, stream};
 
@@ -25,14 +26,14 @@ pub struct Pins {
 }
 
 impl Cache {
-    /// The least size at which pins take no more than their share.
-    pub fn room_for_pins(&self) -> u64 {
+    /// The least size of the pool at which pins take no more than half.
+    pub(super) fn room_for_pins(&self) -> u64 {
         2 * self.pins.lock().by_slot.len() as u64 * self.block_size()
     }
 
     /// The most that may be pinned, or loaded by one command.
     pub fn holding_limit(&self) -> u64 {
-        self.pool.blocks() / 2 * self.block_size()
+        self.pool.size().max(self.whole_size.load(Relaxed)) / self.block_size() / 2 * self.block_size()
     }
 
     pub fn pin_refusal(&self) -> Error {
@@ -45,12 +46,14 @@ impl Cache {
     }
 
     /// Brings `span` into the cache. If it cannot all be pinned, no more is pinned than before.
+    /// `resize` is called whenever the pins need a larger pool.
     pub async fn load(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         span: &Span,
         pin: bool,
         client: Requester,
+        resize: impl Fn(),
     ) -> Result<()> {
         let newly_pinned = parking_lot::Mutex::new(Vec::new());
         let load_piece = async |piece: Span| {
@@ -68,6 +71,10 @@ impl Cache {
                     return Err(self.pin_refusal());
                 }
                 newly_pinned.lock().push(guard.key.1);
+                drop(slot);
+                if self.room_for_pins() > self.pool.size() {
+                    resize();
+                }
             }
             Ok(())
         };
@@ -78,7 +85,7 @@ impl Cache {
     /// Pins are charged by the pool slots that they lie in. Otherwise scattered small pins could keep the buddy
     /// allocator from ever forming a whole block.
     pub(super) fn pin_block(&self, block: &mut Block, slot: usize) -> bool {
-        let (pins, most_slots) = (&mut *self.pins.lock(), self.pool.blocks() / 2);
+        let (pins, most_slots) = (&mut *self.pins.lock(), self.holding_limit() / self.block_size());
         let has_slot = pins.by_slot.contains_key(&slot) || (pins.by_slot.len() as u64) < most_slots;
         if !has_slot || pins.blocks >= most_slots + MOST_SMALL_PINS {
             return false;

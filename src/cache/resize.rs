@@ -21,6 +21,11 @@ const MOST_WIDE_READS: u64 = 128;
 const MOST_EVICTIONS_A_CALL: usize = 1024;
 
 impl Cache {
+    /// Pins are bounded by this size, of which the pool may have only a part.
+    pub fn set_whole_size(&self, size: u64) {
+        self.whole_size.store(size, Relaxed);
+    }
+
     /// Sets the limits, and starts to meet them. The last two leave out pinned blocks, which are the job's own choice.
     /// True if there is more to evict, for which the caller should call again.
     pub fn resize(self: &Arc<Self>, size: u64, most_held: u64, most_kept: u64) -> bool {

@@ -195,7 +195,7 @@ impl Drop for Handle {
         }
         self.volume.nodes.close(self.entry(), self.mode);
         if self.kernel_pages.are_kept() {
-            self.volume.sizer.make_room_for_mapped_files();
+            self.volume.sizer.share_out_now();
         }
     }
 }

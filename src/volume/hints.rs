@@ -47,12 +47,8 @@ impl Handle {
     /// Refuses at once a pin that can never fit.
     pub fn check_hint(&self, hint: Hint, span: &Span) -> Result<()> {
         let cache = &self.volume.cache;
-        if hint != Hint::Pin {
-            return Ok(());
-        }
-        let bytes = length(&overlap(span, &(0..self.size())));
-        self.volume.sizer.make_room_for_pins(bytes);
-        if bytes > cache.holding_limit() { Err(cache.pin_refusal()) } else { Ok(()) }
+        let is_too_large = length(&overlap(span, &(0..self.size()))) > cache.holding_limit();
+        if hint == Hint::Pin && is_too_large { Err(cache.pin_refusal()) } else { Ok(()) }
     }
 
     /// Gives how many of the file's bytes it covered. A prefetch stops at half the cache.
@@ -68,7 +64,9 @@ impl Handle {
                 let _claim = file.ranges.shared(span.clone()).await;
                 let span = overlap(&within(), &(0..span.start.saturating_add(cache.holding_limit())));
                 file.stored.check_intact(&span)?;
-                return cache.load(file, &span, hint == Hint::Pin, self.requester()).await.map(|()| length(&span));
+                let resize = || self.volume.sizer.share_out_now();
+                cache.load(file, &span, hint == Hint::Pin, self.requester(), resize).await?;
+                return Ok(length(&span));
             }
             Hint::Unpin => cache.unpin(file, span),
             Hint::Flush if *span == EVERYTHING => self.volume.commits.claim_and_handle(file, Event::Flush).await?,
@@ -111,9 +109,6 @@ pub async fn hint_tree(
     top: (Arc<Entry>, PathBuf),
     hint: Hint,
 ) -> Result<Covered> {
-    if hint == Hint::Pin {
-        volume.sizer.make_room_for_pins(u64::MAX);
-    }
     let walker = volume.clone();
     let (files, mut covered) = task::unblock(move || files_below(&walker, &caller, top, hint)).await?;
     let apply = async |(entry, path, span): HintTarget| {

@@ -20,14 +20,11 @@ pub(super) struct MappedFiles {
     files: Mutex<LruCache<u64, Pages>>,
     wanted_bytes: Counter,
     room: AtomicU64,
-    /// Held from `due_for_trimming` until that is done, so that no excess is dropped twice.
-    pub trimming: Mutex<()>,
 }
 
 impl MappedFiles {
     pub fn new() -> Self {
-        let (wanted_bytes, room, trimming) = Default::default();
-        Self { files: Mutex::new(LruCache::unbounded()), wanted_bytes, room, trimming }
+        Self { files: Mutex::new(LruCache::unbounded()), wanted_bytes: Counter::default(), room: AtomicU64::new(0) }
     }
 
     /// Of all pages that are worth keeping, whether or not there is room for them.
@@ -46,10 +43,6 @@ impl MappedFiles {
 
     pub fn contains(&self, id: u64) -> bool {
         self.files.lock().contains(&id)
-    }
-
-    pub fn ids(&self) -> Vec<u64> {
-        self.files.lock().iter().map(|(&id, _)| id).collect()
     }
 
     /// The file has been read or closed, and now has `bytes` of pages.

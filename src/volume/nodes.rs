@@ -191,16 +191,14 @@ impl Nodes {
     }
 
     /// Has the kernel drop pages of the mapped files that were used longest ago, as far as they have no room.
-    /// A file that is open keeps its pages.
+    /// A file that is open keeps its pages. Two calls at once would drop the same excess twice.
     pub(super) fn trim_mapped_files(&self) {
-        let _alone = self.mapped_files.trimming.lock();
         for (id, bytes) in self.mapped_files.due_for_trimming() {
             self.trim_mapped_file(id, bytes);
         }
     }
 
     pub(super) fn evict_mapped_file(&self, id: u64) {
-        let _alone = self.mapped_files.trimming.lock();
         if self.mapped_files.contains(id) {
             self.trim_mapped_file(id, u64::MAX);
         }

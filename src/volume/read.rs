@@ -20,7 +20,7 @@ impl Handle {
     pub async fn read(&self, wanted: Span, destination: Destination, take: impl FnOnce(&[IoSlice])) -> Result<()> {
         if destination == Destination::PageCache && self.kernel_pages.add_read(&wanted) {
             self.volume.nodes.mapped_files.note_use(self.file.id, self.kernel_pages.bytes());
-            self.volume.sizer.make_room_for_mapped_files();
+            self.volume.sizer.share_out_now();
         }
         let _claim = self.file.ranges.shared(wanted.clone()).await;
         if destination == Destination::PageCache {

@@ -181,19 +181,11 @@ impl Sizer {
         if has_more_to_evict { Duration::ZERO } else { allowance.interval }
     }
 
-    /// Call it when the kernel reads more pages that are worth keeping, and when their file is closed.
-    pub(super) fn make_room_for_mapped_files(&self) {
+    /// Call it when the kernel reads more pages that are worth keeping, when their file is closed, and when pins need
+    /// their room.
+    pub(super) fn share_out_now(&self) {
         self.share_out();
         self.update_peak();
-    }
-
-    /// Pins may take half of the pool, so the pages of mapped files go if up to `bytes` more might not fit.
-    pub(super) fn make_room_for_pins(&self, bytes: u64) {
-        let in_whole_blocks = bytes.saturating_add(2 * self.cache.block_size());
-        if in_whole_blocks.saturating_add(self.cache.room_for_pins() / 2) > self.cache.holding_limit() {
-            self.nodes.mapped_files.ids().into_iter().for_each(|id| self.nodes.evict_mapped_file(id));
-            self.share_out();
-        }
     }
 
     /// The pages of mapped files may take half of the size, but gain only memory that the pool has already given up.
@@ -202,6 +194,7 @@ impl Sizer {
         let (pool, mapped, allowance) = (&self.cache.pool, &self.nodes.mapped_files, self.allowance.lock());
         let Allowance { size, most_held, most_kept, .. } = *allowance;
         let wanted = mapped.wanted_bytes().min(size / 2);
+        self.cache.set_whole_size(size);
         let has_more_to_evict = self.cache.resize(size - wanted, most_held, most_kept);
         let unused = size.saturating_sub(pool.taken_bytes());
         mapped.set_room(unused.max(mapped.kept_bytes()).min(size.saturating_sub(pool.size())));

@@ -240,18 +240,36 @@ def test_a_full_cache_makes_room_while_the_mapped_file_is_still_open(volume):
     assert cache_of(mount)["peak_memory_bytes"] == 128 * MIB
 
 
-@keeps_mapped_files
-@pytest.mark.parametrize("target", ["pinned/file", "pinned"])
-def test_the_pages_of_mapped_files_give_way_to_pins(volume, target):
+def half_kept_for_a_mapped_file(volume, other_bytes):
     mount, data = volume().start("--cache", "128M"), noise(MIB) * 64
-    (mount / "pinned").mkdir()
-    for name in ("pinned/file", "mapped"):
-        (mount / name).write_bytes(data)
+    (mount / "directory").mkdir()
+    (mount / "directory/other").write_bytes(noise(MIB) * (other_bytes // MIB))
+    (mount / "mapped").write_bytes(data)
     for _ in range(2):
         read_each_tensor(mount / "mapped", data, len(data))
-    wait_until(lambda: cache_of(mount)["mapped_bytes"] == len(data))
+    wait_until(lambda: cache_of(mount)["mapped_bytes"] == cached_bytes(mount.path) == len(data))
+    return mount
+
+
+@keeps_mapped_files
+@pytest.mark.parametrize("target", ["directory/other", "directory"])
+@pytest.mark.parametrize("pinned, kept", [(8 * MIB, 64 * MIB), (48 * MIB, 32 * MIB), (64 * MIB, 0)])
+def test_the_pages_of_mapped_files_give_way_to_pins_as_far_as_needed(volume, target, pinned, kept):
+    mount = half_kept_for_a_mapped_file(volume, pinned)
     mount.ctl("pin", target)
-    assert cache_of(mount)["pinned_bytes"] == len(data) and cache_of(mount)["peak_memory_bytes"] <= 128 * MIB
+    cache = cache_of(mount)
+    assert (cache["pinned_bytes"], cache["mapped_bytes"]) == (pinned, kept) and cache["peak_memory_bytes"] <= 128 * MIB
+    wait_until(lambda: cached_bytes(mount.path) == kept)
+
+
+@keeps_mapped_files
+@pytest.mark.parametrize("target", ["directory/other", "directory"])
+def test_the_pages_of_mapped_files_outlast_a_refused_pin_and_do_not_shorten_a_prefetch(volume, target):
+    mount = half_kept_for_a_mapped_file(volume, 65 * MIB)
+    with Control(mount) as control:
+        assert "at most half the cache, 64 MiB" in control.attempt(f"pin {target}")["message"]
+        assert control.call(f"prefetch {target}")["bytes"] == 64 * MIB
+    assert cache_of(mount)["mapped_bytes"] == cached_bytes(mount.path) == 64 * MIB
 
 
 @keeps_mapped_files
@@ -262,5 +280,6 @@ def test_a_file_that_is_too_large_to_keep_whole_keeps_a_part_whatever_else_opens
             assert mapping[::4096] == data[::4096]
         open(mount / "file").close()
         wait_until(lambda number=number: cache_of(mount)["mapped_bytes"] == 32 * MIB or number == 0)
+        wait_until(lambda number=number: cached_bytes(mount.path) == 32 * MIB or number == 0)
     with open(mount / "file", "r+b"):
         assert cache_of(mount)["mapped_bytes"] == 0
