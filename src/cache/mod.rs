@@ -28,6 +28,7 @@ use serde::Serialize;
 pub use file::CachedFile;
 pub use prefetch::Prefetch;
 pub use read::LONGEST_READ;
+pub use residency::NewPins;
 pub use size::{CORE, CacheSize, FEWEST_BLOCKS};
 pub use write::{Room, Supply};
 
@@ -70,6 +71,8 @@ pub struct Cache {
     shards: Vec<shard::Shard>,
     files: Arc<file::Registry>,
     pins: Mutex<residency::Pins>,
+    /// Held by `NewPins`.
+    pinning: async_lock::Mutex<()>,
     /// The policy's tick.
     now: AtomicU64,
     /// The pool's size, and what has been taken from that for the pages of mapped files.
@@ -102,6 +105,7 @@ impl Cache {
             shards: (0..MOST_SHARDS.min(pool.blocks())).map(|_| shard::Shard::default()).collect(),
             files: Arc::default(),
             pins: Mutex::default(),
+            pinning: async_lock::Mutex::new(()),
             now: AtomicU64::new(0),
             whole_size: AtomicU64::new(0),
             most_held: u64::MAX.into(),

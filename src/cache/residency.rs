@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::{StreamExt, stream};
 
-use super::block::{Block, Pin};
+use super::block::{Block, Key, Pin};
 use super::{Cache, CachedFile};
 use crate::base::error::{Errno, Error, Result};
 use crate::base::ranges::{Ranges, Span, cut, length};
@@ -25,7 +25,41 @@ pub struct Pins {
     by_slot: HashMap<usize, u32>,
 }
 
+/// The pins of one command, which are undone unless `keep` is called. Such commands run one at a time. Otherwise two
+/// that fit alone could both be refused, and one could undo a pin that the other had found in place.
+pub struct NewPins<'a> {
+    cache: &'a Cache,
+    blocks: parking_lot::Mutex<Vec<Key>>,
+    enlarge_pool: Box<dyn Fn() + Send + Sync + 'a>,
+    _alone: async_lock::MutexGuard<'a, ()>,
+}
+
+impl NewPins<'_> {
+    pub fn keep(mut self) {
+        self.blocks.get_mut().clear();
+    }
+
+    fn add(&self, block: Key) {
+        self.blocks.lock().push(block);
+        if self.cache.room_for_pins() > self.cache.pool.size() {
+            (self.enlarge_pool)();
+        }
+    }
+}
+
+impl Drop for NewPins<'_> {
+    fn drop(&mut self) {
+        self.cache.unpin_each(self.blocks.get_mut().drain(..));
+    }
+}
+
 impl Cache {
+    /// `enlarge_pool` is called whenever the pins take more than half of the pool.
+    pub async fn begin_pinning<'a>(&'a self, enlarge_pool: impl Fn() + Send + Sync + 'a) -> NewPins<'a> {
+        let _alone = self.pinning.lock().await;
+        NewPins { cache: self, blocks: Default::default(), enlarge_pool: Box::new(enlarge_pool), _alone }
+    }
+
     /// The least size of the pool at which pins take no more than half.
     pub(super) fn room_for_pins(&self) -> u64 {
         2 * self.pins.lock().by_slot.len() as u64 * self.block_size()
@@ -39,23 +73,19 @@ impl Cache {
     pub fn pin_refusal(&self) -> Error {
         let hint =
             if self.pool.shape.offers_frames { "; unless --cache is given, that follows the spare memory" } else { "" };
-        Error::new(
-            Errno::NOMEM,
-            format!("at most half the cache, {}, may be pinned{hint}", format_size(self.holding_limit())),
-        )
+        let (most, block) = (format_size(self.holding_limit()), format_size(self.block_size()));
+        let limit = format!("at most half the cache, {most}, may be pinned, counted in whole blocks of {block}");
+        Error::new(Errno::NOMEM, limit + hint)
     }
 
-    /// Brings `span` into the cache. If it cannot all be pinned, no more is pinned than before.
-    /// `resize` is called whenever the pins need a larger pool.
+    /// Brings `span` into the cache, and adds it to `pins` if there are any.
     pub async fn load(
         self: &Arc<Self>,
         file: &Arc<CachedFile>,
         span: &Span,
-        pin: bool,
+        pins: Option<&NewPins<'_>>,
         client: Requester,
-        resize: impl Fn(),
     ) -> Result<()> {
-        let newly_pinned = parking_lot::Mutex::new(Vec::new());
         let load_piece = async |piece: Span| {
             let (guard, was_there) = self.share(file, &piece, client, |_| ()).await?;
             let pool_slot = guard.buffer.as_ref().map_or(0, |buffer| buffer.slot());
@@ -66,20 +96,16 @@ impl Cache {
                 (block.unread_bytes, block.is_awaited) = (block.unread_bytes + length(&piece), true);
             }
             block.forecast = Forecast::unknown(self.now());
-            if pin && block.pin.is_none() {
+            if let Some(pins) = pins.filter(|_| block.pin.is_none()) {
                 if !self.pin_block(block, pool_slot) {
                     return Err(self.pin_refusal());
                 }
-                newly_pinned.lock().push(guard.key.1);
                 drop(slot);
-                if self.room_for_pins() > self.pool.size() {
-                    resize();
-                }
+                pins.add(guard.key);
             }
             Ok(())
         };
-        let loaded = run_all(stream::iter(cut(span, self.block_size())).map(load_piece).buffer_unordered(16)).await;
-        loaded.inspect_err(|_| self.unpin_each(file, newly_pinned.into_inner()))
+        run_all(stream::iter(cut(span, self.block_size())).map(load_piece).buffer_unordered(16)).await
     }
 
     /// Pins are charged by the pool slots that they lie in. Otherwise scattered small pins could keep the buddy
@@ -111,12 +137,12 @@ impl Cache {
     }
 
     pub fn unpin(&self, file: &CachedFile, span: &Span) {
-        self.unpin_each(file, self.candidates(file, &self.indices_of(span)));
+        self.unpin_each(self.candidates(file, &self.indices_of(span)).into_iter().map(|index| (file.id, index)));
     }
 
-    fn unpin_each(&self, file: &CachedFile, indices: Vec<u64>) {
-        for index in indices {
-            self.slot((file.id, index)).block().map(|block| self.unpin_block(block));
+    fn unpin_each(&self, blocks: impl Iterator<Item = Key>) {
+        for key in blocks {
+            self.slot(key).block().map(|block| self.unpin_block(block));
         }
     }
 

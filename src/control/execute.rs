@@ -186,8 +186,9 @@ impl Session {
         // Hints on one range keep their order among themselves, too.
         let order = handle
             .queue_command(span.clone(), if hint == Hint::Prefetch { LockMode::Shared } else { LockMode::Exclusive });
+        let order_in_session = self.queue_file_command();
         later(async move {
-            let _order = order.granted().await;
+            let _order = (order_in_session.granted().await, order.granted().await);
             Ok(Fields::default().with("files", 1).with("bytes", handle.hint(hint, &span).await.context(|| name)?))
         })
     }
@@ -205,7 +206,9 @@ impl Session {
         let control = self.control.clone();
         permit_hint(caller, &directory.0, hint)?;
         let covering = hint_tree(control.volume.clone(), caller.captured(), directory, hint);
+        let order = self.queue_directory_command();
         later(async move {
+            let _order = order.granted().await;
             let _permit = control.bulk_permits.acquire().await;
             let covered = covering.await?;
             Ok(Fields::default()

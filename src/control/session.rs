@@ -16,6 +16,8 @@ use crate::base::error::{Errno, Error, Result};
 use crate::base::line_queue::LineQueue;
 use crate::base::process::Caller;
 use crate::base::quota::{Quota, Share, Users};
+use crate::base::range_lock::{Claim, LockMode, RangeLock};
+use crate::base::ranges::EVERYTHING;
 use crate::gpu::WorkersInUse;
 use crate::store::Entry;
 use crate::volume::AssuredTurns;
@@ -37,6 +39,8 @@ pub struct Session {
     pub(super) input: Mutex<Input>,
     pub(super) tickets: Arc<Quota>,
     pub(super) turns: Arc<AssuredTurns>,
+    /// A command on a directory claims all of this exclusively, and those on files share it.
+    order: RangeLock,
     pub(super) membership: Mutex<Option<Membership>>,
     _share: Share,
 }
@@ -80,6 +84,7 @@ impl Session {
             uid: caller.uid,
             input: Mutex::default(),
             turns: Arc::default(),
+            order: RangeLock::default(),
             membership: Mutex::default(),
             tickets: Quota::new(
                 MOST_TICKETS,
@@ -88,6 +93,16 @@ impl Session {
                 Errno::AGAIN,
             ),
         }))
+    }
+
+    /// Granted once the earlier commands on directories have ended. Later ones wait for it, granted or not.
+    pub(super) fn queue_file_command(&self) -> Claim {
+        self.order.claim(EVERYTHING, LockMode::Shared)
+    }
+
+    /// Granted once all earlier commands on files and directories have ended.
+    pub(super) fn queue_directory_command(&self) -> Claim {
+        self.order.claim(EVERYTHING, LockMode::Exclusive)
     }
 
     pub(super) fn take_ticket(&self) -> Result<TicketShares> {

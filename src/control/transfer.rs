@@ -46,8 +46,10 @@ impl Session {
         let (handle, draft) = self.open_target(caller, &checked).context(|| checked.transfer.target.describe())?;
         let (session, direction) = (self.clone(), checked.transfer.direction);
         let order = handle.queue_command(checked.span(), direction.lock_mode());
+        // It is not awaited, so that the prefetch of a directory delays no transfer.
+        let order_in_session = self.queue_file_command();
         Ok(async move {
-            let _order = order.granted().await;
+            let _order = (order_in_session, order.granted().await);
             let outcome = match (session.transfer(&handle, &checked).await, draft) {
                 (Ok(moved), Some(draft)) => draft.publish().await.map(|()| moved),
                 (Err(error), _) if !direction.is_write() && handle.discard_if_damaged(&error).await => {

@@ -1,5 +1,6 @@
 //! Cache commands: prefetch, evict, flush, pin and unpin.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use crate::base::error::{Context, Errno, Result};
 use crate::base::ranges::{EVERYTHING, Span, length, overlap, round_up, widen};
 use crate::base::task;
 use crate::base::text::quoted;
+use crate::cache::NewPins;
 use crate::engine::PAGE;
 use crate::store::Entry;
 
@@ -53,6 +55,15 @@ impl Handle {
 
     /// Gives how many of the file's bytes it covered. A prefetch stops at half the cache.
     pub async fn hint(&self, hint: Hint, span: &Span) -> Result<u64> {
+        let pins = new_pins(&self.volume, hint).await;
+        let bytes = self.apply_hint(hint, span, pins.as_ref()).await?;
+        if let Some(pins) = pins {
+            pins.keep();
+        }
+        Ok(bytes)
+    }
+
+    async fn apply_hint(&self, hint: Hint, span: &Span, pins: Option<&NewPins<'_>>) -> Result<u64> {
         let (cache, file) = (&self.volume.cache, &self.file);
         if matches!(hint, Hint::Flush | Hint::Evict) {
             self.collect_mapped_writes(span).await?;
@@ -64,9 +75,7 @@ impl Handle {
                 let _claim = file.ranges.shared(span.clone()).await;
                 let span = overlap(&within(), &(0..span.start.saturating_add(cache.holding_limit())));
                 file.stored.check_intact(&span)?;
-                let resize = || self.volume.sizer.share_out_now();
-                cache.load(file, &span, hint == Hint::Pin, self.requester(), resize).await?;
-                return Ok(length(&span));
+                return cache.load(file, &span, pins, self.requester()).await.map(|()| length(&span));
             }
             Hint::Unpin => cache.unpin(file, span),
             Hint::Flush if *span == EVERYTHING => self.volume.commits.claim_and_handle(file, Event::Flush).await?,
@@ -93,6 +102,10 @@ impl Handle {
     }
 }
 
+async fn new_pins(volume: &Volume, hint: Hint) -> Option<NewPins<'_>> {
+    if hint == Hint::Pin { Some(volume.cache.begin_pinning(|| volume.sizer.share_out_now()).await) } else { None }
+}
+
 /// Loading needs the right to read; the other hints need the right to read or to write.
 pub fn permit_hint(caller: &Credentials, entry: &Entry, hint: Hint) -> Result<()> {
     match permit(caller, entry, if entry.kind == FileType::Directory { READ | SEARCH } else { READ }) {
@@ -111,8 +124,10 @@ pub async fn hint_tree(
 ) -> Result<Covered> {
     let walker = volume.clone();
     let (files, mut covered) = task::unblock(move || files_below(&walker, &caller, top, hint)).await?;
+    let pins = new_pins(&volume, hint).await;
     let apply = async |(entry, path, span): HintTarget| {
-        let applied = async { Handle::open(&volume, &entry, OpenMode::default())?.hint(hint, &span).await };
+        let applied =
+            async { Handle::open(&volume, &entry, OpenMode::default())?.apply_hint(hint, &span, pins.as_ref()).await };
         match applied.await {
             Err(error) if error.errno == Errno::STALE => Ok(0),
             other => other.context(|| quoted(path)),
@@ -122,6 +137,9 @@ pub async fn hint_tree(
     for bytes in outcomes {
         covered.bytes += bytes?;
         covered.files += 1;
+    }
+    if let Some(pins) = pins {
+        pins.keep();
     }
     Ok(covered)
 }
@@ -133,7 +151,7 @@ fn files_below(
     hint: Hint,
 ) -> Result<(Vec<HintTarget>, Covered)> {
     let (mut directories, mut files, mut covered) = (vec![top], Vec::new(), Covered::default());
-    let mut room = volume.cache.holding_limit();
+    let (mut room, mut seen) = (volume.cache.holding_limit(), HashSet::new());
     while let Some((directory, directory_path)) = directories.pop() {
         let mut listed = directory.list().unwrap_or_default();
         listed.sort_by(|a, b| a.name.cmp(&b.name));
@@ -142,7 +160,7 @@ fn files_below(
         let is_of_use = |kind, id| {
             kind == FileType::Directory || (kind == FileType::RegularFile && (hint.loads() || is_cached(id)))
         };
-        for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id)) {
+        for item in listed.into_iter().filter(|item| is_of_use(item.kind, item.id) && seen.insert(item.id)) {
             let Ok(entry) = directory.lookup(&item.name) else { continue };
             let path = directory_path.join(&item.name);
             if permit_hint(caller, &entry, hint).is_err() {
