@@ -118,11 +118,11 @@ class BufferPool:
             time.sleep(0.001)
         return memory
 
-    def _change(self, steps: Callable[[], T]) -> T | None:
-        """Takes back what was dropped, and runs `steps`. It does neither for a finalizer that has cut into a change."""
+    def _change(self, steps: Callable[[], T], instead: Callable[[], T | None] = lambda: None) -> T | None:
+        """Takes back what was dropped, and runs `steps`. A finalizer that has cut into a change runs `instead`."""
         with _guard.lock:
             if self._is_changing:
-                return None
+                return instead()
             try:
                 self._is_changing = True
                 self._collect()
@@ -140,8 +140,7 @@ class BufferPool:
         def take() -> _Memory | None:
             return self._take(length, use) or (self._take(length, use) if self._grow(length, use) else None)
 
-        with _guard.lock:
-            return ExactPool()._try_allocate(length, use) if self._is_changing else self._change(take)
+        return self._change(take, instead=lambda: ExactPool()._try_allocate(length, use))
 
     def _take(self, length: int, use: Use) -> _Memory | None:
         if (found := self._free[use].take(length)) is None:
