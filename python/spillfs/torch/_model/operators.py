@@ -239,8 +239,9 @@ def _run_on_one(operator: Operator, given: list[Any], named: dict[str, Any], upc
     is_scaling = packet in (aten._foreach_mul_, aten._foreach_div_) and not named
     if is_scaling and _put_off_scaling(tensor, given[1], lambda data, factor: operator([data], factor)):
         return None
-    if gradients := [each._stored for each in upcoming if _gradient_record(each)]:
-        gradients[0].cache.expect(each.record.whole for each in gradients)
+    # A tensor that is in memory does not show whether the others will have to be read.
+    if _gradient_record(tensor):
+        tensor._stored.cache.expect(record.whole for record in map(_gradient_record, upcoming) if record)
     return run_on_bytes(operator, given, named)
 
 

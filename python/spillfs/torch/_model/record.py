@@ -52,6 +52,7 @@ class Record:
     is_from_checkpoint: bool = False
     #: The optimizer's step that has yet to reach this weight, or to use this gradient.
     update: PendingUpdate | None = None
+    #: Of a weight: the gradient that the next backward will add to.
     gradient: Record | None = None
     #: Multiplications of a gradient that its file does not have yet. Each extent gets them when it is used.
     scalings: list[Callable[[torch.Tensor], object]] = dataclasses.field(default_factory=list)

@@ -191,7 +191,8 @@ class DeferringOptimizer(OffloadedOptimizer):
                 torch.autograd.graph.increment_version(list(update.gradients))
                 self._pending[update] = None
                 for record in update.records:
-                    record.update = update
+                    # Backward seldom adds to a gradient after a step, so it is not read ahead for that.
+                    record.update, record.gradient = update, None
             self._stream.expect(chunk for update in updates for chunk in update.chunks)
             for update in filter(is_at_once.__getitem__, updates):
                 update.run()
