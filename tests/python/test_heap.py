@@ -12,7 +12,7 @@ class Process:
 
     def __init__(self, monkeypatch, *, reuses):
         self.reuses, self.live, self.freed, self.trims, self.peak = reuses, 1000, 0, 0, 0
-        monkeypatch.setattr(_heap, "_private_bytes", lambda: self.live + self.freed)
+        monkeypatch.setattr(_heap, "_process_bytes", lambda: self.live + self.freed)
         monkeypatch.setattr(_heap, "_malloc_trim", self.trim)
         self.heap = _heap.HeapTrimmer(SLACK)
 

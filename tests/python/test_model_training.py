@@ -57,9 +57,10 @@ def test_a_budget_that_holds_everything_leaves_ordinary_tensors_and_writes_nothi
     assert sum(mount.stats()["route_bytes"].values()) == 0
 
 
-def test_each_byte_moves_no_more_often_than_it_must_and_is_read_ahead(carry):
+@pytest.mark.parametrize("spare", [MIB, 5 * MIB // 4])
+def test_each_byte_moves_no_more_often_than_it_must_and_is_read_ahead(carry, spare):
     model = language_model()
-    model, optimizer = carry(model, optim.AdamW(model.parameters()), spare=MIB)
+    model, optimizer = carry(model, optim.AdamW(model.parameters()), spare=spare)
 
     def step(number):
         loss_of(model, number).backward()
@@ -395,6 +396,15 @@ def test_the_process_keeps_to_the_budget_through_training_saving_a_kill_and_resu
     killed, resumed = (dict(map(str.split, output.splitlines())) for output in phases)
     assert killed.pop("loss") == resumed.pop("loss") and os.listdir(mount) == []
     assert len(killed) == 3 and max(map(int, [*killed.values(), *resumed.values()])) < (64 + 10) * MIB, phases
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("budget, options", [(160, []), (220, ["checkpointing"])])
+def test_the_process_keeps_to_the_budget_and_one_forward_when_sequences_grow(mount, budget, options):
+    """The weights, gradients and state have 160 MiB, and in 220 they stay ordinary tensors."""
+    output = run_python(REPOSITORY / "tests/workloads/model_peak.py", mount.path, f"{budget}M", *options)
+    forward, training = map(int, output.split())
+    assert training <= budget * MIB + forward
 
 
 @pytest.mark.timeout(600)

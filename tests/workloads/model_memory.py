@@ -4,21 +4,16 @@
 """
 
 import os
-import re
 import signal
 import sys
-from pathlib import Path
 
 import torch
+from growth import Growth
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import spillfs.torch
 
 directory, budget, phase = sys.argv[1:]
-
-
-def memory(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def made(width, layers, checkpoint=None):
@@ -42,14 +37,13 @@ def train(model, optimizer, steps):
 
 
 def report(name):
-    print(name, memory("VmHWM") - before, flush=True)
+    print(name, growth.peak(), flush=True)
 
 
 # This loads the libraries' code.
 small = made(64, 8)
 train(*small, 2), small[0].save_pretrained("small")
-before = memory("VmRSS")
-Path("/proc/self/clear_refs").write_text("5")
+growth = Growth()
 if phase == "train":
     model, optimizer = made(512, 8)
     train(model, optimizer, 1)

@@ -1,21 +1,16 @@
 """Prints how far the process grows with an offloaded optimizer. usage: optimizer_memory.py DIRECTORY CHECKPOINT"""
 
 import sys
-from pathlib import Path
 
 import lion_pytorch
 import schedulefree
 import torch
+from growth import Growth, forget_peak
 from torch.distributed import checkpoint as dcp
 
 from spillfs.torch import offload_optimizer
 
 directory, checkpoint = sys.argv[1:]
-
-
-def memory(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
 def made(sizes, kind=torch.optim.AdamW):
@@ -26,14 +21,14 @@ def made(sizes, kind=torch.optim.AdamW):
 
 
 def report(name):
-    print(name, memory("VmHWM") - before)
-    Path("/proc/self/clear_refs").write_text("5")
+    print(name, growth.peak())
+    forget_peak()
 
 
 # This loads the libraries' code.
 made([1 << 20])[1].step()
 weights, optimizer = made([48 << 20, *[1 << 18] * 64])
-before = memory("VmRSS")
+growth = Growth()
 optimizer.step(), optimizer.step(), optimizer.step()
 report("steps")
 for weight in weights:
@@ -53,8 +48,7 @@ weights, optimizer = made([1 << 20] * 48)
 optimizer.step()
 dcp.save(optimizer.state_dict(), checkpoint_id=f"{checkpoint}.dcp")
 optimizer.step()
-before = memory("VmRSS")
-Path("/proc/self/clear_refs").write_text("5")
+growth = Growth()
 dcp.load(state := optimizer.state_dict(), checkpoint_id=f"{checkpoint}.dcp")
 optimizer.load_state_dict(state)
 report("dcp")
@@ -67,8 +61,7 @@ for name, kind, sizes in (
 ):
     del weights, optimizer
     weights, optimizer = made(sizes, kind)
-    before = memory("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")
+    growth = Growth()
     getattr(optimizer, "train", int)()
     optimizer.step(), optimizer.step()
     report(name)

@@ -1,13 +1,12 @@
 """Other packages' trainers with and without an offloaded optimizer. usage: trainer_optimizer.py DIRECTORY"""
 
-import re
 import sys
-from pathlib import Path
 
 import accelerate
 import pytorch_lightning as lightning
 import schedulefree
 import torch
+from growth import Growth
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from spillfs.torch import offload_optimizer
@@ -51,16 +50,11 @@ class Wide(torch.nn.Module):
         return {"loss": sum(weight.sum() for weight in self.weights)}
 
 
-def memory(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
-
-
 class Measured(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
-        Path("/proc/self/clear_refs").write_text("5")
-        before = memory("VmRSS")
+        growth = Growth()
         super()._load_optimizer_and_scheduler(checkpoint)
-        assert memory("VmHWM") - before < 48, f"loading took {memory('VmHWM') - before} MiB"
+        assert growth.peak() < 48 << 20, f"loading took {growth.peak() >> 20} MiB"
 
 
 for steps, resume in (1, None), (2, "wide/checkpoint-1"):

@@ -27,13 +27,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import torch
 import transformers
 from configurations import configuration_of
+from growth import memory
 
 import spillfs.torch
-
-
-def memory(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
 
 torch.manual_seed(0)
 dtype, is_offloaded = {"bf16": torch.bfloat16, "fp32": torch.float32}[arguments.dtype], arguments.directory != "none"

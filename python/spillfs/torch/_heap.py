@@ -7,17 +7,17 @@ Left alone, a process that swaps CPU tensors out would stay nearly as large as o
 from __future__ import annotations
 
 import ctypes
-import mmap
+import re
 
 #: To ask for the size of the process takes as long as to copy a small tensor.
 _LOOKS_A_SLACK = 16
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-def _private_bytes() -> int:
-    with open("/proc/self/statm", "rb") as file:
-        _, resident, shared, *_ = file.read().split()
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
+def _process_bytes() -> int:
+    """With the shared memory of our buffers. Pages of mapped files have a bound of their own."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return sum(map(int, re.findall(rb"\nRss(?:Anon|Shmem):\s*(\d+)", file.read(1 << 16)))) << 10
 
 
 class HeapTrimmer:
@@ -25,26 +25,29 @@ class HeapTrimmer:
 
     def __init__(self, slack: int) -> None:
         self._slack = slack
-        self._lowest = _private_bytes()
+        self._lowest = _process_bytes()
         self._freed = 0
         #: From `allow_growth`: the size up to which nothing is given back, and that call's argument and size.
         self._allowed_size = self._allowed_growth = self._size_when_allowed = 0
         #: Of the allowed size, what the program has freed since.
         self._shrinkage = 0
         self._has_trimmed = True
+        #: Whether no trim was needed between the last two calls of `allow_growth`.
+        self.was_growth_enough = False
 
     def allow_growth(self, nbytes: int) -> None:
         """For a moment at which a share of `nbytes` is not in use. Freed memory may then stay in that share."""
-        has_shrunk = _private_bytes() < self._size_when_allowed - self._slack
+        self.was_growth_enough = not self._has_trimmed
+        has_shrunk = _process_bytes() < self._size_when_allowed - self._slack
         # Only a trim shows how much of the process is in use.
         if self._has_trimmed or has_shrunk or nbytes != self._allowed_growth:
             self._trim()
             self._allowed_size, self._allowed_growth, self._has_trimmed = self._lowest + nbytes, nbytes, False
-        self._size_when_allowed, self._shrinkage = _private_bytes(), 0
+        self._size_when_allowed, self._shrinkage = _process_bytes(), 0
 
     def follow_shrinkage(self) -> None:
         """For when the program's own code has run. What that has freed must not be taken for a part of the share."""
-        self._shrinkage = max(self._shrinkage, self._size_when_allowed - _private_bytes())
+        self._shrinkage = max(self._shrinkage, self._size_when_allowed - _process_bytes())
 
     def note_freed(self, nbytes: int) -> None:
         self._freed += nbytes
@@ -52,7 +55,7 @@ class HeapTrimmer:
             self.trim_if_grown()
 
     def trim_if_grown(self) -> None:
-        self._freed, size = 0, _private_bytes()
+        self._freed, size = 0, _process_bytes()
         self._lowest = min(self._lowest, size)
         if size > max(self._lowest, self._allowed_size - self._shrinkage) + self._slack:
             self._trim()
@@ -60,4 +63,4 @@ class HeapTrimmer:
     def _trim(self) -> None:
         if _malloc_trim is not None:
             _malloc_trim(ctypes.c_size_t(0))
-        self._lowest, self._has_trimmed = _private_bytes(), True
+        self._lowest, self._has_trimmed = _process_bytes(), True

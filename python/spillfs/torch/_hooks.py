@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -57,6 +57,7 @@ class SavedTensorHooks:
         #: The modules and storages that the user has said never to swap.
         self.kept: weakref.WeakSet[torch.nn.Module | torch.UntypedStorage] = weakref.WeakSet()
         self.is_closed = False
+        self.on_save: Callable[[], None] = lambda: None
         self._casts = CastCache()
         self._uncounted: collections.Counter[str] = collections.Counter()
         # Backward has a thread for each device.
@@ -176,6 +177,7 @@ class SavedTensorHooks:
             return record
         record = SavedStorage(storage.nbytes(), tensor.device, module)
         record.note_stream(stream)
+        self.on_save()
         make_room(self.swapper, self.step, record.nbytes)
         self.swapper.hold(record, storage)
         if self.step:

@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+import torch
+
 from ..._memory.pool import BufferPool
 from ..._memory.segment import Use
 from ..._memory.staging import whole_pages
@@ -32,10 +34,14 @@ class _SmallSegments(BufferPool):
 
 
 class Activations(Offloader):
-    def __init__(self, directory: str | os.PathLike[str], share: int, heap: HeapTrimmer) -> None:
+    def __init__(self, directory: str | os.PathLike[str], share: int, heap: HeapTrimmer, device: torch.device) -> None:
         smallest = min(share // _SAVES_A_SHARE, _LARGEST_UNCOUNTED)
         super().__init__(directory, 0, min_size=smallest, pool=_SmallSegments(share), heap_slack=None)
-        self._swapper.heap = heap
+        self._swapper.heap = self._heap = heap
+        self._is_on_cpu = device.type == "cpu"
+        if self._is_on_cpu:
+            # Between two saves a whole layer may have freed its temporaries, as under gradient checkpointing.
+            self._hooks.on_save = heap.trim_if_grown
         self.traffic, self.share, self.overrun_bytes = Traffic(), share, 0
         #: The most that a step has saved at once, and the elements of the largest input of a step that was measured.
         self.peak_bytes: int | None = None
@@ -53,15 +59,17 @@ class Activations(Offloader):
 
     @property
     def unused_bytes(self) -> int:
-        """Of the room for saved tensors. A step that is not watched may still hold all that it saved."""
-        return max(self._room - ((self.peak_bytes or 0) if self._is_ample else self.resident_bytes), 0)
+        """Of the share. A step that is not watched may still hold all that it saved."""
+        saved = (self.peak_bytes or 0) if self._is_ample else self.resident_bytes
+        return max(self.share - saved - self._swapper.pool.stats().reserved, 0)
 
     @contextlib.contextmanager
     def forward(self, input_elements: int) -> Iterator[None]:
         step = self._hooks.step
         if step and (step.recorder.stage == "backward" or (step.recorder.tick > 0 and not self._is_anything_saved())):
             self.end_step()
-        if self._hooks.step is None and 0 < input_elements <= self._largest_input and self._is_ample:
+        has_room = self._is_ample and (self._heap.was_growth_enough or not self._is_on_cpu)
+        if self._hooks.step is None and 0 < input_elements <= self._largest_input and has_room:
             yield
             return
         if self._hooks.step is None:

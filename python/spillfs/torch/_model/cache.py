@@ -85,7 +85,13 @@ class Cache:
         size = self.piece_size
         return [range(start, min(start + size, record.nbytes)) for start in range(0, record.nbytes, size)]
 
+    def trim_heap_if_grown(self) -> None:
+        """For the temporaries that a training step frees, of which we hear nothing."""
+        if self.is_training and self.device.type == "cpu":
+            self.heap.trim_if_grown()
+
     def note_use(self, want: Want) -> None:
+        self.trim_heap_if_grown()
         if want.record.kind == "weight" and self.order.note((self._phase(), want)):
             self.residency.note_use(want)
 

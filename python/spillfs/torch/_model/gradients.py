@@ -45,6 +45,7 @@ class Gradients:
     def _look_before_adding(self, parameter: torch.Tensor) -> None:
         is_given = parameter.grad is not None and not isinstance(parameter.grad, StoredTensor)
         self._given.add(parameter) if is_given else self._given.discard(parameter)
+        self._cache.trim_heap_if_grown()
 
     def _take(self, parameter: torch.Tensor) -> None:
         gradient, weight = parameter.grad, record_of(parameter)
@@ -56,6 +57,7 @@ class Gradients:
         with self._cache.exclusively():
             if isinstance(gradient, StoredTensor) and (record := record_of(gradient)):
                 # Backward has added to it.
+                weight.gradient = record
                 self._cache.window.write_behind()
                 if record.whole.extent():
                     self._note_norm(record, fetched(gradient))

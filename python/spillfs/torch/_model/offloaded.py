@@ -23,11 +23,10 @@ from .inventory import Inventory, is_routed
 from .parallel import DataParallel, leave_parameters_to_us
 from .record import Record
 from .report import ModelReport, readable
-from .shares import Shares, divide, slack_of
+from .shares import LEAST_SLACK, Shares, divide, slack_of
 from .tensor import record_of
 from .updates import DeferringOptimizer
 
-_LEAST_SLACK = 4 << 20
 #: A forecast for a budget this near to one that holds everything would say the same.
 _NEARLY = 0.9
 #: For reading the checkpoint into ordinary tensors.
@@ -55,7 +54,7 @@ class OffloadedModel:
         self, directory: str, budget: int, device: torch.device, host_budget: int, *, is_data_parallel: bool
     ) -> None:
         self.directory, self.budget, self._host = directory, budget, HostTier(host_budget)
-        slack = max(slack_of(budget) // 2, _LEAST_SLACK)
+        slack = max(slack_of(budget) // 2, LEAST_SLACK)
         self.cache = Cache(SwapDirectory(directory, "weight", host=self._host), device, slack)
         self._parallel = DataParallel(self.cache, is_wanted=is_data_parallel)
         self._gradients = Gradients(self.cache, self._parallel)
@@ -84,7 +83,7 @@ class OffloadedModel:
                 # The earlier one goes on working, but its share goes to the new one.
                 self.optimizer.set_budget(self._needs.least_for_state, holds_all_state=False)
             directory = SwapDirectory(self.directory, "optimizer", host=self._host)
-            self._activations = Activations(self.directory, shares.activations, self.cache.heap)
+            self._activations = Activations(self.directory, shares.activations, self.cache.heap, self.cache.device)
             self.optimizer = DeferringOptimizer(
                 optimizer,
                 directory,

@@ -9,7 +9,8 @@ import mmap
 from ..._memory.staging import whole_pages
 
 #: Left to freed memory that the C library has not given back yet, and to pages of mapped files.
-_SLACK_SHARE = 1 / 16
+#: Each needs `LEAST_SLACK`, for which a small budget gives up a larger share.
+_SLACK_SHARE, _LARGEST_SLACK_SHARE, LEAST_SLACK = 1 / 16, 1 / 8, 4 << 20
 #: Of what is beyond the least budget, the ring and the optimizer's buffers each take up to this share. Beyond the size
 #: that keeps a drive busy, memory saves more by holding data for good.
 _BUFFER_SHARE, _AMPLE_BUFFERS = 0.25, 192 << 20
@@ -67,11 +68,12 @@ class Needs:
 
 
 def _with_slack(nbytes: int) -> int:
-    return math.ceil(nbytes / (1 - _SLACK_SHARE)) + 1
+    if_small = min(nbytes / (1 - _LARGEST_SLACK_SHARE), nbytes + 2 * LEAST_SLACK)
+    return math.ceil(max(nbytes / (1 - _SLACK_SHARE), if_small)) + 1
 
 
 def slack_of(budget: int) -> int:
-    return int(budget * _SLACK_SHARE)
+    return int(max(budget * _SLACK_SHARE, min(budget * _LARGEST_SLACK_SHARE, 2 * LEAST_SLACK)))
 
 
 @dataclasses.dataclass(frozen=True)
