@@ -382,6 +382,14 @@ def test_an_optimizer_that_was_left_out_is_pointed_out_and_exact(carry):
         assert outcome(wrap) == outcome(plain)
 
 
+def test_nothing_passes_through_a_pool_that_the_budget_does_not_count(carry):
+    pool = spillfs.default_pool()
+    pool.reset_peak()
+    before = pool.stats().peak_allocated
+    outcome(carry)
+    assert pool.stats().peak_allocated == before
+
+
 def test_files_go_with_the_model(carry, mount):
     outcome(carry)
     gc.collect()

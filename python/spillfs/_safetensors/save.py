@@ -21,6 +21,7 @@ from .._base.operation import InThread, WatchedFuture
 from .._base.size import Size, parse_size
 from .._control import fallbacks
 from .._control.location import Path, locate
+from .._memory.pool import default_pool
 from .._memory.region import memory_of
 from .._transfer import route
 from .._transfer.draft import Draft
@@ -223,7 +224,7 @@ class _SavedFile:
                 os.fchmod(self.draft.file, mode & 0o777 | stat.S_IWUSR)
         # Writes that extend a file cannot run side by side.
         os.ftruncate(self.draft.file, size)
-        self._writer = StagedWriter(self.draft.file, size, buffers)
+        self._writer = StagedWriter(self.draft.file, size, buffers, default_pool().allocate)
         return self._writer
 
     def finish(self, *, sync: bool) -> None:

@@ -7,12 +7,12 @@ import ctypes
 import math
 import mmap
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .._base.operation import Operation, Result, let_end
 from .._control.location import File
 from .._memory.buffer import Buffer
-from .._memory.pool import default_pool
 from .._memory.region import Memory
 from .._memory.shared import shared_range_holding
 from .._memory.staging import Part, StagingRing
@@ -23,12 +23,12 @@ _BUFFER_SIZE = 4 << 20
 
 
 class StagedWriter:
-    def __init__(self, file: File, size: int, buffers: int | None) -> None:
+    def __init__(self, file: File, size: int, buffers: int | None, allocate: Callable[[int], Buffer]) -> None:
         """With no limit on the buffers it never waits for the drive, and has copied all that it was given."""
         self._file, self._may_wait = file, buffers is not None
         self._buffer_size = min(size, _BUFFER_SIZE)
         limit = math.inf if buffers is None else buffers * _BUFFER_SIZE
-        self._ring = StagingRing(lambda nbytes, _: default_pool().allocate(nbytes), self._buffer_size, limit)
+        self._ring = StagingRing(lambda nbytes, _: allocate(nbytes), self._buffer_size, limit)
         self._writes: collections.deque[tuple[Operation[Result], Part[Buffer] | None]] = collections.deque()
         self._part: Part[Buffer] | None = None
         self._written = self._filled = 0

@@ -18,7 +18,8 @@ from .._base.errors import about
 from .._base.operation import Result, in_thread
 from .._cuda import driver
 from .._cuda.streams import handle_of
-from .._memory.pool import BufferPool
+from .._memory.buffer import Buffer
+from .._memory.pool import BufferPool, default_pool
 from .._memory.region import memory_of
 from .._memory.segment import Use
 from .._memory.shared import shared_range_holding
@@ -85,9 +86,16 @@ def _allocate(record: SavedStorage) -> torch.Tensor:
         return torch.empty(record.nbytes, dtype=torch.uint8, device=record.device)
 
 
-def _write_in_pieces(path: str, data: torch.Tensor) -> Result:
+def _write_in_pieces(pool: BufferPool, path: str, data: torch.Tensor) -> Result:
     """For ordinary memory, when the budget has no room for a whole copy in the pool."""
-    writer = StagedWriter(path, data.nbytes, buffers=1)
+
+    def allocate(nbytes: int) -> Buffer:
+        try:
+            return pool._allocate_for(Use.ORDINARY, nbytes)
+        except MemoryError:
+            return default_pool().allocate(nbytes)
+
+    writer = StagedWriter(path, data.nbytes, buffers=1, allocate=allocate)
     try:
         writer.append(memory_of(data, writable=False))
     except MemoryError:
@@ -199,7 +207,7 @@ class Swapper:
             self._release(record)
             self.hold(record, data.untyped_storage())
         elif data.is_cpu and self.directory.is_on_mount and not shared_range_holding(data.data_ptr(), data.nbytes):
-            move = _write_in_pieces
+            move = functools.partial(_write_in_pieces, self.pool)
         if is_pinned:
             move = functools.partial(_once_filled, move)
         record.file, record.is_wanted, record.is_stale = self.directory.take(record.nbytes), False, False
