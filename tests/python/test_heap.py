@@ -3,6 +3,8 @@
 import pytest
 
 from spillfs.torch import _heap
+from support.system import MIB, REPOSITORY
+from support.training import run_python
 
 SLACK, SHARE = 10, 100
 
@@ -52,3 +54,8 @@ def test_the_process_keeps_to_the_share_when_the_program_frees_memory_of_its_own
         process.live += change
         process.step()
         assert process.peak <= process.live + SHARE + SLACK + 2
+
+
+@pytest.mark.parametrize("what", ["weights", "state"])
+def test_the_memory_of_tensors_that_are_taken_over_is_given_back_at_once(scratch, what):
+    assert int(run_python(REPOSITORY / "tests/workloads/taking_over.py", scratch, what)) < 16 * MIB

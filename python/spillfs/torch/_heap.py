@@ -41,7 +41,7 @@ class HeapTrimmer:
         has_shrunk = _process_bytes() < self._size_when_allowed - self._slack
         # Only a trim shows how much of the process is in use.
         if self._has_trimmed or has_shrunk or nbytes != self._allowed_growth:
-            self._trim()
+            self.trim()
             self._allowed_size, self._allowed_growth, self._has_trimmed = self._lowest + nbytes, nbytes, False
         self._size_when_allowed, self._shrinkage = _process_bytes(), 0
 
@@ -58,9 +58,9 @@ class HeapTrimmer:
         self._freed, size = 0, _process_bytes()
         self._lowest = min(self._lowest, size)
         if size > max(self._lowest, self._allowed_size - self._shrinkage) + self._slack:
-            self._trim()
+            self.trim()
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         if _malloc_trim is not None:
             _malloc_trim(ctypes.c_size_t(0))
         self._lowest, self._has_trimmed = _process_bytes(), True

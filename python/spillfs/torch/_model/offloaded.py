@@ -97,6 +97,8 @@ class OffloadedModel:
         for parameter in inventory.names:
             self._gradients.watch(parameter)
         leave_parameters_to_us(model)
+        # The weights that have left were freed without the process growing.
+        self.cache.heap.trim()
 
     def _record_for(self, parameter: torch.Tensor) -> Record:
         name = self._inventory.names[parameter][0]

@@ -100,6 +100,8 @@ class OffloadedOptimizer(torch.optim.Optimizer):
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._watch_gradients()
         self._open_store().take_back()
+        # The state that it came with was freed without the process growing.
+        self._stream.heap.trim()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_wrapped" or name.startswith("__"):
