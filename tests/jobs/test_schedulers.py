@@ -209,8 +209,10 @@ def slurm(jobs, scratch):
 @pytest.mark.timeout(900)
 def test_slurm_tasks_share_a_volume_that_goes_when_the_job_is_cancelled(jobs, scratch, slurm):
     log = scratch / "job.log"
-    # Each task waits for SIGTERM, and then still uses the volume.
-    task = 'trap \'sleep 1; ls "$SPILLFS_DIR" | wc -l; exit\' TERM; touch "$SPILLFS_DIR/$$"; echo up; sleep 600 & wait'
+    # Each task waits for SIGTERM, and then still uses the volume. Slurm may end a task's children before it signals the
+    # task, so one `sleep` would not keep it alive.
+    task = """trap 'sleep 1; ls "$SPILLFS_DIR" | wc -l; exit' TERM; touch "$SPILLFS_DIR/$$"; echo up
+        while :; do sleep 0.1; done"""
     job = slurm(
         "sbatch", "--parsable", "--ntasks=3", f"--output={log}", SCRIPTS / "slurm-job.sh", "sh", "-c", task
     ).strip()
