@@ -364,7 +364,7 @@ def swaps_activations(mount):
     streams = [first]
     _hooks.current_stream = lambda _: streams[-1]
     _swapper.memory_of = lambda *_, **options: region.memory_of(stand_in, **options)
-    _swapper._write_in_pieces = spillfs.write
+    _swapper._write_in_pieces = lambda _pool, path, data: spillfs.write(path, data)
     torch.cuda.stream = lambda _: pytest.fail("entered a stream, which makes a context on device 0")
     weight, offloader = torch.ones(MIB // 4, requires_grad=True), Offloader(mount, budget=MIB)
     with offloader:
