@@ -19,8 +19,8 @@ pub const LONGEST_EXTENT: u64 = GIB;
 pub const PAUSE_DISORDER: u64 = 3;
 /// Beyond one for each block, this many later extents are searched for a block's next use.
 const MOST_SUCCESSORS: u64 = 64;
-/// This many earlier accesses of a block are searched for one that an extent repeats.
-const MOST_PREDECESSORS: usize = 16;
+/// This many other accesses of a block are searched for a repetition of an extent.
+const MOST_LINKS_FOLLOWED: usize = 16;
 /// The forecast tick of a block whose overwrite will not pass through the cache.
 pub const NEVER: u64 = u64::MAX / 4;
 /// Estimates of the memory that an entry takes, with the overhead of its tree and the allocator.
@@ -210,7 +210,18 @@ impl History {
         let is_alike = move |earlier: &u64| {
             self.get(index).is_some_and(|extent| self.overlaps(*earlier, &extent.addresses(), extent.is_write))
         };
-        earlier.take(MOST_PREDECESSORS).filter(is_alike)
+        earlier.take(MOST_LINKS_FOLLOWED).filter(is_alike)
+    }
+
+    /// How far it is from the extent at `index` to the last one of the same data and direction, or failing that to the
+    /// next. Where reads and writes cut a file differently, the links may lead to a neighbouring part of it.
+    pub fn reuse_distance(&self, index: u64) -> Option<u64> {
+        let is_write = self.get(index)?.is_write;
+        let after = |earlier: u64| self.get(earlier).filter(|it| it.next > 0).map(|it| earlier + u64::from(it.next));
+        let earlier = std::iter::successors(self.before(index), |&other| self.before(other));
+        let later = std::iter::successors(after(index), |&other| after(other));
+        let mut linked = earlier.take(MOST_LINKS_FOLLOWED).chain(later.take(MOST_LINKS_FOLLOWED));
+        linked.find(|&other| self.get(other).is_some_and(|it| it.is_write == is_write)).map(|it| it.abs_diff(index))
     }
 
     pub fn overlaps(&self, index: u64, addresses: &Span, is_write: bool) -> bool {

@@ -4,6 +4,8 @@
 //! disorder of parallel requests. The candidate that has been right longest wins, so the period of a whole step beats
 //! that of the micro-batches inside it.
 
+use std::cmp::Reverse;
+
 use super::history::History;
 use crate::base::ranges::Span;
 
@@ -12,18 +14,33 @@ pub const MOST_DISORDER: u64 = 12;
 /// A longer period is sampled, so that reading the stats holds up no client.
 pub const MOST_EXTENTS_EXAMINED: u64 = 4096;
 const TRUSTED_SCORE: u64 = 20;
+/// Up to this share of a client's data may be used less often than once a step.
+const IRREGULAR_SHARE: f64 = 0.1;
 
 /// How far, in extents, an access may be from its place in the last step and still match.
 pub fn tolerance(period: u64) -> u64 {
     (period / 16).min(MOST_DISORDER)
 }
 
-/// The length of one step, given a period that the history holds. After disorder a multiple of the step may lead, since
-/// it tolerates more. That predicts as well, but figures for a step would be too large.
+/// The length of one step, given a period that the history holds. After disorder a multiple of the step may lead. That
+/// predicts as well, but figures for a step would be too large.
+///
+/// A step is the distance within which nearly all data is used again. An extent counts by its bytes times its distance,
+/// so data that each micro-batch reads counts no more than data that only the optimizer reads.
 pub fn single_step(history: &History, period: u64) -> u64 {
     let sample = (history.end() - period..history.end()).step_by((period / MOST_EXTENTS_EXAMINED + 1) as usize);
-    let distance = |index| history.occurrences_before(index).next().map_or(period, |earlier| index - earlier);
-    let longest = sample.map(distance).max().unwrap_or(1);
+    let reuse = |index: u64| {
+        let distance = history.reuse_distance(index).unwrap_or(period).min(period);
+        Some((distance, distance as f64 * f64::from(history.get(index)?.bytes)))
+    };
+    let mut reuses: Vec<_> = sample.filter_map(reuse).collect();
+    reuses.sort_unstable_by_key(|&(distance, _)| Reverse(distance));
+    let mut irregular = IRREGULAR_SHARE * reuses.iter().map(|(_, weight)| weight).sum::<f64>();
+    let regular = reuses.iter().find(|(_, weight)| {
+        irregular -= weight;
+        irregular < 0.0
+    });
+    let longest = regular.map_or(period, |&(distance, _)| distance).max(1);
     period / ((period + longest / 2) / longest).max(1)
 }
 
@@ -107,7 +124,7 @@ impl PeriodDetector {
             }
         }
         let trusted = self.candidates.iter().filter(|candidate| candidate.is_trusted());
-        let leader = trusted.max_by_key(|candidate| (candidate.score, std::cmp::Reverse(candidate.period)))?;
+        let leader = trusted.max_by_key(|candidate| (candidate.score, Reverse(candidate.period)))?;
         Some(Repetition { period: leader.period, matched: leader.matched })
     }
 
@@ -121,5 +138,65 @@ impl PeriodDetector {
                 ..CandidatePeriod::new(period, None)
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ranges::length;
+
+    /// The blocks of each access, and whether they are written.
+    type Step = Vec<(Span, bool)>;
+
+    fn reads(blocks: Span) -> Step {
+        blocks.map(|block| (block..block + 1, false)).collect()
+    }
+
+    fn writes(blocks: Span) -> Step {
+        blocks.map(|block| (block..block + 1, true)).collect()
+    }
+
+    /// What `single_step` makes of a period of the last `leading` steps, as a share of the very last.
+    fn in_steps(steps: &[Step], leading: usize) -> f64 {
+        let mut history = History::default();
+        for (blocks, is_write) in steps.concat() {
+            let index = history.push("file".as_ref(), blocks.start, is_write, 0);
+            history.extend(index, blocks.clone(), 4096 * length(&blocks));
+        }
+        let period = steps[steps.len() - leading..].concat().len();
+        single_step(&history, period as u64) as f64 / steps[steps.len() - 1].len() as f64
+    }
+
+    #[test]
+    fn a_few_irregular_accesses_do_not_hide_that_a_period_is_several_steps() {
+        let (stray, skipped) = (reads(0..201), reads(1..200));
+        for (irregular, leading) in [stray, skipped].iter().flat_map(|step| (3..=7).map(move |count| (step, count))) {
+            let mut steps = vec![reads(0..200); 10];
+            steps[8].clone_from(irregular);
+            let found = in_steps(&steps, leading);
+            assert!((found - 1.0).abs() < 0.01, "{found} of {leading} steps");
+        }
+    }
+
+    #[test]
+    fn state_that_is_first_used_within_the_period_does_not_lengthen_the_step() {
+        let (weights, state) = (reads(0..100), [reads(100..300), writes(100..300)].concat());
+        let mut steps = vec![[weights.clone(), state].concat(); 5];
+        steps[0] = weights;
+        assert_eq!(in_steps(&steps, 4), 1.0);
+    }
+
+    #[test]
+    fn data_that_is_written_whole_and_read_in_parts_does_not_lengthen_the_step() {
+        let tensors = (0..20).map(|number| 5 * number..5 * (number + 1));
+        let step: Step = tensors.map(|blocks| (blocks, true)).chain(reads(0..100)).collect();
+        assert_eq!(in_steps(&vec![step; 6], 3), 1.0);
+    }
+
+    #[test]
+    fn a_step_of_many_micro_batches_stays_whole() {
+        let step = [vec![reads(0..100); 200].concat(), reads(100..200), writes(100..200)].concat();
+        assert_eq!([in_steps(&vec![step.clone(); 3], 1), in_steps(&[step], 1)], [1.0; 2]);
     }
 }
