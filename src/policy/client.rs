@@ -112,13 +112,13 @@ impl ClientModel {
     /// Adds the learned step, unless the client has stopped taking it.
     pub fn add_step_to(&self, working_set: &mut WorkingSet, now: u64) {
         let history = &self.learned.history;
-        let Some(period) = self.learned.period.filter(|&period| self.plan.is_none() && period < history.len()) else {
+        let (None, Some(repeated)) = (&self.plan, self.learned.periods.longest_recent_period(history)) else {
             return;
         };
-        let period = single_step(history, period);
+        let period = single_step(history, repeated.clone());
         // The extents of the latest step have no successors yet.
-        let (first, end) = (history.end() - history.len(), history.end() - period);
-        let ticks = history.tick_at(history.end() - 1, 0, 0).saturating_sub(history.tick_at(end - 1, 0, 0));
+        let (first, end) = (history.end() - history.len(), repeated.end - period);
+        let ticks = history.tick_at(repeated.end - 1, 0, 0).saturating_sub(history.tick_at(end - 1, 0, 0));
         if now.saturating_sub(self.last_tick) > 2 * ticks {
             return;
         }

@@ -21,6 +21,8 @@ pub const PAUSE_DISORDER: u64 = 3;
 const MOST_SUCCESSORS: u64 = 64;
 /// This many other accesses of a block are searched for a repetition of an extent.
 const MOST_LINKS_FOLLOWED: usize = 16;
+/// Each micro-batch reads a weight twice between two of its writes.
+const MOST_LINKS_TO_A_REUSE: usize = 1024;
 /// The forecast tick of a block whose overwrite will not pass through the cache.
 pub const NEVER: u64 = u64::MAX / 4;
 /// Estimates of the memory that an entry takes, with the overhead of its tree and the allocator.
@@ -220,7 +222,7 @@ impl History {
         let after = |earlier: u64| self.get(earlier).filter(|it| it.next > 0).map(|it| earlier + u64::from(it.next));
         let earlier = std::iter::successors(self.before(index), |&other| self.before(other));
         let later = std::iter::successors(after(index), |&other| after(other));
-        let mut linked = earlier.take(MOST_LINKS_FOLLOWED).chain(later.take(MOST_LINKS_FOLLOWED));
+        let mut linked = earlier.take(MOST_LINKS_TO_A_REUSE).chain(later.take(MOST_LINKS_TO_A_REUSE));
         linked.find(|&other| self.get(other).is_some_and(|it| it.is_write == is_write)).map(|it| it.abs_diff(index))
     }
 

@@ -57,7 +57,7 @@ pub struct Learned {
     pub cursor: Position,
     /// Requests are joined only within aligned stretches of this size, so that every step is cut alike.
     pub stretch: u64,
-    periods: PeriodDetector,
+    pub periods: PeriodDetector,
     open: VecDeque<OpenExtent>,
     /// The client's requests have been seen to overtake each other.
     is_disordered: bool,

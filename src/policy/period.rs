@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 
 use super::history::History;
-use crate::base::ranges::Span;
+use crate::base::ranges::{Span, length};
 
 const MOST_CANDIDATES: usize = 32;
 pub const MOST_DISORDER: u64 = 12;
@@ -16,24 +16,31 @@ pub const MOST_EXTENTS_EXAMINED: u64 = 4096;
 const TRUSTED_SCORE: u64 = 20;
 /// Up to this share of a client's data may be used less often than once a step.
 const IRREGULAR_SHARE: f64 = 0.1;
+const PERIODS_A_LEADER_IS_REMEMBERED: u64 = 2;
 
 /// How far, in extents, an access may be from its place in the last step and still match.
 pub fn tolerance(period: u64) -> u64 {
     (period / 16).min(MOST_DISORDER)
 }
 
-/// The length of one step, given a period that the history holds. After disorder a multiple of the step may lead. That
+/// The length of one step, given the extents of one period. After disorder a multiple of the step may lead. That
 /// predicts as well, but figures for a step would be too large.
 ///
 /// A step is the distance within which nearly all data is used again. An extent counts by its bytes times its distance,
-/// so data that each micro-batch reads counts no more than data that only the optimizer reads.
-pub fn single_step(history: &History, period: u64) -> u64 {
-    let sample = (history.end() - period..history.end()).step_by((period / MOST_EXTENTS_EXAMINED + 1) as usize);
-    let reuse = |index: u64| {
-        let distance = history.reuse_distance(index).unwrap_or(period).min(period);
+/// so data that each micro-batch reads counts no more than data that only the optimizer reads. For data that has been
+/// used only once, the distance is the longest stretch without any such data.
+pub fn single_step(history: &History, extents: Span) -> u64 {
+    let period = length(&extents);
+    let sample = extents.step_by((period / MOST_EXTENTS_EXAMINED + 1) as usize);
+    let distances: Vec<_> = sample.map(|index| (index, history.reuse_distance(index))).collect();
+    let used_once = || distances.iter().filter(|(_, distance)| distance.is_none()).map(|(index, _)| *index);
+    let following = used_once().skip(1).chain(used_once().map(|index| index + period));
+    let longest_stretch = used_once().zip(following).map(|(index, next)| next - index).max();
+    let reuse = |&(index, distance): &(u64, Option<u64>)| {
+        let distance = distance.or(longest_stretch)?.min(period);
         Some((distance, distance as f64 * f64::from(history.get(index)?.bytes)))
     };
-    let mut reuses: Vec<_> = sample.filter_map(reuse).collect();
+    let mut reuses: Vec<_> = distances.iter().filter_map(reuse).collect();
     reuses.sort_unstable_by_key(|&(distance, _)| Reverse(distance));
     let mut irregular = IRREGULAR_SHARE * reuses.iter().map(|(_, weight)| weight).sum::<f64>();
     let regular = reuses.iter().find(|(_, weight)| {
@@ -104,6 +111,8 @@ impl CandidatePeriod {
 #[derive(Default)]
 pub struct PeriodDetector {
     candidates: Vec<CandidatePeriod>,
+    /// The periods that have led lately, the longest first, each with the last extent that it predicted.
+    leaders: Vec<(u64, u64)>,
 }
 
 pub struct Repetition {
@@ -123,9 +132,22 @@ impl PeriodDetector {
                 self.candidates.push(CandidatePeriod::new(now - earlier, Some(earlier)));
             }
         }
+        self.leaders.retain(|(period, last)| now - last <= PERIODS_A_LEADER_IS_REMEMBERED * period);
         let trusted = self.candidates.iter().filter(|candidate| candidate.is_trusted());
         let leader = trusted.max_by_key(|candidate| (candidate.score, Reverse(candidate.period)))?;
+        if leader.matched.is_some() {
+            self.leaders.retain(|&(period, _)| period > leader.period + leader.period / 16);
+            self.leaders.push((leader.period, now));
+        }
         Some(Repetition { period: leader.period, matched: leader.matched })
+    }
+
+    /// The extents of the longest period that has led lately. A micro-batch may lead for most of a step, and nothing
+    /// leads while a checkpoint is saved.
+    pub fn longest_recent_period(&self, history: &History) -> Option<Span> {
+        let first = history.end() - history.len();
+        let (period, last) = self.leaders.iter().find(|&&(period, last)| first + period <= last)?;
+        Some(last + 1 - period..last + 1)
     }
 
     /// Trusts the length of step that the client marked, until accesses say otherwise.
@@ -144,7 +166,6 @@ impl PeriodDetector {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ranges::length;
 
     /// The blocks of each access, and whether they are written.
     type Step = Vec<(Span, bool)>;
@@ -165,7 +186,7 @@ mod tests {
             history.extend(index, blocks.clone(), 4096 * length(&blocks));
         }
         let period = steps[steps.len() - leading..].concat().len();
-        single_step(&history, period as u64) as f64 / steps[steps.len() - 1].len() as f64
+        single_step(&history, history.end() - period as u64..history.end()) as f64 / steps[steps.len() - 1].len() as f64
     }
 
     #[test]
@@ -192,6 +213,19 @@ mod tests {
         let tensors = (0..20).map(|number| 5 * number..5 * (number + 1));
         let step: Step = tensors.map(|blocks| (blocks, true)).chain(reads(0..100)).collect();
         assert_eq!(in_steps(&vec![step; 6], 3), 1.0);
+    }
+
+    #[test]
+    fn files_that_are_new_in_each_step_do_not_lengthen_it() {
+        let new = |number: u64| 1000 * number..1000 * number + 50;
+        let step = |number| [reads(0..100), writes(new(number)), reads(new(number))].concat();
+        assert_eq!(in_steps(&(1..=8).map(step).collect::<Vec<_>>(), 5), 1.0);
+    }
+
+    #[test]
+    fn weights_that_many_micro_batches_read_and_one_writes_give_one_step() {
+        let step = [vec![reads(0..100); 64].concat(), writes(0..100)].concat();
+        assert_eq!([1, 3].map(|leading| in_steps(&vec![step.clone(); 5], leading)), [1.0; 2]);
     }
 
     #[test]

@@ -315,6 +315,38 @@ fn the_stats_describe_one_step_after_a_read_was_overtaken() {
 }
 
 #[test]
+fn the_stats_describe_a_whole_step_while_a_micro_batch_leads() {
+    check(|| {
+        let blocks_of = |name, blocks: std::ops::Range<u64>| blocks.map(|block| read(name, block)).collect::<Vec<_>>();
+        // New data ends the lead of the whole step, and the weights are read too often for it to be found again.
+        let step = |number: u64| {
+            let samples = blocks_of("samples", 32 * number..32 * (number + 1));
+            [blocks_of("state", 0..64), samples, vec![loop_over(1, 32); 20].concat()].concat()
+        };
+        let fixture = prepared(&(0..6).flat_map(step).collect::<Vec<_>>(), Learning::On);
+        for number in 0..6 {
+            replay(&fixture, &step(number));
+            let read_bytes = stats_of(&fixture.volume)["step"]["read_bytes"].as_u64();
+            assert!(number < 3 || read_bytes == Some(23 * 32 * BLOCK), "{read_bytes:?} after step {number}");
+        }
+    });
+}
+
+#[test]
+fn the_stats_keep_the_step_through_a_checkpoint_but_not_for_ever() {
+    check(|| {
+        let (pass, other) = (loop_over(1, 64), (0..640).map(|block| read("other", block)).collect::<Vec<_>>());
+        let fixture = prepared(&[pass.clone(), other.clone()].concat(), Learning::On);
+        let read_bytes_after = |accesses: &[Access]| {
+            replay(&fixture, accesses);
+            stats_of(&fixture.volume)["step"]["read_bytes"].as_u64()
+        };
+        let seen = [&vec![pass; 4].concat(), &other[..64], &other[64..]].map(read_bytes_after);
+        assert_eq!(seen, [Some(64 * BLOCK), Some(64 * BLOCK), None]);
+    });
+}
+
+#[test]
 fn the_stats_describe_a_whole_step_after_a_read_was_split() {
     check(|| {
         let pass = loop_over(1, 32);
