@@ -423,6 +423,18 @@ def test_trainer_lightning_and_accelerate_and_two_ranks_against_ddp(mount, scrat
     assert output.count("the weights are identical") == ranks
 
 
+def test_trainer_may_be_imported_after_the_model_is_offloaded(scratch):
+    program = """
+import sys, torch, spillfs.torch
+model = spillfs.torch.offload(torch.nn.Linear(4, 4), budget="4M", directory=sys.argv[1])
+from transformers import Trainer, TrainingArguments
+trainer = Trainer(model, TrainingArguments(use_cpu=True, report_to="none"))
+print(isinstance(trainer.create_optimizer(), spillfs.torch.OffloadedOptimizer))
+print(hasattr(Trainer._load_optimizer_and_scheduler, "__wrapped__"))
+"""
+    assert run_python("-c", program, scratch, cwd=scratch).split() == ["True", "True"]
+
+
 def test_ctrl_c_in_a_forward_or_a_save_harms_nothing(carry):
     def loop(model, optimizer):
         interrupts, delays = 0, random.Random(0)

@@ -26,12 +26,17 @@ def patch_after_import(patch_for: PatchFor) -> None:
 class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, patch_for: PatchFor) -> None:
         self.patch_for = patch_for
+        #: Another finder that patches the same module asks this one in its turn.
+        self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if (patch := self.patch_for(name)) is None:
+        if name in self._searching or (patch := self.patch_for(name)) is None:
             return None
-        others = (finder.find_spec(name, path) for finder in sys.meta_path[:] if finder is not self)
-        spec = next(filter(None, others), None)
+        try:
+            self._searching.add(name)
+            spec = next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path[:])), None)
+        finally:
+            self._searching.discard(name)
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
