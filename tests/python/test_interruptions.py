@@ -1,5 +1,6 @@
 """Ctrl-C, `fork` and SIGKILL, at any moment."""
 
+import _thread
 import contextlib
 import errno
 import gc
@@ -16,6 +17,7 @@ import numpy
 import pytest
 
 import spillfs
+from spillfs._base.interrupts import OnRelease
 from support.system import MIB, REPOSITORY, Child, errno_of, needs_root, run, wait_until
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY / "python")}
@@ -142,14 +144,48 @@ def test_ctrl_c_while_a_saved_tensor_is_counted_leaves_nothing_in_the_budget(off
 
 
 def test_a_saved_tensor_leaves_the_budget_though_ctrl_c_came_before_its_finalizer_began(offload, model):
-    from spillfs.torch._hooks import _Swappable
+    from spillfs.torch._hooks import _LastRelease
     from support.training import assert_exact, loss_of
 
     with (offloader := offload("1G")):
         loss = loss_of(model)
-        with ctrl_c_as_it_begins(_Swappable.__del__):
+        with ctrl_c_as_it_begins(_LastRelease.__del__):
             del loss
     assert_exact(model, offloader)
+
+
+@pytest.mark.parametrize("is_inside_the_step", [True, False])
+@pytest.mark.parametrize("depth", range(3))
+def test_ctrl_c_during_an_operator_of_backward_reaches_the_program(offload, depth, is_inside_the_step):
+    import torch
+
+    def interrupt(*_):
+        """It comes as this returns, so it is still pending when the operator's saved tensors go."""
+        _on_return = OnRelease(_thread.interrupt_main)
+
+    hidden, offloader = torch.ones(MIB, requires_grad=True), offload("1G")
+    with contextlib.ExitStack() as step:
+        step.enter_context(offloader)
+        for layer in range(3):
+            hidden = (hidden + 1).sin()
+            if layer == depth:
+                hidden.grad_fn.register_hook(interrupt)
+        if not is_inside_the_step:
+            step.close()
+        with pytest.raises(KeyboardInterrupt):
+            hidden.sum().backward()
+
+
+def test_a_graph_that_is_dropped_between_steps_is_freed_at_once(offload):
+    import torch
+
+    with offload("1G"):
+        saved = torch.ones(MIB, requires_grad=True) + 1
+        loss, storage = saved.sin().sum(), weakref.ref(saved.untyped_storage())
+    del saved
+    assert storage() is not None
+    del loss
+    assert storage() is None
 
 
 def test_a_snapshots_file_is_closed_though_ctrl_c_came_before_its_finalizer_began(scratch):

@@ -33,20 +33,31 @@ from ._tensors import (
 )
 
 
+class _LastRelease:
+    """Shared by all saved tensors, so that the last to go frees their records even if nothing is saved or used again.
+
+    A finalizer on each would swallow Ctrl-C, since it is often the first Python code to run after an operator.
+    """
+
+    def __init__(self, hooks: SavedTensorHooks) -> None:
+        self._hooks = hooks
+
+    @outside_compilation
+    def collect(self) -> None:
+        self._hooks.collect_if_idle()
+
+    __del__ = collect
+
+
 class _Swappable(View):
     """What autograd holds in place of a tensor. A record lives until the last of these is dropped."""
 
     def __init__(self, tensor: torch.Tensor, module: str, record: SavedStorage, hooks: SavedTensorHooks) -> None:
-        self.record, self._hooks = record, hooks
+        self.record = record
         record.views += 1
-        self.on_release = OnRelease(hooks.dropped.append, record)
+        # A tuple lets go of its last item first, so the record is queued by the time that the queue is emptied.
+        self.releases = hooks.last_release(), OnRelease(hooks.dropped.append, record)
         super().__init__(tensor, module)
-
-    @outside_compilation
-    def __del__(self) -> None:
-        # If Ctrl-C skips this, the record is still queued, and goes at the next save or use.
-        self.on_release = None
-        self._hooks.collect_if_idle()
 
 
 class SavedTensorHooks:
@@ -66,6 +77,8 @@ class SavedTensorHooks:
         #: The collector may add to these in the middle of anything.
         self.dropped: collections.deque[SavedStorage] = collections.deque()
         self._dropped_uncounted: collections.deque[tuple[str, int]] = collections.deque()
+        self._last_release: Callable[[], _LastRelease | None] = lambda: None
+        self._backward = -1
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -81,6 +94,17 @@ class SavedTensorHooks:
                 self._is_busy = False
                 if step:
                     step.recorder.swapping_seconds += time.perf_counter() - started
+
+    def last_release(self) -> _LastRelease:
+        if (shared := self._last_release()) is None:
+            self._last_release = weakref.ref(shared := _LastRelease(self))
+        return shared
+
+    def _collect_after_backward(self) -> None:
+        """In a callback, from which Ctrl-C reaches the program. The callback also puts the finalizer off until then."""
+        if (backward := torch._C._current_graph_task_id()) not in (-1, self._backward):
+            torch.autograd.Variable._execution_engine.queue_callback(self.last_release().collect)
+            self._backward = backward
 
     def collect_if_idle(self) -> None:
         """The collector can call this in the middle of anything, in which case the records wait their turn."""
@@ -190,6 +214,7 @@ class SavedTensorHooks:
         with self._tick():
             if not isinstance(saved, _Swappable):
                 return saved.tensor()
+            self._collect_after_backward()
             record = saved.record
             record.is_wanted = True
             if self.step:

@@ -86,6 +86,7 @@ class Offloader:
 
     @property
     def resident_bytes(self) -> int:
+        self._hooks.collect_if_idle()
         return self._swapper.resident_bytes
 
     @property

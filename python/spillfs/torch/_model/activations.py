@@ -83,6 +83,7 @@ class Activations(Offloader):
 
     def _is_anything_saved(self) -> bool:
         assert self._hooks.step is not None
+        self._hooks.collect_if_idle()
         return any(record.views for record in self._hooks.step.recorder.tensors)
 
     def end_step(self) -> None:
