@@ -455,6 +455,15 @@ def test_full_pool_falls_back_to_ordinary_memory(offload, model):
     assert offloader.report.read_bytes > 0
 
 
+def test_full_pool_costs_no_garbage_collection(offload, model, monkeypatch):
+    pool, collections = spillfs.BufferPool(limit="16M"), []
+    offloader, held = offload(pool=pool), pool.allocate("16M")
+    monkeypatch.setattr("spillfs._memory.pool.gc.collect", lambda: collections.append(True))
+    assert_exact(model, offloader, steps=2)
+    assert offloader.report.read_bytes > 0 and pool.stats().allocated == len(held)
+    assert not collections
+
+
 def test_misuse_is_named(offload):
     with pytest.raises(ValueError, match=r"budget must be .* not 'lots'"):
         offload("lots")

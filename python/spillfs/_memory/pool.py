@@ -24,6 +24,7 @@ from .buffer import Buffer
 from .free_space import FreeSpace
 from .region import address_of
 from .segment import HUGE_PAGE, Segment, Use
+from .staging import whole_pages
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -103,8 +104,14 @@ class BufferPool:
         return self._allocate_for(Use.BUFFER, parse_size(nbytes, "nbytes"))
 
     def _allocate_for(self, use: Use, nbytes: int) -> Buffer:
-        length = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
+        length = whole_pages(max(nbytes, 1))
         return Buffer(self._try_allocate(length, use) or self._allocate_patiently(length, use), nbytes)
+
+    def _allocate_at_once(self, use: Use, nbytes: int) -> Buffer:
+        """For a caller that can do without, and should not pay for a garbage collection each time."""
+        if (memory := self._try_allocate(whole_pages(max(nbytes, 1)), use)) is None:
+            raise MemoryError("the pool is full")
+        return Buffer(memory, nbytes)
 
     def _allocate_patiently(self, length: int, use: Use) -> _Memory:
         if length <= self.limit:

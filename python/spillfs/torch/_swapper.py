@@ -91,7 +91,7 @@ def _write_in_pieces(pool: BufferPool, path: str, data: torch.Tensor) -> Result:
 
     def allocate(nbytes: int) -> Buffer:
         try:
-            return pool._allocate_for(Use.ORDINARY, nbytes)
+            return pool._allocate_at_once(Use.ORDINARY, nbytes)
         except MemoryError:
             return default_pool().allocate(nbytes)
 
@@ -186,7 +186,8 @@ class Swapper:
         """Not page-locked, since backward may queue a `non_blocking` copy of it, and then drop it."""
         if record.device.type == "cpu":
             with contextlib.suppress(MemoryError, OSError):
-                return torch.frombuffer(self.pool._allocate_for(Use.ORDINARY, record.nbytes).data, dtype=torch.uint8)
+                buffer = self.pool._allocate_at_once(Use.ORDINARY, record.nbytes)
+                return torch.frombuffer(buffer.data, dtype=torch.uint8)
         return None
 
     def swap_out(self, record: SavedStorage, cause: Cause) -> None:
