@@ -56,6 +56,6 @@ def test_the_process_keeps_to_the_share_when_the_program_frees_memory_of_its_own
         assert process.peak <= process.live + SHARE + SLACK + 2
 
 
-@pytest.mark.parametrize("what", ["weights", "state"])
+@pytest.mark.parametrize("what", ["weights", "state", "loaded"])
 def test_the_memory_of_tensors_that_are_taken_over_is_given_back_at_once(scratch, what):
     assert int(run_python(REPOSITORY / "tests/workloads/taking_over.py", scratch, what)) < 16 * MIB

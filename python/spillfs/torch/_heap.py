@@ -24,7 +24,7 @@ class HeapTrimmer:
     """Pages that are given back must be faulted in again, so it waits until the process has grown by `slack`."""
 
     def __init__(self, slack: int) -> None:
-        self._slack = slack
+        self.slack = slack
         self._lowest = _process_bytes()
         self._freed = 0
         #: From `allow_growth`: the size up to which nothing is given back, and that call's argument and size.
@@ -38,7 +38,7 @@ class HeapTrimmer:
     def allow_growth(self, nbytes: int) -> None:
         """For a moment at which a share of `nbytes` is not in use. Freed memory may then stay in that share."""
         self.was_growth_enough = not self._has_trimmed
-        has_shrunk = _process_bytes() < self._size_when_allowed - self._slack
+        has_shrunk = _process_bytes() < self._size_when_allowed - self.slack
         # Only a trim shows how much of the process is in use.
         if self._has_trimmed or has_shrunk or nbytes != self._allowed_growth:
             self.trim()
@@ -49,15 +49,19 @@ class HeapTrimmer:
         """For when the program's own code has run. What that has freed must not be taken for a part of the share."""
         self._shrinkage = max(self._shrinkage, self._size_when_allowed - _process_bytes())
 
+    def trim_next_time(self) -> None:
+        """For when the program is about to free much that the process's present size includes."""
+        self._lowest = self._allowed_size = 0
+
     def note_freed(self, nbytes: int) -> None:
         self._freed += nbytes
-        if self._freed * _LOOKS_A_SLACK >= self._slack:
+        if self._freed * _LOOKS_A_SLACK >= self.slack:
             self.trim_if_grown()
 
     def trim_if_grown(self) -> None:
         self._freed, size = 0, _process_bytes()
         self._lowest = min(self._lowest, size)
-        if size > max(self._lowest, self._allowed_size - self._shrinkage) + self._slack:
+        if size > max(self._lowest, self._allowed_size - self._shrinkage) + self.slack:
             self.trim()
 
     def trim(self) -> None:

@@ -427,6 +427,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         if loaded:
             self._group_parameters()
         self._store.take_in_loaded()
+        self._stream.heap.trim_next_time()
 
     def _forget(self) -> None:
         self._store.forget()
