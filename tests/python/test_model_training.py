@@ -364,6 +364,18 @@ def test_a_budget_that_is_too_small_changes_nothing_and_names_one_that_does(moun
     assert os.listdir(mount) == [] and fit(model, optimizer) == outcome(plain)
 
 
+def test_a_later_call_may_raise_the_budget_but_lowers_it_only_without_an_optimizer(carry):
+    def wrap(model, optimizer):
+        carry(model, budget="1G")
+        model, optimizer = offload(model, optimizer, budget="6M")
+        with pytest.raises(ValueError, match="cannot be lowered once the model has an optimizer"):
+            offload(model, budget="5M")
+        assert offload(model, optimizer, budget="7M") == (model, optimizer) and report(model).budget == 7 * MIB
+        return model, optimizer
+
+    assert outcome(wrap) == outcome(plain)
+
+
 @pytest.mark.filterwarnings("error:the optimizer's budget")
 def test_the_least_budget_holds_the_state_of_a_weight_that_cannot_be_cut(carry):
     model = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, 3) for _ in range(8))).to(memory_format=torch.channels_last)

@@ -81,20 +81,23 @@ def offload(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    if optimizer is not None:
-        _check_optimizer(optimizer)
     earlier = offloading_of(model)
+    new_optimizer = None if earlier and optimizer is earlier.optimizer else optimizer
+    if new_optimizer is not None:
+        _check_optimizer(new_optimizer)
     if earlier and (directory is not None or device is not None or host_budget):
         raise ValueError("directory, device and host_budget can be given only when a model is first offloaded")
     place = earlier.cache.device if earlier else _device_for(model, device)
     rule = BudgetRule((earlier.budget if earlier else "auto") if budget is None else budget)
     limit = rule.evaluate(device=place)
+    if earlier:
+        earlier.check_new_budget(limit)
     parent = earlier.directory if earlier else _directory(directory)
     if is_from_transformers(model) and any(each.is_meta for each in model.parameters()):
         # accelerate's `init_empty_weights` unties them.
         model.tie_weights()  # type: ignore[operator]
     has_masters = master_weights or (earlier is not None and earlier.has_masters)
-    trained_by = optimizer or (earlier.optimizer._wrapped if earlier and earlier.optimizer else None)
+    trained_by = new_optimizer or (earlier.optimizer._wrapped if earlier and earlier.optimizer else None)
     if has_masters and trained_by and not updates_each_parameter_alone(trained_by):
         raise ValueError("an offloaded model can have masters only under one of torch's own optimizers")
     aliases = Aliases(model, place)
@@ -107,7 +110,7 @@ def offload(
     offloaded = earlier or OffloadedModel(parent, limit, place, host_limit, is_data_parallel=data_parallel)
     offloaded.budget, offloaded.has_masters = limit, has_masters
     try:
-        offloaded.take(model, inventory, filling, optimizer)
+        offloaded.take(model, inventory, filling, new_optimizer)
     finally:
         attach(model, offloaded)
     if optimizer is None:

@@ -54,14 +54,21 @@ class OffloadedModel:
         self, directory: str, budget: int, device: torch.device, host_budget: int, *, is_data_parallel: bool
     ) -> None:
         self.directory, self.budget, self._host = directory, budget, HostTier(host_budget)
-        slack = max(slack_of(budget) // 2, LEAST_SLACK)
-        self.cache = Cache(SwapDirectory(directory, "weight", host=self._host), device, slack)
+        self.cache = Cache(SwapDirectory(directory, "weight", host=self._host), device, LEAST_SLACK)
         self._parallel = DataParallel(self.cache, is_wanted=is_data_parallel)
         self._gradients = Gradients(self.cache, self._parallel)
         self.optimizer: DeferringOptimizer | None = None
         self._activations: Activations | None = None
         self._records: dict[torch.Tensor, Record] = {}
         self._is_running = self.has_masters = False
+
+    def check_new_budget(self, budget: int) -> None:
+        """An optimizer's state is cut into chunks once, and their size follows from its budget."""
+        if budget < self.budget and self.optimizer is not None and not self.optimizer._store.is_closed:
+            raise ValueError(
+                f"the budget of {readable(self.budget)} cannot be lowered once the model has an optimizer; give the "
+                "smaller one together with the optimizer, or close() that first"
+            )
 
     def take(
         self,
@@ -73,6 +80,7 @@ class OffloadedModel:
         """It may be called again, for a model that has since been wrapped or given adapters, or with an optimizer."""
         if self.optimizer is not None and self.optimizer._is_usable:
             self.optimizer.finish_updates()
+        self.cache.heap.slack = self.cache.pager.slack = max(slack_of(self.budget) // 2, LEAST_SLACK)
         self._model, self._inventory, self._needs = model, inventory, inventory.needs()
         shares = divide(self.budget, self._needs, has_stored_weights=bool(self._records))
         self._records = {each: self._record_for(each) for each in inventory.storable} if shares.ring else {}
