@@ -4,12 +4,14 @@ import _thread
 import contextlib
 import errno
 import gc
+import inspect
 import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,13 +146,14 @@ def test_ctrl_c_while_a_saved_tensor_is_counted_leaves_nothing_in_the_budget(off
 
 
 def test_a_saved_tensor_leaves_the_budget_though_ctrl_c_came_before_its_finalizer_began(offload, model):
-    from spillfs.torch._hooks import _LastRelease
+    from spillfs.torch._hooks import SavedTensorHooks
     from support.training import assert_exact, loss_of
 
     with (offloader := offload("1G")):
         loss = loss_of(model)
-        with ctrl_c_as_it_begins(_LastRelease.__del__):
+        with ctrl_c_as_it_begins(inspect.unwrap(SavedTensorHooks.collect_if_idle)):
             del loss
+            time.sleep(0.01)
     assert_exact(model, offloader)
 
 
@@ -174,6 +177,54 @@ def test_ctrl_c_during_an_operator_of_backward_reaches_the_program(offload, dept
             step.close()
         with pytest.raises(KeyboardInterrupt):
             hidden.sum().backward()
+
+
+def test_ctrl_c_while_a_graph_is_dropped_reaches_the_program(offload):
+    import torch
+
+    with offload("1G"):
+        saved = torch.ones(MIB, requires_grad=True) + 1
+        # A list lets go of its last item first.
+        held, storage = [saved.sin().sum(), OnRelease(_thread.interrupt_main)], weakref.ref(saved.untyped_storage())
+    del saved
+    with pytest.raises(KeyboardInterrupt):
+        del held
+        time.sleep(0.01)
+    assert storage() is None
+
+
+def test_ctrl_c_at_any_moment_of_entering_or_leaving_a_step_ends_the_step(offload, model):
+    import torch
+
+    from support.training import assert_exact
+
+    def interrupt(moment):
+        passed, watched = itertools.count(), ()
+        with ctrl_c_when(lambda frame: frame.f_code.co_name in watched and next(passed) == moment) as sent:
+            watched = "__enter__", "__exit__", "_exit", "_run_step", "_saving", "_abandon_step", "restore"
+            with offloader:
+                pass
+            watched = ()
+            time.sleep(0)
+            assert not sent, f"the interrupt at moment {moment} was lost"
+        return bool(sent)
+
+    offloader = offload()
+    for moment in itertools.takewhile(interrupt, itertools.count()):
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None, moment
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, moment
+    assert moment > 20
+    assert_exact(model, offloader)
+
+
+def test_a_step_inside_a_step_is_refused_and_leaves_that_running(offload, model):
+    from support.training import loss_of
+
+    with (offloader := offload()):
+        with pytest.raises(RuntimeError, match="already in a step"), offloader:
+            pass
+        loss_of(model).backward()
+    assert offloader.report.read_bytes > 0
 
 
 def test_a_graph_that_is_dropped_between_steps_is_freed_at_once(offload):

@@ -15,8 +15,8 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
 
 from .signals import deferring_signals, may_run_handlers
 
@@ -40,6 +40,45 @@ class OnRelease(functools.partial[object]):
     """
 
     __del__ = functools.partial.__call__
+
+
+def finalizer_passing_ctrl_c(finish: Callable[[], object]) -> Generator[None, None, None]:
+    """Calls `finish` when nothing refers to the result any more. Repeating `finish` must do no harm.
+
+    A `__del__` loses a Ctrl-C that is pending when it begins. A generator resumes inside its `try`, and can pass it on.
+    """
+
+    def wait() -> Generator[None, None, None]:
+        try:
+            try:
+                yield
+            finally:
+                finish()
+        except KeyboardInterrupt:
+            finish()
+            _on_return = OnRelease(_thread.interrupt_main)
+
+    next(waiting := wait())
+    return waiting
+
+
+class CertainExit:
+    """Stands in for an `__exit__`, which Ctrl-C skips if it comes as that begins.
+
+    A `with` holds what it gets from here until its block has been left in any way. Then the callable that `ending_of`
+    has given for the context manager is called, if there is one.
+    """
+
+    def __init__(self, method: Callable[..., None], ending_of: Callable[[Any], Callable[[], object] | None]) -> None:
+        self._method, self._ending_of = method, ending_of
+
+    def __get__(self, manager: object, _: type) -> Callable[..., None]:
+        if manager is None:
+            return self._method
+        bound = functools.partial(self._method, manager)
+        if end := self._ending_of(manager):
+            vars(bound)["finalizer"] = finalizer_passing_ctrl_c(end)
+        return bound
 
 
 class Wakeup:

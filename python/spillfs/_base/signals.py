@@ -55,6 +55,13 @@ def deferring_signals() -> Iterator[None]:
     """Handlers run when the block ends. A second Ctrl-C takes effect at once, in case the work is stuck."""
     block = [None]
     deferrals = {number: _Deferral(handler, block) for number, handler in _undeferred().items()}
+
+    def restore() -> None:
+        block.clear()
+        for number, deferral in deferrals.items():
+            if _signal.getsignal(number) is deferral:
+                _signal.signal(number, deferral.handler)
+
     try:
         for number, deferral in deferrals.items():
             # A handler that has run since the search may have changed another.
@@ -63,10 +70,10 @@ def deferring_signals() -> Iterator[None]:
         yield
     finally:
         try:
-            block.clear()
-            for number, deferral in deferrals.items():
-                if _signal.getsignal(number) is deferral:
-                    _signal.signal(number, deferral.handler)
+            restore()
+        except BaseException:
+            restore()
+            raise
         finally:
             _deliver([deferral for deferral in deferrals.values() if deferral.calls])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._base.interrupts import OnRelease
+from .._base.interrupts import OnRelease, finalizer_passing_ctrl_c
 from .._base.signals import deferring_signals
 from ._autocast import CastCache, Recast, is_too_large_to_hold, weight_behind
 from ._modules import ModuleTracker
@@ -31,22 +32,6 @@ from ._tensors import (
     is_plain,
     outside_compilation,
 )
-
-
-class _LastRelease:
-    """Shared by all saved tensors, so that the last to go frees their records even if nothing is saved or used again.
-
-    A finalizer on each would swallow Ctrl-C, since it is often the first Python code to run after an operator.
-    """
-
-    def __init__(self, hooks: SavedTensorHooks) -> None:
-        self._hooks = hooks
-
-    @outside_compilation
-    def collect(self) -> None:
-        self._hooks.collect_if_idle()
-
-    __del__ = collect
 
 
 class _Swappable(View):
@@ -77,7 +62,7 @@ class SavedTensorHooks:
         #: The collector may add to these in the middle of anything.
         self.dropped: collections.deque[SavedStorage] = collections.deque()
         self._dropped_uncounted: collections.deque[tuple[str, int]] = collections.deque()
-        self._last_release: Callable[[], _LastRelease | None] = lambda: None
+        self._last_release: Callable[[], object] = lambda: None
         self._backward = -1
 
     @contextlib.contextmanager
@@ -95,17 +80,23 @@ class SavedTensorHooks:
                 if step:
                     step.recorder.swapping_seconds += time.perf_counter() - started
 
-    def last_release(self) -> _LastRelease:
+    def last_release(self) -> object:
+        """Shared by all saved tensors, so that the last to go frees their records even if the hooks never run again.
+
+        A finalizer on each would often be the first Python code after an operator, and swallow what a handler raises.
+        """
         if (shared := self._last_release()) is None:
-            self._last_release = weakref.ref(shared := _LastRelease(self))
+            self._last_release = weakref.ref(shared := finalizer_passing_ctrl_c(self.collect_if_idle))
         return shared
 
     def _collect_after_backward(self) -> None:
         """In a callback, from which Ctrl-C reaches the program. The callback also puts the finalizer off until then."""
         if (backward := torch._C._current_graph_task_id()) not in (-1, self._backward):
-            torch.autograd.Variable._execution_engine.queue_callback(self.last_release().collect)
+            collect = functools.partial(lambda _: self.collect_if_idle(), self.last_release())
+            torch.autograd.Variable._execution_engine.queue_callback(collect)
             self._backward = backward
 
+    @outside_compilation
     def collect_if_idle(self) -> None:
         """The collector can call this in the middle of anything, in which case the records wait their turn."""
         if not self.swapper.directory.is_inherited and self._lock.acquire(blocking=False):

@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import torch
 
+from .._base.interrupts import CertainExit
+from .._base.signals import deferring_signals
 from .._base.size import Size, parse_size
 from .._memory.pool import BufferPool
 from ._budget import Budget, BudgetRule
@@ -111,17 +113,33 @@ class Offloader:
             raise RuntimeError("the offloader is already in a step")
         if self._plan is not None:
             self._plan.check()
-        running = self._run_step()
-        running.__enter__()
-        self._running = running
+        try:
+            self._running = self._run_step()
+            self._running.__enter__()
+        except BaseException:
+            self._abandon_step()
+            raise
         return self
 
-    def __exit__(
+    def _exit(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        running, self._running = self._running, None
-        assert running is not None
-        running.__exit__(kind, error, traceback)
+        assert self._running is not None
+        try:
+            self._running.__exit__(kind, error, traceback)
+        finally:
+            self._abandon_step()
+
+    # A `with` inside a step is refused, and must leave that step running.
+    __exit__ = CertainExit(_exit, lambda self: None if self._running else self._abandon_step)
+
+    def _abandon_step(self) -> None:
+        """Ends a step whose exit Ctrl-C has cut short. It does nothing to one that has ended."""
+        if self._running is not None:
+            try:
+                self._running.__exit__(GeneratorExit, None, None)
+            finally:
+                self._running = None
 
     @contextlib.contextmanager
     def _run_step(self) -> Iterator[None]:
@@ -143,17 +161,21 @@ class Offloader:
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
-        hooks = self._hooks
+        """With torch's own `with`, Ctrl-C could leave the hooks on this thread for good."""
+        hooks, are_pushed = self._hooks, False
         try:
-            with (
-                torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack),
-                RetryOperators(hooks.spill_after_out_of_memory) if self._retry_operators else contextlib.nullcontext(),
-            ):
+            with deferring_signals():
+                torch._C._autograd._push_saved_tensors_default_hooks(hooks.pack, hooks.unpack)
+                are_pushed = True
+            with RetryOperators(hooks.spill_after_out_of_memory) if self._retry_operators else contextlib.nullcontext():
                 yield
         except Exception as error:
             if is_out_of_memory(error):
                 hooks.spill_after_out_of_memory(error)
             raise
+        finally:
+            if are_pushed:
+                torch._C._autograd._pop_saved_tensors_default_hooks()
 
     def _stop_step(self) -> Step:
         hooks, swapper = self._hooks, self._swapper
