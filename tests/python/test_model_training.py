@@ -24,6 +24,7 @@ import prodigyopt  # noqa: E402
 from torch import optim  # noqa: E402
 
 from spillfs.torch import offload, report  # noqa: E402
+from spillfs.torch._profile import TensorProfile  # noqa: E402
 from support import optimizers  # noqa: E402
 from support.models import fit, language_model, least_budget, loss_of, tokens, values_of  # noqa: E402
 from support.training import run_on_two_ranks, run_python  # noqa: E402
@@ -374,6 +375,18 @@ def test_a_later_call_may_raise_the_budget_but_lowers_it_only_without_an_optimiz
         return model, optimizer
 
     assert outcome(wrap) == outcome(plain)
+
+
+def test_forwards_without_backward_leave_no_records_behind_though_the_last_output_is_held(carry):
+    def records_after(forwards):
+        for _ in range(forwards):
+            held[:] = [loss_of(model, 0)]
+        return sum(type(each) is TensorProfile for each in gc.get_objects())
+
+    model, held = language_model(), []
+    carry(model, optim.AdamW(model.parameters()))
+    few = records_after(6)
+    assert 0 < records_after(24) <= few
 
 
 @pytest.mark.filterwarnings("error:the optimizer's budget")

@@ -66,7 +66,7 @@ class Activations(Offloader):
     @contextlib.contextmanager
     def forward(self, input_elements: int) -> Iterator[None]:
         step = self._hooks.step
-        if step and (step.recorder.stage == "backward" or (step.recorder.tick > 0 and not self._is_anything_saved())):
+        if step and (step.recorder.stage == "backward" or (step.recorder.tick > 0 and self._is_mostly_dropped())):
             self.end_step()
         has_room = self._is_ample and (self._heap.was_growth_enough or not self._is_on_cpu)
         if self._hooks.step is None and 0 < input_elements <= self._largest_input and has_room:
@@ -81,10 +81,12 @@ class Activations(Offloader):
         with self._saving():
             yield
 
-    def _is_anything_saved(self) -> bool:
+    def _is_mostly_dropped(self) -> bool:
+        """A loop of forwards with no backward may still hold its last output, and must not be one endless step."""
         assert self._hooks.step is not None
         self._hooks.collect_if_idle()
-        return any(record.views for record in self._hooks.step.recorder.tensors)
+        recorder = self._hooks.step.recorder
+        return 2 * len(recorder.tensors) <= len(recorder.profile.tensors)
 
     def end_step(self) -> None:
         if self._hooks.step is None:
