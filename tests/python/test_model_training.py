@@ -24,6 +24,7 @@ import prodigyopt  # noqa: E402
 from torch import optim  # noqa: E402
 
 from spillfs.torch import offload, report  # noqa: E402
+from spillfs.torch._model.attachment import offloading_of  # noqa: E402
 from spillfs.torch._profile import TensorProfile  # noqa: E402
 from support import optimizers  # noqa: E402
 from support.models import fit, language_model, least_budget, loss_of, tokens, values_of  # noqa: E402
@@ -375,6 +376,44 @@ def test_a_later_call_may_raise_the_budget_but_lowers_it_only_without_an_optimiz
         return model, optimizer
 
     assert outcome(wrap) == outcome(plain)
+
+
+def test_a_new_optimizer_may_come_with_a_lower_budget_or_masters_but_the_old_one_with_neither(carry):
+    def wrap(model, optimizer):
+        _, old = carry(model, optim.SGD(model.parameters()), budget="7M")
+        with pytest.raises(ValueError, match="master_weights cannot be added once the model has an optimizer"):
+            offload(model, old, master_weights=True)
+        return offload(model, optimizer, budget="6M", master_weights=True)
+
+    assert outcome(wrap) == outcome(plain)
+
+
+def test_an_automatic_budget_may_be_given_again_when_less_memory_is_free(carry, monkeypatch):
+    model = language_model()
+    _, optimizer = carry(model, optim.AdamW(model.parameters()), budget="7M")
+    monkeypatch.setattr("spillfs.torch._budget.host_memory", lambda: (64 * MIB, 12 * MIB))
+    offload(model, optimizer, budget="auto")
+    assert report(model).budget == 7 * MIB
+
+
+def test_a_closed_optimizer_has_no_share_of_a_later_budget(carry, mount):
+    model, least = language_model(), least_budget(language_model(), directory=mount.path)
+    _, optimizer = carry(model, optim.AdamW(model.parameters()))
+    fit(model, optimizer)
+    optimizer.close()
+    with pytest.raises(ValueError, match="has been closed"):
+        offload(model, optimizer)
+    assert least_budget(model) == least
+
+
+def test_a_lower_budget_gives_back_the_larger_staging_ring(carry):
+    model = carry(language_model(), spare=MIB)
+    with torch.no_grad():
+        expected, ring = [loss_of(model, 0) for _ in range(2)], offloading_of(model).cache.window._ring
+        before = ring._pool.stats().reserved
+        offload(model, budget=least_budget(model))
+        assert [loss_of(model, 0) for _ in range(2)] == expected
+    assert ring._pool.stats().reserved <= report(model).memory["buffers"] < before
 
 
 def test_forwards_without_backward_leave_no_records_behind_though_the_last_output_is_held(carry):

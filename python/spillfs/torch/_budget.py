@@ -31,21 +31,21 @@ def _device_memory(device: torch.device | None) -> tuple[int, int]:
 class BudgetRule:
     def __init__(self, budget: Budget) -> None:
         text = budget.strip().lower() if isinstance(budget, str) else ""
-        self._is_auto, self._share, self._bytes = text == "auto", 0.0, 0
+        self.is_auto, self._share, self._bytes = text == "auto", 0.0, 0
         if percentage := _PERCENTAGE.fullmatch(text):
             self._share = float(percentage[1]) / 100
             if self._share > 1:
                 raise ValueError(f"budget must be at most 100% of the device's memory, not {budget!r}")
         elif isinstance(budget, float) and 0 < budget <= 1:
             self._share = budget
-        elif not self._is_auto:
+        elif not self.is_auto:
             self._bytes = parse_size(budget, "budget", others='a fraction such as 0.25 or "25%", "auto", ')  # type: ignore[arg-type]
 
     def evaluate(self, held: int = 0, device: torch.device | None = None) -> int:
         """`held` is what is in memory on this budget's account."""
         if self._share:
             return int(self._share * _device_memory(device)[0])
-        if self._is_auto:
+        if self.is_auto:
             wanted = int(_AUTO_SHARE * (_device_memory(device)[1] + held))
             if abs(wanted - self._bytes) > _AUTO_STEADINESS * self._bytes:
                 self._bytes = wanted

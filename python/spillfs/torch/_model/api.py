@@ -82,6 +82,8 @@ def offload(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     earlier = offloading_of(model)
+    if earlier:
+        earlier.forget_closed_optimizer()
     new_optimizer = None if earlier and optimizer is earlier.optimizer else optimizer
     if new_optimizer is not None:
         _check_optimizer(new_optimizer)
@@ -90,8 +92,9 @@ def offload(
     place = earlier.cache.device if earlier else _device_for(model, device)
     rule = BudgetRule((earlier.budget if earlier else "auto") if budget is None else budget)
     limit = rule.evaluate(device=place)
-    if earlier:
-        earlier.check_new_budget(limit)
+    if earlier and earlier.optimizer and new_optimizer is None:
+        limit = max(limit, earlier.budget) if rule.is_auto else limit
+        earlier.check_fits_optimizer(limit, master_weights=master_weights)
     parent = earlier.directory if earlier else _directory(directory)
     if is_from_transformers(model) and any(each.is_meta for each in model.parameters()):
         # accelerate's `init_empty_weights` unties them.
@@ -127,6 +130,8 @@ def report(model: torch.nn.Module) -> ModelReport:
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, OffloadedOptimizer) and optimizer._store.is_closed:
+        raise ValueError("this optimizer has been closed; make a new one")
     check_can_offload(optimizer, in_backward=False)
     values = (value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values())
     if any(isinstance(value, torch.Tensor) and value.is_meta for value in values):

@@ -63,6 +63,12 @@ class Cache:
             finally:
                 self._owner = self._owner if is_nested else None
 
+    def resize_window(self, size: int) -> None:
+        if size != self.window.size:
+            # Any extent of the old ring keeps all of its memory.
+            self._read_ahead = []
+            self.window.resize(size)
+
     def _collect(self) -> None:
         while self.dropped:
             record = self.dropped.popleft()

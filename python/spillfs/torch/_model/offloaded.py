@@ -62,13 +62,20 @@ class OffloadedModel:
         self._records: dict[torch.Tensor, Record] = {}
         self._is_running = self.has_masters = False
 
-    def check_new_budget(self, budget: int) -> None:
-        """An optimizer's state is cut into chunks once, and their size follows from its budget."""
-        if budget < self.budget and self.optimizer is not None and not self.optimizer._store.is_closed:
+    def forget_closed_optimizer(self) -> None:
+        if self.optimizer is not None and self._activations is not None and self.optimizer._store.is_closed:
+            self._activations.end_step()
+            self.optimizer = self._activations = None
+
+    def check_fits_optimizer(self, budget: int, *, master_weights: bool) -> None:
+        """An optimizer's state is made and cut into chunks once, and their size follows from its budget."""
+        remedy = "give a new optimizer in the same call, or close() this one first"
+        if budget < self.budget:
             raise ValueError(
-                f"the budget of {readable(self.budget)} cannot be lowered once the model has an optimizer; give the "
-                "smaller one together with the optimizer, or close() that first"
+                f"the budget of {readable(self.budget)} cannot be lowered once the model has an optimizer; {remedy}"
             )
+        if master_weights and not self.has_masters:
+            raise ValueError(f"master_weights cannot be added once the model has an optimizer; {remedy}")
 
     def take(
         self,
@@ -131,7 +138,7 @@ class OffloadedModel:
             cache.order.declare(whole)
             leaving = cache.residency.choose(list(records.values()), chosen, shares.weights)
             cache.evict(leaving)
-            cache.window.resize(shares.ring if ring is None else ring)
+            cache.resize_window(shares.ring if ring is None else ring)
         if self.optimizer is not None and self.optimizer._is_usable and self._activations is not None:
             self.optimizer.set_budget(shares.state, holds_all_state=shares.state >= self._needs.state_with_buffers)
             self._activations.share = shares.activations

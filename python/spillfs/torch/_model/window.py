@@ -43,18 +43,17 @@ class Window:
         return self._ring.block_size
 
     def resize(self, size: int) -> None:
-        if size != self.size:
-            self.empty()
-            self._ring.block_size = self._ring.limit = size
+        self._empty()
+        self._ring.free_idle_blocks(down_to=0)
+        self._ring.block_size = self._ring.limit = size
 
-    def empty(self) -> None:
+    def _empty(self) -> None:
         for extent in list(self._extents):
             self.finish_write(extent)
             self.drop(extent)
         for transfer in [transfer for extent in self._leaving for transfer in extent.transfers]:
             transfer.exception()
         self.collect()
-        self._ring.free_idle_blocks(down_to=0)
 
     def follow_stream(self) -> None:
         """Transfers follow the current stream alone, so that must wait for the one that used the memory before."""
