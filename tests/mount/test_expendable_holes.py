@@ -56,6 +56,18 @@ def test_the_lost_part_is_an_error_and_then_a_miss(cache, write, lose, restarts)
     assert errno_of(path.read_bytes) == errno.EIO and not path.exists()
 
 
+@pytest.mark.parametrize("lose", [evict, crash])
+def test_an_append_misses_a_lost_file_unless_it_may_create_one(cache, lose):
+    path = cache / "kv/file"
+    path.write_bytes(FIRST)
+    lose(cache)
+    assert errno_of(lambda: os.open(path, os.O_WRONLY | os.O_APPEND)) == errno.ENOENT
+    for part in (FIRST, SECOND):
+        with open(path, "ab") as file:
+            file.write(part)
+    assert path.read_bytes() == FIRST + SECOND
+
+
 def test_no_route_reads_the_hole(cache):
     for name in ("transfer", "copy", "exported"):
         by_pwrite(cache / "kv" / name, SECOND, MIB)
