@@ -416,6 +416,22 @@ def test_a_lower_budget_gives_back_the_larger_staging_ring(carry):
     assert ring._pool.stats().reserved <= report(model).memory["buffers"] < before
 
 
+def test_a_graph_from_before_a_lower_budget_is_refused_as_such(carry):
+    model = language_model()
+    carry(model, optim.AdamW(model.parameters()), budget="1G")
+    loss = loss_of(model, 0)
+    carry(model, optim.AdamW(model.parameters()))
+    with pytest.raises(RuntimeError, match="this graph was made before the model was offloaded"):
+        loss.backward()
+
+
+def test_an_optimizer_that_was_offloaded_before_is_refused_as_such(carry):
+    model = language_model()
+    carry(model, original := optim.AdamW(model.parameters()))[1].close()
+    with pytest.raises(TypeError, match="it has been offloaded before"):
+        offload(model, original)
+
+
 def test_forwards_without_backward_leave_no_records_behind_though_the_last_output_is_held(carry):
     def records_after(forwards):
         for _ in range(forwards):

@@ -78,6 +78,10 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def refuse_old_graph(*_: object) -> None:
+    raise RuntimeError("this graph was made before the model was offloaded; run its forward again")
+
+
 class Saved:
     """A tensor that stays where it is. Hooks switch off autograd's check for changes in place, so this has its own."""
 
@@ -86,10 +90,13 @@ class Saved:
     def __init__(self, tensor: torch.Tensor, module: str) -> None:
         # A leaf is held itself, so that it follows when ZeRO-3 rebinds its data. Any other would hold its own graph.
         self._alias = tensor if tensor.is_leaf else tensor.detach()
-        self._version, self._module = tensor._version, module
+        self._version, self._class, self._module = tensor._version, type(self._alias), module
 
     def check_unchanged(self) -> None:
         if self._alias._version != self._version:
+            # A weight and its views change their class when they move to the drive.
+            if type(self._alias) is not self._class:
+                refuse_old_graph()
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"a {self._alias.dtype} tensor saved {f'in {self._module}' if self._module else 'outside any module'} "

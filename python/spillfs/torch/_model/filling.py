@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._paging import file_mappings, page_out_around
+from .._tensors import refuse_old_graph
 from .aliases import Aliases
 from .cache import Cache
 from .checkpoint import MappedCheckpoints, Source, have_same_bytes, is_from_transformers, sources_in
@@ -37,7 +38,7 @@ def _check_fits(name: str, tensor: torch.Tensor, source: Source) -> None:
 def _become(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
     """The parameter or alias stays the same object, since optimizers, tied modules and the program refer to it."""
     if parameter.requires_grad and parameter._use_count() > 1:  # type: ignore[attr-defined]
-        torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(_refuse_old_graph)
+        torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(refuse_old_graph)
     gradient, hooks = parameter.grad, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
     tensor.requires_grad_(parameter.requires_grad)
     if isinstance(tensor, StoredTensor):
@@ -49,10 +50,6 @@ def _become(parameter: torch.Tensor, tensor: torch.Tensor) -> None:
     for name, registered in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
         if registered is not None:
             setattr(parameter, name, registered)
-
-
-def _refuse_old_graph(_: object) -> None:
-    raise RuntimeError("this graph was made before the model was offloaded; run its forward again")
 
 
 class Filling:

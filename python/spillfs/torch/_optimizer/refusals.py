@@ -15,10 +15,12 @@ def check_can_offload(optimizer: torch.optim.Optimizer, *, in_backward: bool) ->
     name = type(optimizer).__name__
     is_whole = isinstance(optimizer, torch.optim.Optimizer) and vars(optimizer).keys() >= _MADE_BY_TORCH
     if not is_whole or isinstance(optimizer.state, StateMapping):
-        raise TypeError(
-            f"expected a torch optimizer that is not offloaded or wrapped, not {name}; offload the optimizer that is "
-            "inside a wrapper, and wrap the result"
+        remedy = (
+            "it has been offloaded before, so use the optimizer that was returned then, or make a new one"
+            if is_whole
+            else "offload the optimizer that is inside a wrapper, and wrap the result"
         )
+        raise TypeError(f"expected a torch optimizer that is not offloaded or wrapped, not {name}; {remedy}")
     if isinstance(optimizer, torch.optim.LBFGS) or optimizer.defaults.get("differentiable"):
         raise ValueError("only an optimizer that keeps state for each parameter by itself, in place, can be offloaded")
     if in_backward and not updates_each_parameter_alone(optimizer):
