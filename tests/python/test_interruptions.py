@@ -217,6 +217,17 @@ def test_ctrl_c_at_any_moment_of_entering_or_leaving_a_step_ends_the_step(offloa
     assert_exact(model, offloader)
 
 
+def test_letting_go_of_an_exit_method_ends_no_step(offload, model):
+    from support.training import loss_of
+
+    members = inspect.getmembers(offloader := offload())
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(offloader)
+        del members
+        loss_of(model).backward()
+    assert offloader.report.read_bytes > 0
+
+
 def test_a_step_inside_a_step_is_refused_and_leaves_that_running(offload, model):
     from support.training import loss_of
 

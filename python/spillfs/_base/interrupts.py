@@ -11,9 +11,11 @@ from __future__ import annotations
 import _thread
 import concurrent.futures
 import contextlib
+import dis
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
@@ -21,6 +23,8 @@ from typing import Any, TypeVar
 from .signals import deferring_signals, may_run_handlers
 
 T = TypeVar("T")
+#: What looks `__exit__` up in Python 3.10, in 3.11 to 3.13, and since 3.14.
+_INSTRUCTIONS_OF_WITH = "SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"
 
 
 def to_the_end(steps: Callable[[], object]) -> None:
@@ -65,18 +69,20 @@ def finalizer_passing_ctrl_c(finish: Callable[[], object]) -> Generator[None, No
 class CertainExit:
     """Stands in for an `__exit__`, which Ctrl-C skips if it comes as that begins.
 
-    A `with` holds what it gets from here until its block has been left in any way. Then the callable that `ending_of`
-    has given for the context manager is called, if there is one.
+    A `with` statement holds what it gets from here until its block has been left in any way. Then the callable that
+    `ending_of` has given for the context manager is called, if there is one. Other code may let go of what it gets at
+    any time, so it gets the plain method.
     """
 
     def __init__(self, method: Callable[..., None], ending_of: Callable[[Any], Callable[[], object] | None]) -> None:
         self._method, self._ending_of = method, ending_of
 
-    def __get__(self, manager: object, _: type) -> Callable[..., None]:
-        if manager is None:
-            return self._method
-        bound = functools.partial(self._method, manager)
-        if end := self._ending_of(manager):
+    def __get__(self, manager: object, kind: type) -> Callable[..., None]:
+        caller = sys._getframe(1)
+        is_for_with = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _INSTRUCTIONS_OF_WITH
+        bound: Callable[..., None] = self._method.__get__(manager, kind)
+        if is_for_with and (end := self._ending_of(manager)):
+            bound = functools.partial(bound)
             vars(bound)["finalizer"] = finalizer_passing_ctrl_c(end)
         return bound
 
