@@ -64,6 +64,16 @@ def ctrl_c_as_it_begins(finalizer):
     assert sent
 
 
+@contextlib.contextmanager
+def keeping_errors(kept):
+    """As a notebook does. A traceback keeps what its frames refer to from being finalized."""
+    try:
+        yield
+    except BaseException as error:
+        kept.append(error)
+        raise
+
+
 def test_ctrl_c_at_any_moment_leaks_no_buffer_and_gives_none_out_twice():
     def use(pool):
         arrays = [pool.array(size) for size in (4096, 8192, 4096)]
@@ -202,14 +212,14 @@ def test_ctrl_c_at_any_moment_of_entering_or_leaving_a_step_ends_the_step(offloa
         passed, watched = itertools.count(), ()
         with ctrl_c_when(lambda frame: frame.f_code.co_name in watched and next(passed) == moment) as sent:
             watched = "__enter__", "__exit__", "_exit", "_run_step", "_saving", "_abandon_step", "restore"
-            with offloader:
+            with keeping_errors(kept), offloader:
                 pass
             watched = ()
             time.sleep(0)
             assert not sent, f"the interrupt at moment {moment} was lost"
         return bool(sent)
 
-    offloader = offload()
+    offloader, kept = offload(), []
     for moment in itertools.takewhile(interrupt, itertools.count()):
         assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None, moment
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, moment
@@ -226,6 +236,31 @@ def test_letting_go_of_an_exit_method_ends_no_step(offload, model):
         del members
         loss_of(model).backward()
     assert offloader.report.read_bytes > 0
+
+
+def test_ctrl_c_at_any_moment_around_a_forward_leaves_the_next_one_offloading(carry):
+    import torch
+
+    def interrupt(moment):
+        passed, watched = itertools.count(), ()
+        with ctrl_c_when(lambda frame: frame.f_code.co_name in watched and next(passed) == moment) as sent:
+            watched = "_forward", "__enter__", "__exit__", "running", "forward", "_saving"
+            with keeping_errors(kept):
+                model(inputs)
+            watched = ()
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None, moment
+        model(inputs)
+        assert are_hooked.pop(), moment
+        return bool(sent)
+
+    class Model(torch.nn.Linear):
+        def forward(self, inputs):
+            are_hooked.append(torch._C._autograd._top_saved_tensors_default_hooks(True) is not None)
+            return inputs
+
+    model, inputs, are_hooked, kept = Model(4, 4), torch.ones(4), [], []
+    carry(model, torch.optim.SGD(model.parameters()), budget="1G")
+    assert len(list(itertools.takewhile(interrupt, itertools.count()))) > 20
 
 
 def test_a_step_inside_a_step_is_refused_and_leaves_that_running(offload, model):

@@ -416,6 +416,50 @@ def test_a_lower_budget_gives_back_the_larger_staging_ring(carry):
     assert ring._pool.stats().reserved <= report(model).memory["buffers"] < before
 
 
+def step_of(model, optimizer, forwards, dropped=0):
+    """One backward for several forwards, each of which is followed by `dropped` whose graphs go at once."""
+    loss = 0
+    for _ in range(forwards):
+        loss += model(torch.ones(256, 256)).mean()
+        loss += sum(model(torch.ones(256, 256)).mean().item() for _ in range(dropped))
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def small_stack():
+    return torch.nn.Sequential(torch.nn.Linear(256, 256), *(torch.nn.Tanh() for _ in range(3)))
+
+
+@pytest.mark.parametrize("dropped", [0, 1, 3])
+def test_many_forwards_for_one_backward_keep_to_the_budget_after_steps_of_one(carry, dropped):
+    model = small_stack()
+    _, optimizer = carry(model, optim.AdamW(model.parameters()), budget="48M")
+    for _ in range(4):
+        step_of(model, optimizer, 1)
+    assert report(model).sizes["activations"] == MIB
+    step_of(model, optimizer, 64, dropped)
+    assert report(model).traffic["activations"].written_bytes >= (64 - 48) * MIB
+    step_of(model, optimizer, 64, dropped)
+    assert 64 * MIB <= report(model).sizes["activations"] <= 66 * MIB
+
+
+def test_an_ample_budget_watches_no_forward_once_it_has_measured_as_many(carry):
+    def look(*_):
+        are_watched.append(torch._C._autograd._top_saved_tensors_default_hooks(True) is not None)
+
+    model, are_watched = small_stack(), []
+    model[1].register_forward_hook(look)
+    _, optimizer = carry(model, optim.AdamW(model.parameters()), budget="1G")
+    for forwards in (1, 1, 1, 3, 3, 3):
+        step_of(model, optimizer, forwards)
+    are_watched.clear()
+    for _ in range(5):
+        model(torch.ones(256, 256)).mean().backward()
+    step_of(model, optimizer, 3)
+    assert are_watched == [False] * 8 and report(model).sizes["activations"] == 3 * MIB
+
+
 def test_a_graph_from_before_a_lower_budget_is_refused_as_such(carry):
     model = language_model()
     carry(model, optim.AdamW(model.parameters()), budget="1G")

@@ -62,7 +62,7 @@ class Offloader:
         #: A copy of the last plan that was made here, to tell whether the user has changed it.
         self._own_plan: Plan | None = None
         self._has_warm_timings = False
-        self._running: contextlib.AbstractContextManager[None] | None = None
+        self._running: contextlib._GeneratorContextManager[None] | None = None
 
     @property
     def plan(self) -> Plan | None:
@@ -124,11 +124,14 @@ class Offloader:
     def _exit(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        assert self._running is not None
+        if (running := self._running) is None:
+            raise RuntimeError("the offloader is not in a step")
         try:
-            self._running.__exit__(kind, error, traceback)
+            running.__exit__(kind, error, traceback)
         finally:
-            self._abandon_step()
+            # Ctrl-C can come as any Python function begins, so this calls none.
+            self._running = None
+            running.gen.close()
 
     # A `with` inside a step is refused, and must leave that step running.
     __exit__ = CertainExit(_exit, lambda self: None if self._running else self._abandon_step)
@@ -136,17 +139,13 @@ class Offloader:
     def _abandon_step(self) -> None:
         """Ends a step whose exit Ctrl-C has cut short. It does nothing to one that has ended."""
         if self._running is not None:
-            try:
-                self._running.__exit__(GeneratorExit, None, None)
-            finally:
-                self._running = None
+            self._exit(GeneratorExit, None, None)
 
     @contextlib.contextmanager
     def _run_step(self) -> Iterator[None]:
         self._begin_step()
         try:
-            with self._saving():
-                yield
+            yield from self._saving()
         finally:
             step = self._stop_step()
         self._learn_from(step)
@@ -159,9 +158,8 @@ class Offloader:
             swapper.directory.mark(None)
             hooks.step, hooks.modules = Step(swapper, self._prepare_plan()), ModuleTracker()
 
-    @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
-        """With torch's own `with`, Ctrl-C could leave the hooks on this thread for good."""
+        """For `yield from`. Ctrl-C could skip a context manager's exit, and leave the hooks on this thread for good."""
         hooks, are_pushed = self._hooks, False
         try:
             with deferring_signals():

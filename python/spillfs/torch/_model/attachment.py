@@ -70,8 +70,13 @@ def _forward(module: torch.nn.Module, forward: Callable[..., Any], /, *given: An
     if torch.compiler.is_compiling() or (offloaded := _linked(module)) is None:
         return forward(*given, **named)
     elements = sum(each.numel() for each in tree_leaves((given, named)) if isinstance(each, torch.Tensor))
-    with offloaded.running(elements):
-        return forward(*given, **named)
+    running = offloaded.running(elements)
+    try:
+        with running:
+            return forward(*given, **named)
+    finally:
+        # Ctrl-C can skip the exit of the `with`, but not this call, which is written in C.
+        running.gen.close()
 
 
 def _apply(module: torch.nn.Module, apply: Callable[..., Any], /, convert: Any, *given: Any, **named: Any) -> Any:

@@ -29,6 +29,8 @@ class Gradients:
         self._watched: set[torch.Tensor] = set()
         #: The program has given these a gradient of its own, such as a view of one flat buffer, which must stay theirs.
         self._given: set[torch.Tensor] = set()
+        #: Autograd's number for the last backward that made a gradient.
+        self.last_backward = -1
 
     def watch(self, parameter: Any) -> None:
         if parameter.requires_grad and parameter not in self._watched:
@@ -43,6 +45,7 @@ class Gradients:
             parameter.register_post_accumulate_grad_hook(outside_compilation(lambda _: call(Gradients._take)))
 
     def _look_before_adding(self, parameter: torch.Tensor) -> None:
+        self.last_backward = torch._C._current_graph_task_id()
         is_given = parameter.grad is not None and not isinstance(parameter.grad, StoredTensor)
         self._given.add(parameter) if is_given else self._given.discard(parameter)
         self._cache.trim_heap_if_grown()

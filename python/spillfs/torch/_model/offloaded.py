@@ -164,8 +164,7 @@ class OffloadedModel:
         if self._is_running or torch._C._current_graph_task_id() != -1:
             yield
             return
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_is_running", False)
+        try:
             self._is_running = True
             if self.optimizer is not None:
                 self.cache.heap.follow_shrinkage()
@@ -177,8 +176,11 @@ class OffloadedModel:
                 self._parallel.begin_forward(self._model)
                 # Checkpointing, or another offloader, may have put hooks of its own around this call.
                 if self._activations and not torch._C._autograd._top_saved_tensors_default_hooks(True):
-                    stack.enter_context(self._activations.forward(input_elements))
+                    yield from self._activations.forward(input_elements, self._gradients.last_backward)
+                    return
             yield
+        finally:
+            self._is_running = False
 
     def report(self) -> ModelReport:
         needs, shares, window = self._needs, self._shares, self.cache.window
