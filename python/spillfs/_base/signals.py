@@ -69,6 +69,7 @@ def deferring_signals() -> Iterator[None]:
                 _signal.signal(number, deferral)
         yield
     finally:
+        # Not through `to_the_end`, since a second Ctrl-C could come as that begins, and leave every handler deferred.
         try:
             restore()
         except BaseException:
