@@ -1,5 +1,6 @@
 //! Opening, reading and writing files.
 
+use std::ffi::OsStr;
 use std::io::IoSlice;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use super::convert::{self, TTL};
 use super::opened::Opened;
 use super::reply::or_reply;
 use super::special_inodes::Special;
-use crate::base::error::Result;
+use crate::base::error::{Errno, Result};
 use crate::base::process::Caller;
 use crate::base::ranges::Span;
 use crate::base::task;
@@ -34,7 +35,24 @@ fn open_flags(handle: &Handle, maps_direct_handles: bool) -> FopenFlags {
     flags
 }
 
+/// Whether a client that creates a file with these flags expects it to hold nothing yet.
+fn starts_afresh(flags: i32) -> bool {
+    flags & (libc::O_EXCL | libc::O_TRUNC) != 0
+}
+
 impl Adapter {
+    /// An append must not make an evicted file anew, since its later parts would then be read as the whole.
+    pub(super) fn refuse_append_to_evicted(&self, parent: INodeNo, name: &OsStr, flags: i32) -> Result<()> {
+        let continues = flags & libc::O_APPEND != 0 && !starts_afresh(flags);
+        if continues && self.volume.expendables.may_be_evicted((&self.entry(parent)?, name)) {
+            let notice = "an append got ENOENT, since the file that it continues may have been evicted; \
+                          start a file in an expendable directory with O_TRUNC or O_EXCL";
+            self.volume.notices.add(notice.into());
+            return Err(Errno::NOENT.into());
+        }
+        Ok(())
+    }
+
     fn open_mode(&self, caller: &Caller, flags: i32) -> OpenMode {
         let access = match (flags & libc::O_ACCMODE, flags & libc::O_APPEND != 0) {
             (libc::O_RDONLY, _) if flags & FOR_EXECUTION != 0 => AccessMode::Execute,
@@ -55,7 +73,7 @@ impl Adapter {
             Handle::open(&self.volume, &entry, mode).inspect_err(|_| self.volume.nodes.forget(entry.id, 1))
         });
         let opened = or_reply!(reply, opened);
-        if flags & (libc::O_EXCL | libc::O_TRUNC) != 0 {
+        if starts_afresh(flags) {
             opened.become_author();
         }
         let open_flags = open_flags(&opened, self.maps_direct_handles);

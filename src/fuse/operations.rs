@@ -187,6 +187,7 @@ impl Filesystem for Adapter {
     ) {
         let (caller, name) = (convert::caller(request), name.to_owned());
         self.changing(move |this| {
+            or_reply!(reply, this.refuse_append_to_evicted(parent, &name, flags));
             let made = this.make(parent, &name, NewEntry::File, owner, mode).map_err(|error| match error.errno {
                 // A control command made it since the kernel looked, so the kernel must look again.
                 Errno::EXIST if flags & libc::O_EXCL == 0 => Errno::STALE.into(),

@@ -1,5 +1,6 @@
 """Directories that eviction has emptied go, and no writer notices."""
 
+import errno
 import os
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from support.control import Control
 from support.expendable import BLOCK, block, fill, read, settled, store
-from support.system import Child, wait_until
+from support.system import Child, errno_of, wait_until
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def test_they_go_while_mounted_and_whoever_holds_one_can_still_use_it(cache):
         fill(cache / "kv", range(4))
         wait_until(lambda: not stored_directories(cache), 60)
         assert os.listdir(opened) == [] and "a" not in os.listdir(cache / "kv")
+        assert errno_of(lambda: os.open("0", os.O_WRONLY | os.O_CREAT | os.O_APPEND, dir_fd=opened)) == errno.ENOENT
         with open(os.open("1", os.O_WRONLY | os.O_CREAT, dir_fd=opened), "wb") as file:
             file.write(block(1))
         store(cache.path, 1)

@@ -1,4 +1,4 @@
-"""A file that was evicted between two of its writes never comes back as zeros."""
+"""A file that was evicted between two of its writes never comes back as zeros, or without its start."""
 
 import errno
 import os
@@ -56,16 +56,32 @@ def test_the_lost_part_is_an_error_and_then_a_miss(cache, write, lose, restarts)
     assert errno_of(path.read_bytes) == errno.EIO and not path.exists()
 
 
+def append(path, data):
+    with open(path, "ab") as file:
+        file.write(data)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("lose", [evict, crash])
-def test_an_append_misses_a_lost_file_unless_it_may_create_one(cache, lose):
+def test_an_append_misses_a_lost_file_and_the_writer_can_start_again(cache, lose, restarts):
     path = cache / "kv/file"
-    path.write_bytes(FIRST)
+    append(path, FIRST)
     lose(cache)
+    if restarts:
+        cache.restart()
     assert errno_of(lambda: os.open(path, os.O_WRONLY | os.O_APPEND)) == errno.ENOENT
-    for part in (FIRST, SECOND):
-        with open(path, "ab") as file:
-            file.write(part)
+    assert errno_of(lambda: append(path, SECOND)) == errno.ENOENT and not path.exists()
+    assert any("O_TRUNC or O_EXCL" in notice for notice in cache.stats()["notices"])
+    path.write_bytes(FIRST)
+    append(path, SECOND)
     assert path.read_bytes() == FIRST + SECOND
+
+
+def test_an_append_creates_a_file_that_cannot_be_the_rest_of_another(cache):
+    evict(cache)
+    for name, flag in {"kv/emptied": os.O_TRUNC, "kv/new": os.O_EXCL, "ordinary": 0}.items():
+        by_pwrite(cache / name, FIRST, 0, os.O_WRONLY | os.O_APPEND | flag)
+        assert (cache / name).read_bytes() == FIRST, name
 
 
 def test_no_route_reads_the_hole(cache):

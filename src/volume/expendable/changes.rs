@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::FileType;
 
@@ -73,6 +74,12 @@ impl Expendables {
                 _ => self.count_named(entry, carried),
             }
         }
+    }
+
+    /// Whether that name, which is absent, may be so because its file was evicted.
+    pub fn may_be_evicted(&self, (parent, name): Name) -> bool {
+        // A directory that eviction has emptied and removed has no place, only a former name.
+        self.may_have_evicted.load(SeqCst) && (self.place_in(parent, name).is_some() || parent.former_name().is_some())
     }
 
     /// For a file that is to get that name. `size` is asked only if there is a limit.

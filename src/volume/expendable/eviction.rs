@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use event_listener::Listener;
@@ -128,6 +129,7 @@ impl Expendables {
             if cause == Cause::Room && (is_open || is_pinned()) {
                 return Err(Errno::BUSY.into());
             }
+            self.may_have_evicted.store(true, SeqCst);
             Ok(if is_open || cached.is_some() { Eviction::UntilPurged } else { Eviction::AtOnce })
         });
         drop(tree_stays);

@@ -46,6 +46,8 @@ pub struct Expendables {
     directories: RwLock<HashMap<u64, Arc<Directory>>>,
     /// `directories` includes those that earlier mounts declared.
     are_restored: AtomicBool,
+    /// This mount has evicted a file, or an earlier one may have. Which names have gone is not kept.
+    may_have_evicted: AtomicBool,
     /// Held to move a directory or change a setting, and for reading while a file is evicted.
     tree: RwLock<()>,
     quota: Arc<Quota>,
@@ -159,6 +161,7 @@ impl Expendables {
             lifecycle,
             directories: RwLock::default(),
             are_restored: AtomicBool::new(false),
+            may_have_evicted: AtomicBool::new(false),
             tree: RwLock::default(),
             quota: Quota::new(MOST_DIRECTORIES, users, "directories may be expendable", Errno::NOBUFS),
             last_use: AtomicU64::new(0),

@@ -147,6 +147,8 @@ impl Expendables {
     pub(super) fn activate(&self, entry: &Arc<Entry>, share: Option<Share>) -> bool {
         let _no_change = self.tree.read();
         let Some(setting) = entry.expendable().filter(|_| self.get(entry).is_none()) else { return false };
+        // Only a new declaration comes with a share. Any other setting was made by an earlier mount.
+        self.may_have_evicted.fetch_or(share.is_none(), SeqCst);
         let user = setting.declarer.map_or(0, |(uid, _)| uid);
         let directory = Directory {
             entry: entry.clone(),
